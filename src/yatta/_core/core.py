@@ -1,0 +1,140 @@
+"""The one door into the core: each method is something that happened."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable
+from typing import Any
+
+from yatta._core import reports
+from yatta._core.enforcer import Enforcer
+from yatta._core.mounter import Mounter
+from yatta._core.port import Exit, Future, Port
+from yatta._core.scheduler import Scheduler
+from yatta._core.supervisor import Supervisor
+from yatta._core.task import Subsystem, Task
+from yatta._core.timers import Timers
+from yatta._core.worker import CHANNEL_CLOSED, EXITED, READY, Worker
+from yatta._errors import RuntimeClosedError
+
+# An interpreter may be slow to boot however little its subsystems are allowed for mounting.
+LEAST_BOOT_TIMEOUT_S = 30.0
+
+
+class Core:
+    def __init__(
+        self, port: Port, *, max_queue: int, mount_timeout_s: float, drain_timeout_s: float
+    ) -> None:
+        self._timers = timers = Timers(port)
+        self.scheduler = scheduler = Scheduler(port, timers, max_queue)
+        boot_timeout_s = max(mount_timeout_s, LEAST_BOOT_TIMEOUT_S)
+        self._supervisor = supervisor = Supervisor(port, timers, scheduler, boot_timeout_s)
+        self._enforcer = Enforcer(timers, scheduler, supervisor, drain_timeout_s)
+        self._mounter = Mounter(port, timers, scheduler, supervisor, mount_timeout_s)
+        self.pools = scheduler.pools
+
+    # What callers do. A call itself goes straight to `scheduler.accept`.
+
+    def add(self, subsystem: Subsystem, done: Future, now: float) -> None:
+        """Mount a subsystem. A pool starts with its first subsystem, and ends with its last."""
+        pool = subsystem.pool
+        if pool not in self.pools:
+            self.pools.append(pool)
+            for slot in pool.slots:
+                self._supervisor.start(pool, slot, now)
+        self._mounter.add(subsystem, done, now)
+        self.dispatch(now)
+
+    def remove(self, subsystem: Subsystem, done: Future, now: float) -> None:
+        def closed(_: Task | None = None) -> RuntimeClosedError:
+            return RuntimeClosedError(f"The subsystem {subsystem.name} was unregistered.")
+
+        self._end_early(subsystem.tasks(), closed, now)
+        self._mounter.withdraw(subsystem, closed(), now)
+        self._mounter.leaving.append((subsystem, done))
+        self.dispatch(now)
+
+    def shutdown(self, now: float) -> None:
+        """Reject what is left and dismiss every worker. `pools` is empty once all have exited."""
+
+        def closed(_: Task | None = None) -> RuntimeClosedError:
+            return RuntimeClosedError("The runtime was shut down before this could finish.")
+
+        for pool in self.pools:
+            pool.closed = True
+            for subsystem in pool.subsystems:
+                self._end_early(subsystem.tasks(), closed, now)
+            self._supervisor.close(pool, now)
+            for subsystem in list(pool.subsystems):
+                self._mounter.withdraw(subsystem, closed(), now)
+        self._forget_finished_pools()
+        self.dispatch(now)
+
+    def cancel(self, task: Task, now: float) -> None:
+        if task.future is not None:
+            self._end_early([task], lambda _: None, now)
+            self.scheduler.dispatch_soon()  # cancellations come in crowds
+
+    # What workers do. Replies to tasks go to `scheduler.finish`. After any replies comes one
+    # `heard`, and then a `dispatch`.
+
+    def heard(self, worker: Worker, now: float) -> None:
+        if worker.state is READY:
+            worker.pool.offer(worker)
+        else:
+            self._enforcer.review(worker, now)
+            self._mounter.review(worker, now)
+
+    def pong(self, worker: Worker) -> None:
+        worker.pinged_at = None
+
+    def mounted(
+        self, worker: Worker, handlers: Any, error: BaseException | None, now: float
+    ) -> None:
+        self._mounter.answered(worker, handlers, error, now)
+
+    def garbled(self, worker: Worker, why: str, now: float) -> None:
+        self._supervisor.kill(worker, f"it sent {why}", now)
+
+    def channel_closed(self, worker: Worker, now: float) -> None:
+        if worker.move(CHANNEL_CLOSED):
+            worker.cut_off_at = now
+
+    def exited(self, worker: Worker, exit: Exit, now: float) -> None:
+        """Every kind of exit comes through here."""
+        if worker.move(EXITED):
+            cause = self._supervisor.bury(worker, exit, now)
+            self._mounter.lost(worker, cause, exit.stack, now)
+            self._supervisor.replace(worker, cause, now)
+            self._forget_finished_pools()
+            self.dispatch(now)
+
+    # What time does.
+
+    def tick(self, now: float) -> None:
+        self._timers.wakes_at = now  # the timer has fired, and `ring` will set it again
+        self.dispatch(now)
+
+    def dispatch(self, now: float) -> None:
+        """Move everything on. Deadlines come first, so that an expired task is never sent."""
+        if now >= self._timers.wakes_at:
+            self._end_early(self._timers.expired(now), reports.timeout, now)
+            self._timers.ring(now)
+        if self._mounter.arriving or self._mounter.leaving:
+            self._mounter.announce(now)
+        self.scheduler.dispatch(now)
+
+    def _end_early(
+        self, tasks: Iterable[Task], error: Callable[[Task], BaseException | None], now: float
+    ) -> None:
+        for task in tasks:
+            holder = task.worker
+            if holder is not None:
+                self.scheduler.recall(holder, now)
+            self.scheduler.reject(task, error(task))
+            if task.worker is not None:
+                self._enforcer.stop(task.worker, task, now)
+            if holder is not None:
+                self._enforcer.review(holder, now)
+
+    def _forget_finished_pools(self) -> None:
+        self.pools[:] = [pool for pool in self.pools if pool.workers or not pool.closed]

@@ -1,0 +1,161 @@
+"""Brings what each worker has mounted into line with what its pool should host."""
+
+from __future__ import annotations
+
+from functools import partial
+from typing import Any
+
+from yatta._core import reports
+from yatta._core.pool import Pool
+from yatta._core.port import Future, Incident, Port
+from yatta._core.scheduler import Scheduler
+from yatta._core.supervisor import Supervisor
+from yatta._core.task import Subsystem
+from yatta._core.timers import Timers
+from yatta._core.worker import CAUGHT_UP, MOUNTING, OUTDATED, STARTING, Worker
+
+
+class Mounter:
+    def __init__(
+        self,
+        port: Port,
+        timers: Timers,
+        scheduler: Scheduler,
+        supervisor: Supervisor,
+        mount_timeout_s: float,
+    ) -> None:
+        self._port = port
+        self._timers = timers
+        self._scheduler = scheduler
+        self._supervisor = supervisor
+        self._timeout_s = mount_timeout_s
+        self.arriving: dict[Subsystem, Future] = {}
+        self.leaving: list[tuple[Subsystem, Future]] = []
+
+    def add(self, subsystem: Subsystem, done: Future, now: float) -> None:
+        subsystem.pool.subsystems.append(subsystem)
+        self.arriving[subsystem] = done
+        self._timers.set(subsystem, now + self._timeout_s, partial(self._check_wait, subsystem))
+        self._outdate(subsystem.pool, now)
+
+    def withdraw(self, subsystem: Subsystem, error: BaseException, now: float) -> None:
+        """Take a subsystem out of its pool. If it was still arriving, that fails with `error`."""
+        pool = subsystem.pool
+        if subsystem not in pool.subsystems:
+            return
+        pool.subsystems.remove(subsystem)
+        self._timers.clear(subsystem)
+        done = self.arriving.pop(subsystem, None)
+        if done is not None and not done.done():
+            done.set_exception(error)
+        if pool.subsystems:
+            self._outdate(pool, now)
+        else:
+            self._supervisor.close(pool, now)
+
+    def review(self, worker: Worker, now: float) -> None:
+        """Give a worker that is behind its next mount or unmount, if it is free to take it."""
+        if not _catching_up(worker) or worker.mounting or worker.pinged_at is not None:
+            return
+        pool = worker.pool
+        stale = next((each for each in worker.mounted if each not in pool.subsystems), None)
+        missing = next((each for each in pool.subsystems if each not in worker.mounted), None)
+        if stale:
+            worker.mounting = stale
+            worker.link.unmount(stale)
+            self._supervisor.allow(worker, self._timeout_s, f"tear down {stale.name}", now)
+        elif missing and missing.spec is None:
+            worker.mounted.append(missing)
+            self.review(worker, now)
+        elif missing:
+            worker.mounting = missing
+            worker.link.mount(missing)
+            self._supervisor.allow(worker, self._timeout_s, f"mount {missing.name}", now)
+        else:
+            self._timers.clear(worker)
+            if worker.state is STARTING:
+                worker.ready_at = now
+                worker.slot.failed_starts = 0
+                pool.outage = None
+            worker.move(CAUGHT_UP)
+
+    def answered(
+        self, worker: Worker, handlers: Any, error: BaseException | None, now: float
+    ) -> None:
+        """The worker has finished the mount or unmount that it was given."""
+        subsystem = worker.mounting
+        if subsystem is None or not worker.alive:
+            return
+        worker.mounting = None
+        if not worker.dismissed:
+            self._timers.clear(worker)
+        if subsystem in worker.mounted:
+            worker.mounted.remove(subsystem)
+        elif error is None:
+            worker.mounted.append(subsystem)
+            subsystem.handlers = handlers
+        else:
+            failure = reports.failed_mount(subsystem, f"{type(error).__name__}: {error}", error)
+            self._port.report(Incident("failed_mount", worker.id, str(failure), None))
+            if subsystem in self.arriving:
+                self.withdraw(subsystem, failure, now)
+            elif subsystem in worker.pool.subsystems:
+                worker.failure = failure
+                if worker.state is STARTING:
+                    self._supervisor.dismiss(worker, now)
+                else:
+                    self._supervisor.retire(worker, now)
+
+    def lost(self, worker: Worker, cause: str, stack: str | None, now: float) -> None:
+        """A subsystem that costs a worker on its way in does not get a second one."""
+        if worker.mounting and worker.mounting in self.arriving:
+            failure = reports.failed_mount(worker.mounting, cause)
+            if stack:
+                failure.add_note(stack)
+            self.withdraw(worker.mounting, failure, now)
+
+    def announce(self, now: float) -> None:
+        """Tell those who wait. A worker that is busy with a task is not waited for."""
+        for subsystem, done in list(self.arriving.items()):
+            workers = subsystem.pool.workers
+            hosts = [each for each in workers if each.in_service and subsystem in each.mounted]
+            if hosts and all(each in hosts for each in workers if _catching_up(each)):
+                del self.arriving[subsystem]
+                self._timers.clear(subsystem)
+                _resolve(done)
+            elif outage := subsystem.pool.outage:
+                failure = reports.failed_mount(subsystem, str(outage), outage.__cause__)
+                self.withdraw(subsystem, failure, now)
+        for subsystem, done in list(self.leaving):
+            pool = subsystem.pool
+            if not any(
+                pool.closed or (_catching_up(each) and subsystem in (*each.mounted, each.mounting))
+                for each in pool.workers
+            ):
+                self.leaving.remove((subsystem, done))
+                _resolve(done)
+
+    def _outdate(self, pool: Pool, now: float) -> None:
+        for worker in pool.workers:
+            worker.move(OUTDATED)
+            self.review(worker, now)
+
+    def _check_wait(self, subsystem: Subsystem, now: float) -> None:
+        if any(map(_catching_up, subsystem.pool.workers)):  # each of those has its own alarm
+            self._timers.set(subsystem, now + self._timeout_s, partial(self._check_wait, subsystem))
+        else:
+            why = f"no worker fell free within {self._timeout_s * 1000:g} ms (mount_timeout_ms)."
+            self.withdraw(subsystem, reports.failed_mount(subsystem, why), now)
+
+
+def _catching_up(worker: Worker) -> bool:
+    if worker.state is MOUNTING:
+        return (worker.multitask or not worker.tasks) and (
+            worker.pinged_at is None or worker.mounting is not None
+        )
+    return worker.state is STARTING
+
+
+def _resolve(future: Future) -> None:
+    if not future.done():
+        future.set_result(None)

@@ -1,0 +1,127 @@
+"""Starts workers, ends them, and replaces those that die."""
+
+from __future__ import annotations
+
+from functools import partial
+from typing import Literal
+
+from yatta._core import reports
+from yatta._core.pool import Pool, Slot
+from yatta._core.port import Exit, Incident, Port
+from yatta._core.scheduler import Scheduler
+from yatta._core.timers import Timers
+from yatta._core.worker import DISMISSED, KILLED, RETIRED, Worker
+from yatta._errors import YattaError
+
+STRIKES = 3  # starts that may fail in a row before Yatta backs off
+FIRST_BACKOFF_S = 0.1
+LONGEST_BACKOFF_S = 2.0
+EARLY_DEATH_S = 1.0
+UNFINISHED_MOUNT_S = 1.0
+TEARDOWN_S = 4.0  # leaves time to kill and reap within the five seconds that shutdown promises
+
+
+class Supervisor:
+    def __init__(
+        self, port: Port, timers: Timers, scheduler: Scheduler, boot_timeout_s: float
+    ) -> None:
+        self._port = port
+        self._timers = timers
+        self._scheduler = scheduler
+        self._boot_timeout_s = boot_timeout_s
+
+    def start(self, pool: Pool, slot: Slot, now: float) -> None:
+        worker = slot.worker = Worker(pool, slot)
+        pool.workers.append(worker)
+        worker.link = self._port.spawn(worker)
+        self._scheduler.ping(worker, now)  # the answer says that it has booted
+        self.allow(worker, self._boot_timeout_s, "start", now)
+
+    def allow(self, worker: Worker, seconds: float, what: str, now: float) -> None:
+        """Kill the worker unless its alarm is cleared in time."""
+        verdict = f"it did not {what} within {seconds * 1000:g} ms"
+        self._timers.set(worker, now + seconds, partial(self.kill, worker, verdict))
+
+    def kill(self, worker: Worker, verdict: str, now: float) -> None:
+        if worker.move(KILLED):
+            worker.verdict = verdict
+            self._scheduler.recall(worker, now)
+            worker.link.kill()
+
+    def retire(self, worker: Worker, now: float) -> None:
+        """Close the worker to new tasks, and start its successor without waiting for it."""
+        if not worker.pool.closed and worker.move(RETIRED):
+            self._scheduler.recall(worker, now)
+            self.start(worker.pool, worker.slot, now)
+
+    def dismiss(self, worker: Worker, now: float, seconds: float = TEARDOWN_S) -> None:
+        if worker.move(DISMISSED):
+            worker.dismissed = True
+            worker.link.stop()
+            self.allow(worker, seconds, "stop", now)
+
+    def close(self, pool: Pool, now: float) -> None:
+        """Dismiss every worker of a pool that has no live task, and start no more."""
+        pool.closed = True
+        for slot in pool.slots:
+            self._timers.clear(slot)
+        for worker in pool.workers:
+            # A mount may take a minute, and one that never finished has nothing to tear down.
+            self.dismiss(worker, now, UNFINISHED_MOUNT_S if worker.mounting else TEARDOWN_S)
+
+    def bury(self, worker: Worker, exit: Exit, now: float) -> str:
+        """Account for every task of a worker that is GONE. Returns the cause of its death."""
+        pool = worker.pool
+        pool.workers.remove(worker)
+        self._timers.clear(worker)
+        self._scheduler.recall(worker, now)
+        running = list(worker.tasks.values())
+        worker.tasks.clear()
+        cause = reports.obituary(worker, exit, running)
+        if running or not worker.dismissed or exit.code != 0:
+            kind: Literal["kill", "crash"] = "kill" if worker.verdict else "crash"
+            self._port.report(Incident(kind, worker.id, cause, exit.stack))
+
+        for task in reversed(running):
+            self._timers.clear(task)
+            if task.future is not None and task.attempt <= task.retries:
+                task.attempt += 1
+                pool.requeue(task)
+                continue
+            if task.future is not None:
+                self._scheduler.settle(task, None, reports.crash(worker, exit, cause, task))
+            pool.release(task)
+
+        if worker.slot.worker is worker and worker.ready_at is not None:
+            expected = worker.verdict is not None or worker.mounting is not None
+            died_young = not (running or worker.answered) and now - worker.ready_at < EARLY_DEATH_S
+            worker.slot.early_deaths = worker.slot.early_deaths + 1 if died_young else 0
+            if not expected and not any(other.in_service for other in pool.workers):
+                self._reject_stranded(worker, exit, cause, now)
+        return cause
+
+    def _reject_stranded(self, worker: Worker, exit: Exit, cause: str, now: float) -> None:
+        died_at = now if worker.cut_off_at is None else worker.cut_off_at
+        for task in worker.pool.queued():
+            fails_fast = task.route.subsystem.policy.on_crash == "reject" and not task.retries
+            if fails_fast and task.dispatched_at <= died_at:
+                self._scheduler.reject(task, reports.crash(worker, exit, cause, task))
+
+    def replace(self, worker: Worker, cause: str, now: float) -> None:
+        """Fill the slot of a worker that was buried: at once, unless that keeps failing."""
+        pool, slot = worker.pool, worker.slot
+        if slot.worker is not worker or pool.closed:
+            return
+        slot.worker = None
+        if worker.ready_at is None:
+            slot.failed_starts += 1
+            if all(each.failed_starts >= STRIKES for each in pool.slots):
+                pool.outage = worker.failure or YattaError(cause)
+                for task in pool.queued():
+                    self._scheduler.reject(task, reports.outage(task.route, pool.outage))
+        excess = max(slot.failed_starts, slot.early_deaths) - STRIKES
+        if excess < 0:
+            self.start(pool, slot, now)
+        else:
+            delay_s = min(FIRST_BACKOFF_S * 2 ** min(excess, 10), LONGEST_BACKOFF_S)
+            self._timers.set(slot, now + delay_s, partial(self.start, pool, slot))

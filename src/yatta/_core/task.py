@@ -1,0 +1,107 @@
+"""A call, and where it is going."""
+
+from __future__ import annotations
+
+from collections import deque
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, Literal
+
+if TYPE_CHECKING:
+    from yatta._core.pool import Pool
+    from yatta._core.port import Future
+    from yatta._core.worker import Worker
+
+OnTimeout = Literal["interrupt", "kill", "abandon"]
+OnCrash = Literal["reject", "requeue"]
+
+# A one-task worker is sent this much work ahead, at the most. Enough to hide a round trip.
+SEND_AHEAD_S = 0.002
+
+
+@dataclass(frozen=True, slots=True)
+class Policy:
+    timeout_ms: float = 30_000
+    on_timeout: OnTimeout = "interrupt"
+    kill_grace_ms: float = 500
+    on_crash: OnCrash = "reject"
+    retries: int = 0
+    max_concurrency: int = 2**30
+
+
+class Subsystem:
+    """A share of a pool, with its own queue and policy."""
+
+    __slots__ = (
+        "dropped", "handlers", "has_turn", "name", "policy", "pool", "queue", "running", "spec",
+    )  # fmt: skip
+
+    def __init__(self, name: str, policy: Policy, pool: Pool, spec: Any = None) -> None:
+        self.name = name
+        self.policy = policy
+        self.pool = pool
+        self.spec = spec  # what a worker must mount; None for the pool's own loose functions
+        self.handlers: Any = ()  # what a worker found when it mounted the spec
+        self.queue: deque[Task] = deque()
+        self.dropped = 0  # settled tasks that are still in the queue
+        self.running = 0  # held by workers, whether begun or sent ahead
+        self.has_turn = False  # whether it is in `pool.turns`
+
+    def tasks(self) -> list[Task]:
+        """Every task of this subsystem that a caller is waiting for."""
+        held = (task for worker in self.pool.workers for task in worker.tasks.values())
+        return [
+            task
+            for task in (*held, *self.queue)
+            if task.future is not None and task.route.subsystem is self
+        ]
+
+
+class Route:
+    """One handler of one subsystem, and how long it has been taking."""
+
+    __slots__ = ("cost_s", "handler", "subsystem", "target")
+
+    def __init__(self, subsystem: Subsystem, handler: str, target: Any = None) -> None:
+        self.subsystem = subsystem
+        self.handler = handler
+        self.target = target  # how a worker finds the function
+        self.cost_s = SEND_AHEAD_S  # slow until shown to be quick
+
+    def __str__(self) -> str:
+        if self.subsystem.spec is None:
+            return self.handler
+        return f"{self.subsystem.name}.{self.handler}"
+
+
+class Task:
+    """Queued while `worker` is None, and settled once `future` is None.
+
+    A worker can hold a settled task: one that it is being asked to stop, or that was abandoned.
+    """
+
+    __slots__ = (
+        "attempt", "deadline", "dispatched_at", "future", "id", "payload", "retries", "route",
+        "sent_at", "timeout_ms", "worker",
+    )  # fmt: skip
+
+    # The core fills these in.
+    id: int
+    dispatched_at: float
+    deadline: float | None
+    sent_at: float
+
+    def __init__(
+        self, route: Route, payload: Any, future: Future, timeout_ms: float, retries: int
+    ) -> None:
+        self.route = route
+        self.payload = payload
+        self.future: Future | None = future
+        self.timeout_ms = timeout_ms
+        self.retries = retries
+        self.attempt = 1
+        self.worker: Worker | None = None
+
+    @property
+    def started(self) -> bool:
+        """Whether the handler may have run. Exact once the worker's tasks have been recalled."""
+        return self.worker is not None or self.attempt > 1

@@ -1,0 +1,113 @@
+"""Every way in which Yatta can end a call. Each says what happened, to whom, and what to try."""
+
+from __future__ import annotations
+
+from signal import Signals
+from typing import Any
+
+
+def rebuild(
+    kind: type[BaseException], args: tuple[Any, ...], fields: dict[str, Any]
+) -> BaseException:
+    """Make an exception again without its `__init__`, which pickle would call wrongly."""
+    error = kind.__new__(kind, *args)
+    error.args = args
+    for name, value in fields.items():
+        object.__setattr__(error, name, value)
+    return error
+
+
+class YattaError(Exception):
+    """The base of every error that Yatta raises on its own account."""
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return rebuild, (type(self), self.args, vars(self))
+
+
+class WorkerCrashError(YattaError):
+    """The worker died. `started=False` guarantees that the handler did not run and never will."""
+
+    def __init__(
+        self,
+        message: str,
+        *,
+        worker_id: str,
+        role: str,
+        pid: int | None = None,
+        exit_code: int | None = None,
+        signal: Signals | int | None = None,
+        started: bool = True,
+        stack: str | None = None,
+    ) -> None:
+        super().__init__(message)
+        self.worker_id = worker_id
+        self.role = role
+        self.pid = pid
+        self.exit_code = exit_code
+        self.signal = signal
+        self.started = started
+        self.stack = stack
+        if stack:
+            self.add_note(stack)
+
+
+class TaskTimeoutError(YattaError):
+    """The deadline passed. Not a `TimeoutError`, which from a future means "still running"."""
+
+    def __init__(
+        self, message: str, *, graph_id: str, handler: str, timeout_ms: float, started: bool = True
+    ) -> None:
+        super().__init__(message)
+        self.graph_id = graph_id
+        self.handler = handler
+        self.timeout_ms = timeout_ms
+        self.started = started
+
+
+class MountError(YattaError):
+    """A subsystem could not be imported or set up. `__cause__` holds the worker's traceback."""
+
+    def __init__(self, message: str, *, graph_id: str) -> None:
+        super().__init__(message)
+        self.graph_id = graph_id
+
+
+class HandlerNotFoundError(YattaError):
+    """No such subsystem, or no such handler in it. The message lists those that exist."""
+
+
+class PayloadError(YattaError):
+    """An argument or a result could not cross between the host and a worker."""
+
+
+class RemoteError(YattaError):
+    """Stands in for an exception that the host cannot rebuild, or must not raise in a caller."""
+
+    def __init__(self, message: str, *, type_name: str, traceback: str = "") -> None:
+        super().__init__(f"{type_name}: {message}" if message else type_name)
+        self.type_name = type_name
+        self.message = message
+        self.traceback = traceback
+
+
+class QueueFullError(YattaError):
+    """`max_queue` tasks are already waiting."""
+
+
+class RuntimeClosedError(YattaError):
+    """The runtime, or the subsystem, is not running."""
+
+
+class WorkPausedError(YattaError):
+    """`pause_work()` is in force."""
+
+
+class TaskInterrupted(BaseException):
+    """Raised inside a plain handler whose caller has gone. `except Exception` lets it pass."""
+
+
+class WorkerTraceback(Exception):
+    """A traceback from a worker, as text, to be chained under the error that a caller sees."""
+
+    def __str__(self) -> str:
+        return f"in the worker\n{self.args[0].rstrip()}"

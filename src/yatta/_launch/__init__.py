@@ -1,0 +1,1 @@
+"""Makes, watches and kills workers. `interface` is all that the runtime knows of it."""

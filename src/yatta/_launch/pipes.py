@@ -1,0 +1,75 @@
+"""The descriptors that join a host to a process of its own."""
+
+from __future__ import annotations
+
+import os
+import tempfile
+from asyncio import AbstractEventLoop
+from collections import deque
+from contextlib import ExitStack
+from io import FileIO
+from weakref import WeakSet
+
+from yatta._platform import has_linux_extras
+
+_lifelines: WeakSet[FileIO] = WeakSet()
+
+
+def pipe(owner: ExitStack) -> tuple[FileIO, FileIO]:
+    read, write = os.pipe()
+    return owner.enter_context(FileIO(read, "r")), owner.enter_context(FileIO(write, "w"))
+
+
+def lifeline(owner: ExitStack) -> FileIO:
+    """The end to give to a process. It dies when `owner` closes, or when the host does."""
+    theirs, ours = pipe(owner)
+    _lifelines.add(ours)
+    return theirs
+
+
+def _drop_lifelines() -> None:
+    # A fork of the host must not keep the host's workers alive.
+    for each in list(_lifelines):
+        each.close()
+
+
+os.register_at_fork(after_in_child=_drop_lifelines)
+
+
+def anonymous_file(name: str) -> FileIO:
+    """A file that has no path, and so goes with its last descriptor, whoever dies."""
+    if has_linux_extras():
+        return FileIO(os.memfd_create(f"yatta-{name}"), "r+")
+    return tempfile.TemporaryFile(buffering=0)
+
+
+class Writer:
+    """Writes to a pipe without ever blocking the loop."""
+
+    def __init__(self, loop: AbstractEventLoop, pipe: FileIO) -> None:
+        os.set_blocking(pipe.fileno(), False)
+        self._loop = loop
+        self._pipe = pipe
+        self._backlog: deque[memoryview] = deque()
+
+    def write(self, data: bytes) -> None:
+        written = 0 if self._backlog else self._pipe.write(data) or 0
+        if written < len(data):
+            if not self._backlog:
+                self._loop.add_writer(self._pipe.fileno(), self._flush)
+            self._backlog.append(memoryview(data)[written:])
+
+    def stop(self) -> None:
+        if self._backlog:
+            self._backlog.clear()
+            self._loop.remove_writer(self._pipe.fileno())
+
+    def _flush(self) -> None:
+        backlog = self._backlog
+        while backlog:
+            written = self._pipe.write(backlog[0]) or 0
+            if written < len(backlog[0]):
+                backlog[0] = backlog[0][written:]
+                return
+            backlog.popleft()
+        self._loop.remove_writer(self._pipe.fileno())

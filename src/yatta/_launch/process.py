@@ -1,0 +1,214 @@
+"""The host's side of one worker on this machine."""
+
+from __future__ import annotations
+
+import os
+import signal
+from asyncio import AbstractEventLoop, TimerHandle
+from collections.abc import Callable
+from contextlib import ExitStack, suppress
+from io import FileIO
+
+from yatta._launch import pipes
+from yatta._launch.interface import Watcher
+from yatta._platform import has_linux_extras
+from yatta._wire.frames import INTERRUPT_SIGNAL, INTERRUPT_TARGET, STACK_SIGNAL, Decoder
+
+_READ_BYTES = 1 << 16
+_STATUS_WAIT_S = 0.25  # from one sign of death to the exit status, which names the signal
+_KILL_WAIT_S = 0.5
+_LONGEST_STACK_BYTES = 1 << 15
+
+
+class LocalProcess:
+    def __init__(self, loop: AbstractEventLoop, watcher: Watcher, max_body_bytes: int) -> None:
+        self.pid: int | None = None
+        self.ended = False
+        self.on_stuck: Callable[[], None] | None = None  # the template has not done its part
+        self._loop = loop
+        self._watcher = watcher
+        self._decoder = Decoder(max_body_bytes)
+        self._timer: TimerHandle | None = None
+        self._killed = False
+        self._orphaned = False
+        self._trouble: str | None = None
+        with ExitStack() as owner:
+            # Pipes, which cost half as much as a socket for each message. We keep the reading end
+            # of `orders` too, so that writing to a dead worker cannot raise SIGPIPE.
+            their_orders, orders = pipes.pipe(owner)
+            self._replies, their_replies = pipes.pipe(owner)
+            self._unclaimed, self._claims = pipes.pipe(owner)
+            self._notebook = owner.enter_context(pipes.anonymous_file("notebook"))
+            their_lifeline = pipes.lifeline(owner)
+            self._notebook.write(INTERRUPT_TARGET.pack(0))
+            for pipe in (self._replies, self._unclaimed, self._claims):
+                os.set_blocking(pipe.fileno(), False)
+            self._orders = pipes.Writer(loop, orders)
+            self._given_away = their_replies, their_lifeline
+            theirs = their_orders, their_replies, self._unclaimed, self._notebook, their_lifeline
+            self.descriptors = [each.fileno() for each in theirs]
+            self._owner = owner.pop_all()
+        self._watched: list[FileIO] = []
+        self._watch(self._replies, self.poll)
+
+    # For the runtime.
+
+    def send(self, frame: bytes, tasks: int = 0) -> None:
+        if not self.ended:
+            if tasks:
+                self._claims.write(bytes(tasks))  # first, or the worker would skip the tasks
+            self._orders.write(frame)
+
+    def recall(self) -> int:
+        return 0 if self._unclaimed.closed else len(self._unclaimed.read(_READ_BYTES) or b"")
+
+    def poll(self) -> None:
+        if not self.ended and self._read() == b"":
+            self._unwatch(self._replies)
+            self._watcher.on_channel_closed()
+            self._await_status()
+
+    def interrupt(self, task_id: int) -> None:
+        if not self.ended:
+            os.pwrite(self._notebook.fileno(), INTERRUPT_TARGET.pack(task_id), 0)
+            self._signal(INTERRUPT_SIGNAL)
+
+    def request_stack(self) -> None:
+        self._signal(STACK_SIGNAL)
+
+    def kill(self) -> None:
+        if not (self.ended or self._killed):
+            self._killed = True
+            self._kill_group()
+            self._after(_KILL_WAIT_S, self._give_up)
+
+    # For the template.
+
+    def handed_over(self) -> None:
+        for each in self._given_away:
+            each.close()
+
+    def forked(self, pid: int) -> None:
+        self.pid = pid
+        if self._killed:
+            self._kill_group()
+
+    def orphaned(self) -> None:
+        """The template has died, so no exit status will come. The worker itself carries on."""
+        assert self.pid is not None
+        self._orphaned = True
+        self.on_stuck = None
+        if has_linux_extras():
+            try:
+                pidfd = self._owner.enter_context(FileIO(os.pidfd_open(self.pid)))
+            except ProcessLookupError:
+                self.end()
+            except OSError:
+                pass  # out of descriptors; the closing of its channel will have to do
+            else:
+                self._watch(pidfd, self.end)
+
+    def end(self, status: int | None = None, trouble: str | None = None) -> None:
+        if self.ended:
+            return
+        if status is None:
+            self._kill_group()
+        for _ in range(32):  # more than a pipe holds, in case a stray fork is still writing
+            if not self._read():
+                break
+        self.ended = True
+        notes = os.pread(self._notebook.fileno(), _LONGEST_STACK_BYTES, INTERRUPT_TARGET.size)
+        code = None if status is None else os.waitstatus_to_exitcode(status)
+        signalled = code is not None and code < 0
+        if self._timer:
+            self._timer.cancel()
+        for each in list(self._watched):
+            self._unwatch(each)
+        self._orders.stop()
+        try:
+            self._watcher.on_exit(
+                None if signalled else code,
+                -code if code and signalled else None,
+                notes.decode(errors="replace").strip() or None,
+                trouble or self._trouble,
+            )
+        finally:
+            self._owner.close()  # last, because the watcher asks what was never claimed
+
+    def abandon(self) -> None:
+        self._kill_group()
+        self.ended = True
+        self._owner.close()
+
+    def _read(self) -> bytes | None:
+        data = self._replies.read(_READ_BYTES)
+        if data and self._decoder.error is None:
+            if frames := self._decoder.feed(data):
+                self._watcher.on_frames(frames)
+            if self._decoder.error is not None:
+                self._watcher.on_garbage(str(self._decoder.error))
+        return data
+
+    def _await_status(self) -> None:
+        if self._timer is None:
+            self._after(_STATUS_WAIT_S, self._outlived_channel)
+
+    def _outlived_channel(self) -> None:
+        if self._orphaned:
+            self.end()
+        else:
+            self._trouble = "closed its channel to the host"
+            self.kill()
+
+    def _give_up(self) -> None:
+        on_stuck = self.on_stuck
+        self.end()
+        if on_stuck:
+            on_stuck()
+
+    def _after(self, seconds: float, action: Callable[[], None]) -> None:
+        if self._timer:
+            self._timer.cancel()
+        # In two steps, so that news which came while the loop was blocked is read first.
+        self._timer = self._loop.call_later(seconds, self._soon, action)
+
+    def _soon(self, action: Callable[[], None]) -> None:
+        self._timer = self._loop.call_later(0.005, action)
+
+    def _kill_group(self) -> None:
+        self._signal(signal.SIGKILL)  # it may not have made its group yet
+        if self.pid and not self.ended:
+            with suppress(ProcessLookupError, PermissionError):
+                os.killpg(self.pid, signal.SIGKILL)
+
+    def _signal(self, number: int) -> None:
+        if self.pid and not self.ended:
+            with suppress(ProcessLookupError, PermissionError):
+                os.kill(self.pid, number)
+
+    def _watch(self, file: FileIO, on_readable: Callable[[], None]) -> None:
+        self._watched.append(file)
+        self._loop.add_reader(file.fileno(), on_readable)
+
+    def _unwatch(self, file: FileIO) -> None:
+        if file in self._watched:
+            self._watched.remove(file)
+            self._loop.remove_reader(file.fileno())
+
+
+class Stillborn:
+    """A worker for which the host could not even make pipes. It only reports its own exit."""
+
+    pid: int | None = None
+
+    def __init__(self, loop: AbstractEventLoop, watcher: Watcher, error: OSError) -> None:
+        loop.call_soon(watcher.on_exit, None, None, None, f"could not be started: {error}")
+
+    def send(self, frame: bytes, tasks: int = 0) -> None: ...
+    def poll(self) -> None: ...
+    def interrupt(self, task_id: int) -> None: ...
+    def request_stack(self) -> None: ...
+    def kill(self) -> None: ...
+
+    def recall(self) -> int:
+        return 0

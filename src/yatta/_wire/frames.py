@@ -1,0 +1,87 @@
+"""Frames: a fixed header, then a body. A task's id is in the header, outside any pickle."""
+
+from __future__ import annotations
+
+import signal
+from struct import Struct
+from typing import Final
+
+# Orders, from the host.
+HELLO: Final = 1  # a pickled WorkerSpec; always the first
+RUN: Final = 2  # a pickled list of Order
+PING: Final = 3
+MOUNT: Final = 4  # a pickled MountSpec
+UNMOUNT: Final = 5  # the graph id
+CANCEL: Final = 6  # for a many-task worker, which reads its orders while it works
+STOP: Final = 7
+# Replies, from the worker.
+RESULT: Final = 8  # the pickled result
+RAISED: Final = 9  # a packed exception
+PONG: Final = 10
+MOUNTED: Final = 11  # the pickled names of the handlers; also the answer to UNMOUNT
+MOUNT_FAILED: Final = 12  # a packed exception
+_KINDS = frozenset(range(HELLO, MOUNT_FAILED + 1))
+
+# Both are ignored by default, so they are harmless to a worker that has not yet booted.
+INTERRUPT_SIGNAL = signal.SIGURG
+STACK_SIGNAL = signal.SIGWINCH
+# A worker's notebook is a file that it shares with the host. It starts with the id of the task
+# that INTERRUPT_SIGNAL is meant for, and stack dumps follow.
+INTERRUPT_TARGET = Struct("<Q")
+
+# The template's news: (FORKED, pid or minus errno, 0), or (EXITED, pid, wait status).
+NEWS = Struct("<Bii")
+FORKED: Final = 1
+EXITED: Final = 2
+
+HEADER = Struct("<BQQd")  # kind, task id, length of the body, seconds that the task ran
+SLACK_BYTES = 1 << 20  # what a frame may take beyond `max_payload_bytes`: tracebacks, names
+
+Frame = tuple[int, int, float, bytes]  # kind, task id, seconds, body
+
+
+class ProtocolError(Exception):
+    """The stream cannot be trusted from here on."""
+
+
+def encode(kind: int, body: bytes = b"", task_id: int = 0, seconds: float = 0.0) -> bytes:
+    return HEADER.pack(kind, task_id, len(body), seconds) + body
+
+
+class Decoder:
+    """Turns a byte stream, split anywhere, into frames, in time linear in its length."""
+
+    def __init__(self, max_body_bytes: int) -> None:
+        self._max_body_bytes = max_body_bytes
+        self._chunks: list[bytes] = []
+        self._missing = 0
+        self.error: ProtocolError | None = None  # the frames before it are still good
+
+    def feed(self, data: bytes) -> list[Frame]:
+        frames: list[Frame] = []
+        if self.error is not None:
+            return frames
+        if self._chunks:
+            self._chunks.append(data)
+            self._missing -= len(data)
+            if self._missing > 0:
+                return frames
+            data = b"".join(self._chunks)
+            self._chunks.clear()
+
+        unpack, header_size, size, start = HEADER.unpack_from, HEADER.size, len(data), 0
+        while start < size:
+            end = body = start + header_size
+            if body <= size:
+                kind, task_id, length, seconds = unpack(data, start)
+                if kind not in _KINDS or length > self._max_body_bytes or not 0 <= seconds < 1e9:
+                    self.error = ProtocolError(f"a bad frame (kind {kind}, {length} bytes)")
+                    break
+                end += length
+            if end > size:
+                self._chunks.append(data[start:])
+                self._missing = end - size
+                break
+            frames.append((kind, task_id, seconds, data[body:end]))
+            start = end
+        return frames

@@ -1,0 +1,38 @@
+"""The descriptions that a worker is sent."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+# What the host's script is called inside a worker, so that its `__main__` guard holds.
+SCRIPT_MODULE = "__yatta_main__"
+
+# The graph id, the handler's name, and the pickled function unless it is to be found by name.
+Target = tuple[str, str, bytes | None]
+Order = tuple[int, Target, bytes]  # the task's id, its target, its pickled (args, kwargs)
+
+
+@dataclass(frozen=True, slots=True)
+class Script:
+    """The host's `__main__`."""
+
+    file: str
+    package: str | None
+
+
+@dataclass(frozen=True, slots=True)
+class WorkerSpec:
+    worker_id: str
+    concurrency: int | None  # None for a one-task worker
+    max_payload_bytes: int
+    argv: list[str]
+    script: Script | None
+
+
+@dataclass(frozen=True, slots=True)
+class MountSpec:
+    graph_id: str
+    module: str
+    file: str | None  # only for a module that cannot be imported by its name
+    setup: str | None
+    teardown: str | None

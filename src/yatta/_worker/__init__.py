@@ -1,0 +1,1 @@
+"""All that runs inside a worker, and inside the template that workers are forked from."""

@@ -1,0 +1,53 @@
+"""The worker's ends of its pipes."""
+
+from __future__ import annotations
+
+import os
+import sys
+from io import FileIO
+
+from yatta._wire.frames import HEADER, Decoder, Frame
+
+_READ_BYTES = 1 << 16
+
+
+class Channel:
+    def __init__(self, orders: int, replies: int, claims: int) -> None:
+        self.orders = FileIO(orders, "r")
+        self._replies = FileIO(replies, "w")
+        self._claims = FileIO(claims, "r")
+        self._decoder = Decoder(sys.maxsize)
+        # The host writes one byte for each task that it sends, and takes tasks back by reading
+        # them again. A read from a pipe is atomic, so whoever gets the byte owns the task.
+        self.claim = self._claims.read
+
+    def receive_first(self) -> bytes:
+        """The body of the first frame, and not a byte of the next."""
+        length = HEADER.unpack(self._read_exactly(HEADER.size))[2]
+        return self._read_exactly(length)
+
+    def receive(self) -> list[Frame]:
+        data = self.orders.read(_READ_BYTES)
+        if data == b"":
+            os._exit(1)  # the host has gone, and the lifeline is about to say so
+        return self._decoder.feed(data) if data else []
+
+    def send(self, kind: int, body: bytes = b"", task_id: int = 0, seconds: float = 0.0) -> None:
+        """Write at once: a reply that was held back would be lost if the next task crashed."""
+        frame = HEADER.pack(kind, task_id, len(body), seconds) + body
+        written = self._replies.write(frame)
+        while written < len(frame):
+            written += self._replies.write(memoryview(frame)[written:])
+
+    def close(self) -> None:
+        for pipe in (self.orders, self._replies, self._claims):
+            pipe.close()
+
+    def _read_exactly(self, size: int) -> bytes:
+        data = b""
+        while len(data) < size:
+            chunk = os.read(self.orders.fileno(), size - len(data))
+            if not chunk:
+                raise BrokenPipeError
+            data += chunk
+        return data

@@ -1,0 +1,46 @@
+"""A worker, from fork to exit."""
+
+from __future__ import annotations
+
+import atexit
+import faulthandler
+import os
+import pickle
+import sys
+from contextlib import suppress
+
+from yatta._wire.frames import STACK_SIGNAL
+from yatta._wire.specs import WorkerSpec
+from yatta._worker import lifeline, script
+from yatta._worker.channel import Channel
+from yatta._worker.multitask import MultitaskWorker
+from yatta._worker.serial import SerialWorker
+
+
+def live(descriptors: list[int]) -> None:
+    for descriptor in descriptors:
+        os.set_inheritable(descriptor, False)
+    orders, replies, claims, notebook, lifeline_fd = descriptors
+    os.setsid()
+    lifeline.hold(lifeline_fd)
+    faulthandler.enable(notebook)
+    faulthandler.register(STACK_SIGNAL, notebook)
+
+    channel = Channel(orders, replies, claims)
+    # A process that a handler forks is an ordinary one, and does not speak for the worker.
+    os.register_at_fork(after_in_child=lifeline.unshield)
+    os.register_at_fork(after_in_child=channel.close)
+
+    spec: WorkerSpec = pickle.loads(channel.receive_first())
+    sys.argv[:] = spec.argv
+    script.install(spec.script)
+    if spec.concurrency is None:
+        SerialWorker(spec, channel, notebook).serve()
+    else:
+        MultitaskWorker(spec, channel).serve()
+
+    # The exit that follows does not wait for threads, which may never end, so it skips these.
+    atexit._run_exitfuncs()
+    for stream in (sys.stdout, sys.stderr):
+        with suppress(Exception):
+            stream.flush()

@@ -1,0 +1,142 @@
+"""The many-task worker: `async def` handlers share its loop, and plain ones get a thread each."""
+
+from __future__ import annotations
+
+import asyncio
+import contextvars
+import inspect
+import operator
+import pickle
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from functools import lru_cache
+from time import perf_counter
+from types import CoroutineType
+from typing import Any
+
+import uvloop
+
+from yatta._wire import frames
+from yatta._wire.specs import Target, WorkerSpec
+from yatta._worker.calls import Codec
+from yatta._worker.channel import Channel
+from yatta._worker.handlers import Function, Mount
+from yatta._worker.serial import RETRY_INTERRUPT_S
+from yatta._worker.threads import ThreadCall
+
+_LAST_TASKS_S = 1.0  # how long teardown waits for tasks that are being stopped
+
+_is_async = lru_cache(maxsize=1024)(inspect.iscoroutinefunction)
+
+
+class MultitaskWorker:
+    def __init__(self, spec: WorkerSpec, channel: Channel) -> None:
+        self._channel = channel
+        self._codec = Codec(spec.max_payload_bytes)
+        self._functions = self._codec.functions
+        self._loop = uvloop.new_event_loop()
+        self._threads = ThreadPoolExecutor(spec.concurrency, thread_name_prefix=spec.worker_id)
+        self._tasks: dict[int, asyncio.Task[None]] = {}
+        self._thread_calls: dict[int, ThreadCall] = {}
+        self._chores: set[asyncio.Task[None]] = set()
+        self._finished = False
+
+    def serve(self) -> None:
+        asyncio.set_event_loop(self._loop)
+        self._loop.add_reader(self._channel.orders.fileno(), self._read)
+        while not self._finished:
+            # Something that a handler left running must not take the other tasks with it.
+            with suppress(SystemExit, KeyboardInterrupt):
+                self._loop.run_forever()
+
+    def _read(self) -> None:
+        # Tasks and `call_soon` run in order, so each order takes effect after those before it.
+        loop = self._loop
+        for kind, task_id, _, body in self._channel.receive():
+            if kind == frames.RUN:
+                for order in pickle.loads(body):
+                    self._tasks[order[0]] = loop.create_task(self._run(*order))
+            elif kind == frames.PING:
+                loop.call_soon(self._channel.send, frames.PONG)
+            elif kind == frames.CANCEL:
+                loop.call_soon(self._cancel, task_id)
+            else:
+                chore = loop.create_task(self._do_chore(kind, body, set(self._chores)))
+                self._chores.add(chore)
+                chore.add_done_callback(self._chores.discard)
+
+    async def _run(self, task_id: int, target: Target, payload: bytes) -> None:
+        if not self._channel.claim(1):
+            del self._tasks[task_id]  # the host took it back
+            return
+        began, codec = perf_counter(), self._codec
+        error: BaseException | None = None
+        try:
+            function, args, kwargs = codec.load(target, payload)
+            if function is operator.call:
+                function, *args = args
+                is_async = inspect.iscoroutinefunction(function)
+            else:
+                is_async = _is_async(function)
+            if is_async:
+                result = await function(*args, **kwargs)
+            else:
+                result, error = await self._on_thread(task_id, ThreadCall(function, args, kwargs))
+                if type(result) is CoroutineType:
+                    result = await result
+        except BaseException as raised:
+            error = raised
+        kind, body = codec.result(target, result) if error is None else codec.error(error)
+        del self._tasks[task_id]
+        self._channel.send(kind, body, task_id, perf_counter() - began)
+
+    async def _on_thread(self, task_id: int, call: ThreadCall) -> tuple[Any, BaseException | None]:
+        self._thread_calls[task_id] = call
+        try:
+            context = contextvars.copy_context()
+            return await self._loop.run_in_executor(self._threads, context.run, call.run)
+        finally:
+            del self._thread_calls[task_id]
+
+    def _cancel(self, task_id: int) -> None:
+        if call := self._thread_calls.get(task_id):
+            if not call.interrupt():
+                self._loop.call_later(RETRY_INTERRUPT_S, self._cancel, task_id)
+        elif task := self._tasks.get(task_id):
+            task.cancel()
+
+    async def _do_chore(self, kind: int, body: bytes, earlier: set[asyncio.Task[None]]) -> None:
+        if kind == frames.MOUNT:
+            await self._mount(body)
+        elif kind == frames.UNMOUNT:
+            await self._unmount(body.decode())
+            self._channel.send(frames.MOUNTED, pickle.dumps(()))
+        elif kind == frames.STOP:
+            if unfinished := {*earlier, *self._tasks.values()}:
+                await asyncio.wait(unfinished, timeout=_LAST_TASKS_S)
+            for graph_id in reversed(list(self._functions.mounts)):
+                await self._unmount(graph_id)
+            self._finished = True
+            self._loop.stop()
+
+    async def _mount(self, body: bytes) -> None:
+        try:
+            mount = Mount(pickle.loads(body))
+            await _call_hook(mount.setup)
+        except BaseException as error:
+            self._channel.send(frames.MOUNT_FAILED, self._codec.error(error)[1])
+        else:
+            self._functions.mounts[mount.graph_id] = mount
+            self._channel.send(frames.MOUNTED, pickle.dumps(tuple(mount.handlers)))
+
+    async def _unmount(self, graph_id: str) -> None:
+        if mount := self._functions.unmount(graph_id):
+            try:
+                await _call_hook(mount.teardown)
+            except BaseException:
+                mount.log_failed_teardown()
+
+
+async def _call_hook(hook: Function) -> None:
+    if isinstance(outcome := hook(), CoroutineType):
+        await outcome

@@ -1,0 +1,44 @@
+"""Checks on options. Each error names the option and what it allows."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+_LONGEST_MS = 10**12
+# Each task in flight takes one byte of a pipe, and a pipe may hold as little as 8 KiB.
+MOST_CONCURRENCY = 8000
+
+
+def duration(name: str, value: object, *, zero: bool = True) -> None:
+    allowed = f"a number of milliseconds, {'0 or more' if zero else 'above 0'}"
+    if isinstance(value, bool) or not isinstance(value, int | float):
+        raise TypeError(f"{name} must be {allowed}, not {value!r}")
+    if not 0 <= value <= _LONGEST_MS or not (value or zero):
+        raise ValueError(f"{name} must be {allowed} and at most {_LONGEST_MS:.0e}, not {value!r}")
+
+
+def count(name: str, value: object, least: int, most: int | None = None) -> None:
+    allowed = f"{least} or more" if most is None else f"from {least} to {most}"
+    if isinstance(value, bool) or not isinstance(value, int):
+        raise TypeError(f"{name} must be a whole number, {allowed}, not {value!r}")
+    if value < least or (most is not None and value > most):
+        raise ValueError(f"{name} must be {allowed}, not {value!r}")
+
+
+def choice(name: str, value: object, allowed: Sequence[str]) -> None:
+    if value not in allowed:
+        raise ValueError(f"{name} must be one of {', '.join(map(repr, allowed))}, not {value!r}")
+
+
+def text(name: str, value: object, meaning: str) -> None:
+    if not isinstance(value, str):
+        raise TypeError(f"{name} must be {meaning}, as a string, not {value!r}")
+    if not value or not value.isprintable():
+        raise ValueError(f"{name} must be {meaning}, printable and not empty, not {value!r}")
+
+
+def no_others(function: str, unknown: dict[str, object], allowed: Sequence[str]) -> None:
+    if unknown:
+        raise TypeError(
+            f"{function}() has no option {next(iter(unknown))!r}. It takes: {', '.join(allowed)}"
+        )

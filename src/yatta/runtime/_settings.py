@@ -1,0 +1,66 @@
+"""A runtime's options, checked."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import get_args
+
+from yatta._core.task import OnCrash, OnTimeout, Policy
+from yatta.runtime import _checks as check
+from yatta.runtime._subsystem import Subsystem
+
+
+@dataclass(frozen=True, kw_only=True)
+class Settings:
+    subsystems: tuple[Subsystem, ...]
+    cpu_workers: int
+    io_workers: int
+    io_concurrency: int
+    task_timeout_ms: float
+    on_timeout: OnTimeout
+    kill_grace_ms: float
+    on_crash: OnCrash
+    mount_timeout_ms: float
+    drain_timeout_ms: float
+    max_queue: int
+    max_payload_bytes: int
+
+    def __post_init__(self) -> None:
+        check.count("cpu_workers", self.cpu_workers, 0)
+        check.count("io_workers", self.io_workers, 0)
+        check.count("io_concurrency", self.io_concurrency, 1, check.MOST_CONCURRENCY)
+        check.duration("task_timeout_ms", self.task_timeout_ms)
+        check.choice("on_timeout", self.on_timeout, get_args(OnTimeout))
+        check.duration("kill_grace_ms", self.kill_grace_ms)
+        check.choice("on_crash", self.on_crash, get_args(OnCrash))
+        check.duration("mount_timeout_ms", self.mount_timeout_ms, zero=False)
+        check.duration("drain_timeout_ms", self.drain_timeout_ms)
+        check.count("max_queue", self.max_queue, 1)
+        check.count("max_payload_bytes", self.max_payload_bytes, 1)
+        names: set[str] = set()
+        for subsystem in self.subsystems:
+            self.check_subsystem(subsystem, names)
+            names.add(subsystem.name)
+
+    def check_subsystem(self, subsystem: Subsystem, taken: set[str]) -> None:
+        if not isinstance(subsystem, Subsystem):
+            raise TypeError(f"subsystems are made by define_subsystem(), and {subsystem!r} was not")
+        if subsystem.name in taken:
+            raise ValueError(f"There is already a subsystem named {subsystem.name!r}")
+        if {"cpu": self.cpu_workers, "io": self.io_workers}.get(subsystem.workload) == 0:
+            raise ValueError(
+                f"The subsystem {subsystem.name!r} has workload={subsystem.workload!r}, "
+                f"but this runtime has {subsystem.workload}_workers=0"
+            )
+
+    def policy(self, subsystem: Subsystem | None = None) -> Policy:
+        chosen = {
+            "timeout_ms": self.task_timeout_ms,
+            "on_timeout": self.on_timeout,
+            "kill_grace_ms": self.kill_grace_ms,
+            "on_crash": self.on_crash,
+        }
+        for name in (*chosen, "retries", "max_concurrency"):
+            if (value := getattr(subsystem, name, None)) is not None:
+                chosen[name] = value
+        return Policy(**chosen)  # type: ignore[arg-type]

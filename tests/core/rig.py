@@ -1,0 +1,133 @@
+"""The core that ships, with fake workers and a clock that is only a number."""
+
+from concurrent.futures import Future
+from math import inf
+
+from yatta._core.core import Core
+from yatta._core.pool import Pool
+from yatta._core.port import Exit
+from yatta._core.task import Policy, Route, Subsystem, Task
+
+
+class FakeLink:
+    def __init__(self, pid):
+        self.pid = pid
+        self.unclaimed = []
+        self.orders = []
+
+    def send(self, tasks):
+        self.unclaimed += tasks
+
+    def recall(self):
+        count, self.unclaimed = len(self.unclaimed), []
+        return count
+
+    def ping(self):
+        self.orders.append("ping")
+
+    def mount(self, subsystem):
+        self.orders.append(f"mount {subsystem.name}")
+
+    def unmount(self, subsystem):
+        self.orders.append(f"unmount {subsystem.name}")
+
+    def interrupt(self, task):
+        self.orders.append(f"interrupt {task.id}")
+
+    def request_stack(self):
+        self.orders.append("stack")
+
+    def stop(self):
+        self.orders.append("stop")
+
+    def kill(self):
+        self.orders.append("kill")
+
+
+class Rig:
+    """One pool with one subsystem, booted. It is also the core's port."""
+
+    def __init__(self, size=1, concurrency=1, max_queue=1000, **policy):
+        self.now = 0.0
+        self.wakes_at = inf
+        self.spawned = []
+        self.incidents = []
+        self.core = Core(self, max_queue=max_queue, mount_timeout_s=60, drain_timeout_s=10)
+        self.pool = Pool("w", "dedicated", size, concurrency)
+        self.subsystem, mounted = self.add("jobs", **policy)
+        self.boot()
+        assert mounted.result(0) is None
+        self.route = Route(self.subsystem, "work")
+
+    def spawn(self, worker):
+        self.spawned.append(worker)
+        return FakeLink(100 + len(self.spawned))
+
+    def wake_at(self, when):
+        self.wakes_at = when
+
+    def defer(self):
+        pass
+
+    def idle(self):
+        pass
+
+    def report(self, incident):
+        self.incidents.append(incident)
+
+    @property
+    def worker(self):
+        return self.pool.slots[0].worker
+
+    def add(self, name, **policy):
+        subsystem, done = Subsystem(name, Policy(**policy), self.pool, spec=name), Future()
+        self.core.add(subsystem, done, self.now)
+        return subsystem, done
+
+    def heard(self, worker):
+        self.core.heard(worker, self.now)
+        self.core.dispatch(self.now)
+
+    def pong(self, worker):
+        self.core.pong(worker)
+        self.heard(worker)
+
+    def mounted(self, worker, error=None):
+        self.core.mounted(worker, ("work",), error, self.now)
+        self.heard(worker)
+
+    def boot(self):
+        for worker in list(self.pool.workers):
+            if worker.ready_at is None:
+                self.pong(worker)
+            while worker.mounting:
+                self.mounted(worker)
+
+    def quick(self, route=None):
+        (route or self.route).cost_s = 1e-5
+
+    def call(self, route=None, timeout_ms=0, retries=0):
+        future = Future()
+        future.task = Task(route or self.route, b"", future, timeout_ms, retries)
+        self.core.scheduler.accept(future.task, self.now)
+        self.core.dispatch(self.now)
+        return future
+
+    def begin(self, worker=None):
+        return (worker or self.worker).link.unclaimed.pop(0)
+
+    def finish(self, task, result="done"):
+        worker = task.worker
+        if self.core.scheduler.finish(worker, task.id, 1e-6):
+            self.core.scheduler.settle(task, result)
+        self.heard(worker)
+
+    def die(self, worker=None, signal=9):
+        self.core.exited(worker or self.worker, Exit(signal=signal), self.now)
+
+    def advance(self, seconds):
+        until = self.now + seconds
+        while self.wakes_at <= until:
+            self.now, self.wakes_at = self.wakes_at, inf
+            self.core.tick(self.now)
+        self.now = until

@@ -1,0 +1,121 @@
+from core.rig import Rig
+
+from yatta import TaskTimeoutError, WorkerCrashError
+from yatta._core.worker import RETIRING
+
+
+def expired_while_running(**options):
+    rig = Rig(**options)
+    call = rig.call(timeout_ms=100)
+    rig.begin()
+    rig.advance(0.1)
+    assert isinstance(call.exception(0), TaskTimeoutError)
+    assert call.exception(0).started
+    return rig, call.task
+
+
+def test_queue_time_counts_and_the_task_never_begins():
+    rig = Rig()
+    rig.call()
+    first = rig.begin()
+    call = rig.call(timeout_ms=100)
+    rig.advance(0.099)
+    assert not call.done()
+    rig.advance(0.002)
+    assert call.exception(0).started is False
+    rig.finish(first)
+    assert not rig.worker.tasks
+    assert rig.core.scheduler.active == 0
+
+
+def test_a_task_that_was_sent_but_not_claimed_has_not_started():
+    rig = Rig()
+    call = rig.call(timeout_ms=100)
+    rig.advance(10)
+    assert call.exception(0).started is False
+    assert "kill" not in rig.worker.link.orders
+
+
+def test_a_task_that_heeds_the_interrupt_keeps_its_worker():
+    rig, task = expired_while_running()
+    assert rig.worker.link.orders[-1] == f"interrupt {task.id}"
+    rig.finish(task)
+    rig.advance(10)
+    assert "kill" not in rig.worker.link.orders
+
+
+def test_a_task_that_ignores_it_is_killed_after_the_grace_and_the_queue_waits():
+    rig, _ = expired_while_running()
+    queued = rig.call()
+    rig.advance(0.49)
+    assert "kill" not in rig.worker.link.orders
+    rig.advance(0.05)
+    assert rig.worker.link.orders[-2:] == ["stack", "kill"]
+    rig.die()
+    rig.boot()
+    assert rig.begin() is queued.task
+
+
+def test_kill_mode_kills_at_once():
+    rig, _ = expired_while_running(on_timeout="kill")
+    assert rig.worker.link.orders[-1] == "kill"
+
+
+def test_kill_mode_spares_a_worker_that_has_moved_on():
+    rig = Rig(on_timeout="kill")
+    rig.quick()
+    rig.call(timeout_ms=1)
+    rig.call()
+    rig.begin(), rig.begin()
+    rig.advance(10)
+    assert "kill" not in rig.worker.link.orders
+
+
+def test_an_abandoned_task_keeps_its_slot():
+    rig, task = expired_while_running(on_timeout="abandon")
+    rig.quick()
+    queued = rig.call()
+    rig.advance(100)
+    assert queued.task.worker is None
+    rig.finish(task)
+    assert rig.begin() is queued.task
+
+
+def stuck_beside_a_bystander():
+    rig = Rig(concurrency=5)
+    rig.call(timeout_ms=100)
+    bystander = rig.call()
+    rig.begin(), rig.begin()
+    worker = rig.worker
+    rig.advance(0.1)
+    return rig, worker, bystander
+
+
+def test_a_many_task_worker_is_replaced_but_lives_until_its_other_tasks_end():
+    rig, worker, bystander = stuck_beside_a_bystander()
+    rig.pong(worker)
+    rig.advance(0.6)
+    assert worker.state is RETIRING
+    assert rig.worker is not worker
+    rig.finish(bystander.task)
+    assert bystander.result(0) == "done"
+    assert worker.link.orders[-1] == "kill"
+    rig.die(worker)
+    assert len(rig.spawned) == 2
+
+
+def test_it_does_not_outlive_the_drain_timeout():
+    rig, worker, _ = stuck_beside_a_bystander()
+    while worker.alive:
+        rig.pong(worker)
+        rig.advance(0.1)
+    assert 10 < rig.now < 11
+
+
+def test_a_blocked_loop_is_killed_and_bystanders_learn_the_culprit():
+    rig, worker, bystander = stuck_beside_a_bystander()
+    rig.advance(0.6)
+    assert worker.link.orders[-1] == "kill"
+    rig.die(worker)
+    assert isinstance(bystander.exception(0), WorkerCrashError)
+    assert "jobs.work would not stop" in str(bystander.exception(0))

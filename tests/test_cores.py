@@ -1,0 +1,28 @@
+import os
+
+import pytest
+
+from yatta.runtime._cores import usable_cores
+
+V1 = "cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us"
+
+
+@pytest.mark.parametrize(
+    ("membership", "files", "expected"),
+    [
+        ("0::/", {"cpu.max": "max 100000"}, 16),
+        ("0::/", {"cpu.max": "250000 100000"}, 3),
+        ("0::/", {"cpu.max": "10000 100000"}, 1),
+        ("0::/a/b", {"a/cpu.max": "200000 100000", "a/b/cpu.max": "max 100000"}, 2),
+        ("3:cpu,cpuacct:/docker/abc", {V1[0]: "400000", V1[1]: "100000"}, 4),
+        ("3:cpu,cpuacct:/", {V1[0]: "-1", V1[1]: "100000"}, 16),
+        ("0::/", {"cpu.max": "6400000 100000"}, 16),
+    ],
+)
+def test_cores_follow_affinity_and_quota(tmp_path, monkeypatch, membership, files, expected):
+    monkeypatch.setattr(os, "sched_getaffinity", lambda _: range(16), raising=False)
+    tree = {f"sys/fs/cgroup/{name}": text for name, text in files.items()}
+    for name, text in {"proc/self/cgroup": membership, **tree}.items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(text + "\n")
+    assert usable_cores(tmp_path) == expected

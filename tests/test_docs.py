@@ -1,0 +1,28 @@
+"""Every Python block in the manual runs. One that starts with `# some/file.py` is saved as that."""
+
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parent.parent
+BLOCK = re.compile(r"^```python\n(.*?)^```", re.MULTILINE | re.DOTALL)
+FILE_NAME = re.compile(r"# (\S+\.py)\n")
+PAGES = [
+    p for p in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))) if BLOCK.search(p.read_text())
+]
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_the_examples_run(page, tmp_path):
+    for number, code in enumerate(BLOCK.findall(page.read_text())):
+        named = FILE_NAME.match(code)
+        file = tmp_path / (named[1] if named else f"example_{number}.py")
+        file.parent.mkdir(exist_ok=True)
+        file.write_text(code)
+        result = subprocess.run(
+            [sys.executable, file], cwd=tmp_path, capture_output=True, text=True, check=False
+        )
+        assert (result.returncode, result.stderr) == (0, ""), code

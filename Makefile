@@ -1,0 +1,40 @@
+# Every target installs what it needs. For another interpreter:
+#     make test PYTHON=python3.13 VENV=.venv313
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+PYTEST := $(BIN)/python -m pytest -q -n 3
+
+# Without cached bytecode, every worker template would compile Yatta again.
+unexport PYTHONDONTWRITEBYTECODE
+
+.PHONY: test lint format demo bench
+
+test: $(VENV)/.has-dev
+	$(PYTEST)
+	_YATTA_PORTABLE=1 $(PYTEST) tests/runtime
+
+lint: $(VENV)/.has-dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+format: $(VENV)/.has-dev
+	$(BIN)/ruff check --fix-only .
+	$(BIN)/ruff format .
+
+# make demo FOLDER=path/to/files
+demo: $(VENV)/.has-demo
+	@$(BIN)/python examples/demo.py $(if $(FOLDER),"$$FOLDER")
+
+# make bench ARGS="burst --pools yatta --rounds 5"
+bench: $(VENV)/.has-bench
+	@$(BIN)/python -m benchmarks $(ARGS)
+
+$(BIN)/python:
+	$(PYTHON) -m venv $(VENV)
+
+# One stamp for each extra, so that the demo does not wait for the test tools.
+$(VENV)/.has-%: pyproject.toml constraints.txt | $(BIN)/python
+	$(BIN)/python -m pip install --quiet --constraint constraints.txt --editable ".[$*]"
+	@touch $@

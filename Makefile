@@ -25,7 +25,7 @@ format: $(VENV)/.has-dev
 
 # make demo FOLDER=path/to/files
 demo: $(VENV)/.has-demo
-	@$(BIN)/python examples/demo.py $(if $(FOLDER),"$$FOLDER")
+	@$(BIN)/python examples/demo/demo.py $(if $(FOLDER),"$$FOLDER")
 
 # make bench ARGS="burst --pools yatta --rounds 5"
 bench: $(VENV)/.has-bench

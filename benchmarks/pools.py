@@ -1,0 +1,100 @@
+"""One adapter for each pool: it opens the pool, and yields a way to get an awaitable for a call.
+
+Yatta runs with its defaults, deadlines included. The peers run with no deadline. Each library is
+imported inside its adapter, so that a host loads only the one that it measures.
+"""
+
+import asyncio
+from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import AbstractAsyncContextManager, asynccontextmanager
+from functools import partial
+from typing import Any
+
+from benchmarks import tasks
+
+Submit = Callable[..., Awaitable[Any]]  # (function, *args)
+OpenPool = Callable[[int], AbstractAsyncContextManager[Submit]]  # (workers)
+
+
+@asynccontextmanager
+async def open_yatta(workers: int) -> AsyncIterator[Submit]:
+    import yatta
+
+    async with yatta.create_runtime(cpu_workers=workers, io_workers=0) as runtime:
+        yield runtime.submit
+
+
+@asynccontextmanager
+async def open_executor(workers: int) -> AsyncIterator[Submit]:
+    from concurrent.futures import ProcessPoolExecutor
+
+    with ProcessPoolExecutor(workers) as executor:
+        yield partial(asyncio.get_running_loop().run_in_executor, executor)
+
+
+@asynccontextmanager
+async def open_multiprocessing(workers: int) -> AsyncIterator[Submit]:
+    from multiprocessing import Pool
+
+    loop = asyncio.get_running_loop()
+
+    def submit(function: Callable[..., Any], *args: object) -> Awaitable[Any]:
+        future = loop.create_future()
+        pool.apply_async(
+            function,
+            args,
+            callback=lambda value: loop.call_soon_threadsafe(future.set_result, value),
+            error_callback=lambda error: loop.call_soon_threadsafe(future.set_exception, error),
+        )
+        return future
+
+    with Pool(workers) as pool:
+        yield submit
+
+
+@asynccontextmanager
+async def open_pebble(workers: int) -> AsyncIterator[Submit]:
+    from pebble import ProcessPool
+
+    with ProcessPool(workers) as pool:
+        yield lambda function, *args: asyncio.wrap_future(pool.schedule(function, args))
+
+
+@asynccontextmanager
+async def open_loky(workers: int) -> AsyncIterator[Submit]:
+    import loky
+
+    # Its documented choice for speed, when no task needs cloudpickle.
+    loky.set_loky_pickler("pickle")
+    with loky.ProcessPoolExecutor(workers) as executor:
+        yield partial(asyncio.get_running_loop().run_in_executor, executor)
+
+
+@asynccontextmanager
+async def open_anyio(workers: int) -> AsyncIterator[Submit]:
+    from anyio import CapacityLimiter, to_process
+
+    # There is nothing to close: its workers end with the loop.
+    yield partial(to_process.run_sync, limiter=CapacityLimiter(workers))
+
+
+@asynccontextmanager
+async def open_aiomultiprocess(workers: int) -> AsyncIterator[Submit]:
+    import uvloop
+    from aiomultiprocess import Pool
+
+    # Its documented tuning: a queue for each worker, and uvloop inside them.
+    async with Pool(workers, queuecount=workers, loop_initializer=uvloop.new_event_loop) as pool:
+        yield lambda *call: pool.apply(tasks.as_coroutine, call)
+
+
+SUBJECT = "yatta"
+POOLS: dict[str, OpenPool] = {
+    SUBJECT: open_yatta,
+    "ProcessPoolExecutor": open_executor,
+    "multiprocessing.Pool": open_multiprocessing,
+    "pebble": open_pebble,
+    "loky": open_loky,
+    "anyio": open_anyio,
+    "aiomultiprocess": open_aiomultiprocess,
+}

@@ -12,7 +12,12 @@ import yatta
 PACKAGE = Path(yatta.__file__).parent
 LEAVES = {"_errors", "_platform"}
 MAY_IMPORT = {
-    "__init__": {"runtime"},
+    "__init__": {"runtime", "asgi", "db"},
+    "__main__": {"_cli"},
+    "_cli": {"_server", "runtime"},
+    "_server": {"asgi", "runtime"},
+    "asgi": {"runtime"},
+    "db": set(),
     "runtime": {"_core", "_launch", "_wire"},
     "_core": set(),
     "_launch": {"_wire"},

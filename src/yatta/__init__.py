@@ -3,9 +3,23 @@
 Every call ends, exactly once, with a result or an error that says why, and nothing is left behind.
 """
 
+import importlib as _importlib
+import typing as _typing
+
 from yatta._platform import require_posix as _require_posix
 
 _require_posix()
 
 from yatta.runtime import *  # noqa: E402, F403
 from yatta.runtime import __all__ as __all__  # noqa: E402
+
+if _typing.TYPE_CHECKING:
+    from yatta import asgi as asgi
+    from yatta import db as db
+else:
+
+    def __getattr__(name):
+        # Loaded on first use, so that a worker never pays for them.
+        if name in ("asgi", "db"):
+            return _importlib.import_module(f"yatta.{name}")
+        raise AttributeError(f"module 'yatta' has no attribute {name!r}")

@@ -1,7 +1,12 @@
 """What the operating system offers."""
 
+import atexit
 import os
 import sys
+from contextlib import suppress
+from typing import NoReturn
+
+_PR_SET_CHILD_SUBREAPER = 36
 
 
 def require_posix() -> None:
@@ -15,3 +20,20 @@ def require_posix() -> None:
 def has_linux_extras() -> bool:
     """Whether to use what only Linux has. The variable lets the tests take the portable path."""
     return sys.platform == "linux" and "_YATTA_PORTABLE" not in os.environ
+
+
+def adopt_orphans() -> None:
+    """Have orphaned descendants come to this process to be reaped: a container may have no init."""
+    if has_linux_extras():
+        import ctypes
+
+        ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
+
+
+def exit_without_waiting(code: int) -> NoReturn:
+    """Exit in the ordinary way, except that threads, which may never end, are not waited for."""
+    atexit._run_exitfuncs()
+    for stream in (sys.stdout, sys.stderr):
+        with suppress(Exception):
+            stream.flush()
+    os._exit(code)

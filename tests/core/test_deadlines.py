@@ -1,5 +1,4 @@
 from core.rig import Rig
-
 from yatta import TaskTimeoutError, WorkerCrashError
 from yatta._core.worker import RETIRING
 

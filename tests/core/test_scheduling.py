@@ -1,6 +1,6 @@
 import pytest
-from core.rig import Rig
 
+from core.rig import Rig
 from yatta import QueueFullError
 from yatta._core.task import Route
 

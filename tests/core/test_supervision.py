@@ -2,8 +2,8 @@ from concurrent.futures import Future
 from itertools import pairwise, product
 
 import pytest
-from core.rig import Rig
 
+from core.rig import Rig
 from yatta import MountError, RuntimeClosedError
 from yatta._core.worker import READY
 

@@ -123,7 +123,7 @@ class Pool:
                 if serial:
                     # Only quick tasks go behind others, and only behind quick ones.
                     cost_s = task.route.cost_s
-                    if count * (cost_s if cost_s > pace_s else pace_s) >= SEND_AHEAD_S:
+                    if count * (max(pace_s, cost_s)) >= SEND_AHEAD_S:
                         break
                     pace_s = cost_s
                 task.worker = worker

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-import atexit
 import faulthandler
 import os
 import pickle
 import sys
-from contextlib import suppress
+from typing import NoReturn
 
+from yatta._platform import exit_without_waiting
 from yatta._wire.frames import STACK_SIGNAL
 from yatta._wire.specs import WorkerSpec
 from yatta._worker import lifeline, script
@@ -17,7 +17,7 @@ from yatta._worker.multitask import MultitaskWorker
 from yatta._worker.serial import SerialWorker
 
 
-def live(descriptors: list[int]) -> None:
+def live(descriptors: list[int]) -> NoReturn:
     for descriptor in descriptors:
         os.set_inheritable(descriptor, False)
     orders, replies, claims, notebook, lifeline_fd = descriptors
@@ -38,9 +38,4 @@ def live(descriptors: list[int]) -> None:
         SerialWorker(spec, channel, notebook).serve()
     else:
         MultitaskWorker(spec, channel).serve()
-
-    # The exit that follows does not wait for threads, which may never end, so it skips these.
-    atexit._run_exitfuncs()
-    for stream in (sys.stdout, sys.stderr):
-        with suppress(Exception):
-            stream.flush()
+    exit_without_waiting(0)

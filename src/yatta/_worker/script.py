@@ -53,7 +53,7 @@ class _LazyScript(ModuleType):
         except (Exception, SystemExit) as error:
             raise ScriptError(
                 f"A worker had to import {script.file}, and that failed with {describe(error)} "
-                'Whatever the script does when it is run belongs under `if __name__ == "__main__":`.',
+                'What the script does when run belongs under `if __name__ == "__main__":`.',
                 graph_id="__main__",
             ) from error
 

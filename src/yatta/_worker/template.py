@@ -5,7 +5,6 @@ A request is one byte, with the new worker's descriptors attached.
 
 from __future__ import annotations
 
-import ctypes
 import gc
 import os
 import selectors
@@ -16,11 +15,10 @@ import traceback
 from contextlib import suppress
 from typing import NoReturn
 
-from yatta._platform import has_linux_extras
+from yatta._platform import adopt_orphans
 from yatta._wire.frames import EXITED, FORKED, NEWS
-from yatta._worker import lifeline, life
+from yatta._worker import life, lifeline
 
-_PR_SET_CHILD_SUBREAPER = 36
 _MOST_DESCRIPTORS = 8
 
 
@@ -34,9 +32,7 @@ class Template:
     def serve(self) -> NoReturn:
         lifeline.shield()
         lifeline.hold(self._lifeline)
-        if has_linux_extras():
-            # The children of a dead worker come here to be reaped: a container may have no init.
-            ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
+        adopt_orphans()
         self._waker.setblocking(False)
         signal.set_wakeup_fd(self._waker.fileno(), warn_on_full_buffer=False)
         signal.signal(signal.SIGCHLD, lambda *_: None)
@@ -71,7 +67,6 @@ class Template:
         self._control.sendall(NEWS.pack(FORKED, pid, 0))
 
     def _become_worker(self, descriptors: list[int]) -> NoReturn:
-        status = 1
         try:
             signal.set_wakeup_fd(-1)
             signal.signal(signal.SIGCHLD, signal.SIG_DFL)
@@ -79,13 +74,12 @@ class Template:
                 each.close()
             os.close(self._lifeline)
             life.live(descriptors)
-            status = 0
         except BrokenPipeError:
             pass  # the host has gone
         except BaseException:
             traceback.print_exc()
         finally:
-            os._exit(status)
+            os._exit(1)
 
     def _reap(self) -> None:
         with suppress(ChildProcessError):

@@ -8,6 +8,12 @@ from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path, PurePosixPath
 
+MEMBERS_VARIABLE = "_YATTA_MEMBERS"  # set by `yatta serve`: how many hosts share this machine
+
+
+def our_cores() -> int:
+    return max(1, usable_cores() // int(os.environ.get(MEMBERS_VARIABLE, "1")))
+
 
 def usable_cores(root: Path = Path("/")) -> int:
     allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()

@@ -63,11 +63,11 @@ def _real_name(source: Path, roots: Sequence[Path]) -> str | None:
     stem = source.parent if source.name == "__init__.py" else source.with_suffix("")
     candidates = []
     for root in roots:
-        if root in stem.parents and (name := ".".join(stem.relative_to(root).parts)):
-            if _source_of(name, roots) == source:
-                # Best the name that the host already knows, then one from outside any package.
-                in_package = (root / "__init__.py").exists()
-                candidates.append((name not in sys.modules, in_package, name.count("."), name))
+        name = ".".join(stem.relative_to(root).parts) if root in stem.parents else None
+        if name and _source_of(name, roots) == source:
+            # Best the name that the host already knows, then one from outside any package.
+            in_package = (root / "__init__.py").exists()
+            candidates.append((name not in sys.modules, in_package, name.count("."), name))
     return min(candidates)[-1] if candidates else None
 
 

@@ -14,7 +14,7 @@ from yatta._wire.specs import SCRIPT_MODULE
 from yatta.runtime import _checks as check
 from yatta.runtime import _snapshots as snapshots
 from yatta.runtime._caller import Caller, Gate, refuse_closed
-from yatta.runtime._cores import usable_cores
+from yatta.runtime._cores import our_cores
 from yatta.runtime._session import Options, Session
 from yatta.runtime._settings import Settings
 from yatta.runtime._snapshots import Health, Topology
@@ -41,7 +41,7 @@ def create_runtime(
     check.no_others("create_runtime", {**unknown}, [each.name for each in fields(Settings)])
     if not isinstance(subsystems, Iterable):
         raise TypeError(f"subsystems must be a list of subsystems, not {type(subsystems).__name__}")
-    cores = usable_cores()
+    cores = our_cores()
     settings = Settings(
         subsystems=tuple(subsystems),
         cpu_workers=cores if cpu_workers is None else cpu_workers,
@@ -117,7 +117,7 @@ class Runtime(Caller):
         return session is None or await session.drain(timeout_ms / 1000)
 
     async def register_subsystem(self, subsystem: Subsystem, /) -> str:
-        """Mount a subsystem until the runtime shuts down. Returns its graph id, which is its name."""
+        """Mount a subsystem until the runtime shuts down. Returns its graph id: its name."""
         await self._running_session().register(subsystem)
         return subsystem.name
 

@@ -85,7 +85,7 @@ def define_subsystem(
     for option, given in dedicated_only.items():
         if given and workload != "dedicated":
             raise ValueError(
-                f'{option} needs workload="dedicated": the workers of the {workload} pool are shared'
+                f'{option} needs workload="dedicated": the {workload} pool's workers are shared'
             )
     return Subsystem(
         name=name,

@@ -1,0 +1,3 @@
+from yatta._cli import main
+
+main(prog_name="yatta")

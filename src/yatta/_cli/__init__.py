@@ -1,0 +1,73 @@
+"""The `yatta` command."""
+
+from __future__ import annotations
+
+import sys
+
+import click
+
+from yatta._cli.init import init
+from yatta._server import supervisor
+from yatta._server.plan import Plan, ServeError
+from yatta.runtime._cores import usable_cores
+
+_MOST_PROCESSES = 1024
+_DURATION = click.IntRange(0, 10**9)
+
+
+@click.group()
+@click.version_option(package_name="yatta-runtime", prog_name="yatta")
+def main() -> None:
+    """Supervised workers for Python services."""
+
+
+def _process_count(context: click.Context, option: click.Parameter, value: str) -> int:
+    if value == "auto":
+        return usable_cores()
+    if not (value.isdecimal() and 1 <= int(value) <= _MOST_PROCESSES):
+        raise click.BadParameter(
+            f"{value!r} is not 'auto' or a number from 1 to {_MOST_PROCESSES}."
+        )
+    return int(value)
+
+
+@main.command(context_settings={"show_default": True})
+@click.argument("app", default="main:app")
+@click.option("--host", default="127.0.0.1", envvar="HOST", show_envvar=True)
+@click.option(
+    "--port", default=4000, envvar="PORT", show_envvar=True, type=click.IntRange(0, 65535)
+)
+@click.option(
+    "--processes",
+    default="1",
+    metavar="N|auto",
+    callback=_process_count,
+    help="Members that share the port, each with its share of the cores.",
+)
+@click.option("--reload", is_flag=True, help="Restart when a source file changes.")
+@click.option(
+    "--drain-timeout-ms",
+    default=10_000,
+    type=_DURATION,
+    metavar="MS",
+    help="How long to wait for requests and tasks in flight.",
+)
+@click.option(
+    "--pre-stop-ms",
+    default=0,
+    type=_DURATION,
+    metavar="MS",
+    help="How long to go on accepting after readiness has failed.",
+)
+def serve(**options: object) -> None:
+    """Serve the ASGI app APP (default: main:app).
+
+    SIGINT and SIGTERM drain and stop it. SIGHUP restarts it onto new code, member by member.
+    """
+    try:
+        sys.exit(supervisor.serve(Plan(**options)))  # type: ignore[arg-type]
+    except ServeError as error:
+        raise click.ClickException(str(error)) from None
+
+
+main.add_command(init)

@@ -1,0 +1,1 @@
+"""`yatta serve`: a supervisor that holds the sockets, and members that each run the app."""

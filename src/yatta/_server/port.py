@@ -1,0 +1,53 @@
+"""The port that the members share."""
+
+from __future__ import annotations
+
+import errno
+import socket
+
+from yatta._platform import has_linux_extras
+from yatta._server.plan import ServeError
+
+BACKLOG = 4096
+
+
+class Port:
+    """Gives each slot a listening socket. The supervisor keeps it open from member to member,
+    because closing one SO_REUSEPORT socket resets every connection in its queue.
+    """
+
+    def __init__(self, host: str, number: int) -> None:
+        try:
+            family, _, _, _, address = socket.getaddrinfo(
+                host, number, type=socket.SOCK_STREAM, flags=socket.AI_PASSIVE
+            )[0]
+            # Without SO_REUSEPORT first: with it, a second Yatta would silently share the port.
+            with socket.create_server(address[:2], family=family) as probe:
+                self._family, self._address = family, probe.getsockname()[:2]
+            self._first: socket.socket | None = self._listen()
+        except (OSError, UnicodeError) as error:
+            in_use = isinstance(error, OSError) and error.errno == errno.EADDRINUSE
+            why = "the port is in use" if in_use else str(error)
+            raise ServeError(f"Cannot listen on {host!r}, port {number}: {why}.") from None
+
+    @property
+    def url(self) -> str:
+        host, number = self._address
+        return f"http://[{host}]:{number}" if ":" in host else f"http://{host}:{number}"
+
+    def open(self) -> socket.socket:
+        if self._first is None:
+            return self._listen()
+        if not has_linux_extras():
+            return self._first.dup()  # elsewhere SO_REUSEPORT does not balance, so share one queue
+        first, self._first = self._first, None
+        return first
+
+    def close(self) -> None:
+        if self._first is not None:
+            self._first.close()
+
+    def _listen(self) -> socket.socket:
+        return socket.create_server(
+            self._address, family=self._family, backlog=BACKLOG, reuse_port=has_linux_extras()
+        )

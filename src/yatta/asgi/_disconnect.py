@@ -1,0 +1,40 @@
+"""Cancels a request whose client has gone."""
+
+from __future__ import annotations
+
+import asyncio
+
+from yatta.asgi._types import App, Message, Receive, Scope, Send
+
+
+def cancelled_on_disconnect(app: App) -> App:
+    async def guarded(scope: Scope, receive: Receive, send: Send) -> None:
+        # Bounded, so that an upload still feels backpressure.
+        inbox: asyncio.Queue[Message] = asyncio.Queue(2)
+        answered = False
+
+        async def listen() -> None:
+            while (message := await receive())["type"] != "http.disconnect":
+                await inbox.put(message)
+            if not answered:  # what follows a full answer is a background task, and goes on
+                cancellation.reschedule(0)
+            while True:
+                await inbox.put(message)
+
+        async def relay(message: Message) -> None:
+            nonlocal answered
+            answered = message["type"] != "http.response.start" and not message.get("more_body")
+            await send(message)
+
+        try:
+            async with asyncio.timeout(None) as cancellation:
+                listener = asyncio.create_task(listen())
+                try:
+                    await app(scope, inbox.get, relay)
+                finally:
+                    listener.cancel()
+        except TimeoutError:
+            if not cancellation.expired():
+                raise
+
+    return guarded

@@ -1,0 +1,69 @@
+"""The middleware itself."""
+
+from __future__ import annotations
+
+from yatta.asgi._disconnect import cancelled_on_disconnect
+from yatta.asgi._failures import Exchange, listen_to_django, respond
+from yatta.asgi._lifespan import Lifespan
+from yatta.asgi._service import STATE_KEY, Service
+from yatta.asgi._types import App, Receive, Scope, Send
+from yatta.runtime import Runtime
+
+
+class RuntimeMiddleware:
+    """Starts and stops a runtime with the app, answers probes, and maps failures to statuses.
+
+    A probe's path can be None, to leave it to the app.
+    """
+
+    def __init__(
+        self,
+        app: App,
+        *,
+        runtime: Runtime,
+        health_path: str | None = "/healthz",
+        ready_path: str | None = "/readyz",
+        cancel_on_disconnect: bool = False,
+    ) -> None:
+        if not isinstance(runtime, Runtime):
+            raise TypeError(f"runtime must be made by create_runtime(), and {runtime!r} was not")
+        for option, path in (("health_path", health_path), ("ready_path", ready_path)):
+            if path is not None and not (isinstance(path, str) and path.startswith("/")):
+                raise ValueError(f"{option} must start with '/', or be None, not {path!r}")
+        self.app = app
+        self._http_app = cancelled_on_disconnect(app) if cancel_on_disconnect else app
+        self._runtime = runtime
+        self._health_path = health_path
+        self._ready_path = ready_path
+        self._service: Service | None = None  # set by the lifespan
+        listen_to_django()
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] == "lifespan":
+            self._service = service = scope.get("state", {}).get(STATE_KEY) or Service()
+            service.runtimes.append(self._runtime)
+            await Lifespan(self._runtime, service, receive, send).run(self.app, scope)
+            return
+
+        probe = None
+        if scope.get("method") in ("GET", "HEAD"):
+            probe = scope["path"].removeprefix(scope.get("root_path", "")) or "/"
+            if probe == self._health_path:
+                await respond(send, 200, {"status": "alive"})
+                return
+        if self._service is None:
+            await self._runtime.start()  # this server has no lifespan, or this app is mounted
+        if probe is not None and probe == self._ready_path:
+            await self._answer_readiness(send)
+        elif scope["type"] == "http":
+            await Exchange(send).run(self._http_app, scope, receive)
+        else:
+            await self.app(scope, receive, send)
+
+    async def _answer_readiness(self, send: Send) -> None:
+        stopping = self._service is not None and self._service.stopping
+        reason = "the service is draining" if stopping else self._runtime.get_health().reason
+        if reason is None:
+            await respond(send, 200, {"status": "ready"})
+        else:
+            await respond(send, 503, {"status": "unready", "reason": reason})

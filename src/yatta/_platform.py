@@ -3,7 +3,9 @@
 import atexit
 import os
 import sys
+import tempfile
 from contextlib import suppress
+from io import FileIO
 from typing import NoReturn
 
 _PR_SET_CHILD_SUBREAPER = 36
@@ -20,6 +22,13 @@ def require_posix() -> None:
 def has_linux_extras() -> bool:
     """Whether to use what only Linux has. The variable lets the tests take the portable path."""
     return sys.platform == "linux" and "_YATTA_PORTABLE" not in os.environ
+
+
+def anonymous_file(name: str) -> FileIO:
+    """A file that has no path, and so goes with its last descriptor, whoever dies."""
+    if has_linux_extras():
+        return FileIO(os.memfd_create(f"yatta-{name}"), "r+")
+    return tempfile.TemporaryFile(buffering=0)
 
 
 def adopt_orphans() -> None:

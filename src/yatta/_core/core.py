@@ -78,6 +78,8 @@ class Core:
     # `heard`, and then a `dispatch`.
 
     def heard(self, worker: Worker, now: float) -> None:
+        if worker.heavy or not (worker.allowance or worker.tasks):
+            self._supervisor.retire(worker, now)
         if worker.state is READY:
             worker.pool.offer(worker)
         else:
@@ -86,6 +88,9 @@ class Core:
 
     def pong(self, worker: Worker) -> None:
         worker.pinged_at = None
+
+    def heavy(self, worker: Worker) -> None:
+        worker.heavy = True
 
     def mounted(
         self, worker: Worker, handlers: Any, error: BaseException | None, now: float
@@ -121,6 +126,9 @@ class Core:
             self._timers.ring(now)
         if self._mounter.arriving or self._mounter.leaving:
             self._mounter.announce(now)
+        for pool in self.pools:
+            while pool.spent:  # their tasks may be long, so their successors start now
+                self._supervisor.retire(pool.spent.pop(), now)
         self.scheduler.dispatch(now)
 
     def _end_early(

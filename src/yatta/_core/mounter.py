@@ -64,9 +64,6 @@ class Mounter:
             worker.mounting = stale
             worker.link.unmount(stale)
             self._supervisor.allow(worker, self._timeout_s, f"tear down {stale.name}", now)
-        elif missing and missing.spec is None:
-            worker.mounted.append(missing)
-            self.review(worker, now)
         elif missing:
             worker.mounting = missing
             worker.link.mount(missing)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from collections import deque
 from dataclasses import dataclass
 from typing import Any, Literal
@@ -24,11 +25,18 @@ class Slot:
 
 class Pool:
     def __init__(
-        self, name: str, role: Role, size: int, concurrency: int = 1, spec: Any = None
+        self,
+        name: str,
+        role: Role,
+        size: int,
+        concurrency: int = 1,
+        spec: Any = None,
+        max_tasks: int | None = None,
     ) -> None:
         self.role = role
         self.concurrency = concurrency
         self.multitask = role == "io-pool" or concurrency > 1
+        self.max_tasks = max_tasks or sys.maxsize  # in the life of one worker
         self.spec = spec  # how to start a worker
         self.slots = [Slot(f"{name}-{number}") for number in range(1, size + 1)]
         self.workers: list[Worker] = []  # with those on their way out
@@ -40,12 +48,13 @@ class Pool:
         # Ordered sets, so that finding a worker costs the same in a pool of any size.
         self.idle: dict[Worker, None] = {}
         self.roomy: dict[Worker, None] = {}  # busy, but may take more
+        self.spent: list[Worker] = []  # many-task workers that have been sent their last task
 
     def offer(self, worker: Worker) -> None:
         """File the worker under what it can take now."""
         self.idle.pop(worker, None)
         self.roomy.pop(worker, None)
-        if worker.state is READY and worker.pinged_at is None:
+        if worker.state is READY and worker.pinged_at is None and worker.allowance:
             if not worker.tasks:
                 self.idle[worker] = None
             elif self.multitask or len(worker.tasks) * worker.pace_s < SEND_AHEAD_S:
@@ -100,6 +109,8 @@ class Pool:
             batch = self._take(worker, share, now)
             if batch:
                 worker.link.send(batch)
+                if self.multitask and not worker.allowance:
+                    self.spent.append(worker)
                 self.offer(worker)
                 sent_ahead = sent_ahead or (len(worker.tasks) > 1 and not self.multitask)
             elif self.turns:
@@ -110,7 +121,9 @@ class Pool:
         """Move tasks from the queues to the worker, one from each subsystem in turn."""
         turns, held, serial = self.turns, worker.tasks, not self.multitask
         count = len(held)
-        most = count + most if serial else min(count + most, self.concurrency)
+        most = count + min(most, worker.allowance)
+        if not serial:
+            most = min(most, self.concurrency)
         pace_s = worker.pace_s
         batch = []
         while turns and count < most:
@@ -138,5 +151,6 @@ class Pool:
             else:
                 turns.popleft().has_turn = False
         worker.pace_s = pace_s
+        worker.allowance -= len(batch)
         self.waiting -= len(batch)
         return batch

@@ -108,6 +108,7 @@ class Scheduler:
         count = worker.link.recall() if worker.tasks else 0
         for _ in range(count):
             worker.pool.requeue(worker.tasks.popitem()[1])
+        worker.allowance += count
         if count and worker.alive:
             self.ping(worker, now)
         return count
@@ -133,6 +134,8 @@ class Scheduler:
     def _dispatch(self, pool: Pool, now: float) -> None:
         if pool.dispatch(now) and pool not in self._timers.alarms:
             self._timers.set(pool, now + PATROL_S, partial(self._patrol, pool))
+        if pool.spent:
+            self.dispatch_soon()
 
     def _patrol(self, pool: Pool, now: float) -> None:
         """Take back the tasks that are stuck behind one that was expected to be quick."""

@@ -51,7 +51,8 @@ class Supervisor:
     def retire(self, worker: Worker, now: float) -> None:
         """Close the worker to new tasks, and start its successor without waiting for it."""
         if not worker.pool.closed and worker.move(RETIRED):
-            self._scheduler.recall(worker, now)
+            if worker.allowance:  # else it keeps the last tasks that it was allowed
+                self._scheduler.recall(worker, now)
             self.start(worker.pool, worker.slot, now)
 
     def dismiss(self, worker: Worker, now: float, seconds: float = TEARDOWN_S) -> None:

@@ -39,7 +39,7 @@ class Subsystem:
         self.name = name
         self.policy = policy
         self.pool = pool
-        self.spec = spec  # what a worker must mount; None for the pool's own loose functions
+        self.spec = spec  # what a worker must mount
         self.handlers: Any = ()  # what a worker found when it mounted the spec
         self.queue: deque[Task] = deque()
         self.dropped = 0  # settled tasks that are still in the queue
@@ -68,8 +68,8 @@ class Route:
         self.cost_s = SEND_AHEAD_S  # slow until shown to be quick
 
     def __str__(self) -> str:
-        if self.subsystem.spec is None:
-            return self.handler
+        if self.subsystem.name == self.subsystem.pool.role:
+            return self.handler  # a loose function
         return f"{self.subsystem.name}.{self.handler}"
 
 

@@ -63,11 +63,13 @@ class Worker:
         self.tasks: dict[int, Task] = {}  # by id, in the order sent
         self.pace_s = 0.0  # the expected cost of the last task sent
         self.answered = 0
+        self.allowance = pool.max_tasks  # how many more tasks it may be sent
         self.mounted: list[Subsystem] = []
         self.mounting: Subsystem | None = None  # the mount or unmount that it is working on
         self.pinged_at: float | None = None  # until it answers, it is sent nothing
         self.ready_at: float | None = None
         self.cut_off_at: float | None = None
+        self.heavy = False  # past its memory limit
         self.dismissed = False
         self.failure: BaseException | None = None  # the mount that it could not make
         self.culprit: Task | None = None  # would not stop; the worker is kept for the others

@@ -3,9 +3,20 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
+from dataclasses import dataclass
 from typing import Protocol
 
 from yatta._wire.frames import Frame
+from yatta._wire.parcels import Parcel
+
+
+@dataclass(frozen=True)
+class Origin:
+    """What every worker takes from its host, as it was at the start."""
+
+    cwd: str
+    path: tuple[str, ...]
+    preload: tuple[str, ...]
 
 
 class Watcher(Protocol):
@@ -28,6 +39,11 @@ class Process(Protocol):
 
     def send(self, frame: bytes, tasks: int = 0) -> None:
         """Send a frame, and let the worker claim this many more tasks."""
+
+    def send_parcel(self, parcel: Parcel) -> bool:
+        """Send it ahead of the frame that refers to it. False means: put it in the frame."""
+
+    def receive_parcel(self) -> Parcel | None: ...
 
     def recall(self) -> int:
         """Withdraw the claims that the worker has not yet made, and count them."""

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import asyncio
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from contextlib import suppress
 from weakref import WeakSet
 
-from yatta._launch.interface import Process, Watcher
+from yatta._launch.interface import Origin, Process, Watcher
 from yatta._launch.process import LocalProcess, Stillborn
 from yatta._launch.template import Template
 
@@ -28,10 +28,9 @@ Env = frozenset[tuple[str, str]]
 class LocalLauncher:
     """Keeps a template for each `env`, since an environment must precede every import."""
 
-    def __init__(self, cwd: str, path: Sequence[str], max_body_bytes: int) -> None:
+    def __init__(self, origin: Origin, max_body_bytes: int) -> None:
         self._loop = asyncio.get_running_loop()
-        self._cwd = cwd
-        self._path = path
+        self._origin = origin
         self._environ = dict(os.environ)
         self._max_body_bytes = max_body_bytes
         self._current: dict[Env, Template] = {}
@@ -66,7 +65,7 @@ class LocalLauncher:
             env = self._environ | dict(key)
             threads = env.get("OMP_NUM_THREADS", "1").partition(",")[0]
             env = dict.fromkeys(_THREAD_LIMITS, threads) | env
-            template = Template(self._loop, self._cwd, self._path, env, self._review)
+            template = Template(self._loop, self._origin, env, self._review)
             self._current[key] = template
             self._unreaped.add(template)
             template.reaped.add_done_callback(lambda _: self._unreaped.discard(template))

@@ -3,14 +3,11 @@
 from __future__ import annotations
 
 import os
-import tempfile
 from asyncio import AbstractEventLoop
 from collections import deque
 from contextlib import ExitStack
 from io import FileIO
 from weakref import WeakSet
-
-from yatta._platform import has_linux_extras
 
 _lifelines: WeakSet[FileIO] = WeakSet()
 
@@ -34,13 +31,6 @@ def _drop_lifelines() -> None:
 
 
 os.register_at_fork(after_in_child=_drop_lifelines)
-
-
-def anonymous_file(name: str) -> FileIO:
-    """A file that has no path, and so goes with its last descriptor, whoever dies."""
-    if has_linux_extras():
-        return FileIO(os.memfd_create(f"yatta-{name}"), "r+")
-    return tempfile.TemporaryFile(buffering=0)
 
 
 class Writer:

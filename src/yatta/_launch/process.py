@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import signal
+import socket
 from asyncio import AbstractEventLoop, TimerHandle
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
@@ -11,8 +12,10 @@ from io import FileIO
 
 from yatta._launch import pipes
 from yatta._launch.interface import Watcher
-from yatta._platform import has_linux_extras
+from yatta._platform import anonymous_file, has_linux_extras
+from yatta._wire import parcels
 from yatta._wire.frames import INTERRUPT_SIGNAL, INTERRUPT_TARGET, STACK_SIGNAL, Decoder
+from yatta._wire.parcels import Parcel
 
 _READ_BYTES = 1 << 16
 _STATUS_WAIT_S = 0.25  # from one sign of death to the exit status, which names the signal
@@ -38,14 +41,16 @@ class LocalProcess:
             their_orders, orders = pipes.pipe(owner)
             self._replies, their_replies = pipes.pipe(owner)
             self._unclaimed, self._claims = pipes.pipe(owner)
-            self._notebook = owner.enter_context(pipes.anonymous_file("notebook"))
+            self._post, their_post = map(owner.enter_context, socket.socketpair())
+            self._notebook = owner.enter_context(anonymous_file("notebook"))
             their_lifeline = pipes.lifeline(owner)
             self._notebook.write(INTERRUPT_TARGET.pack(0))
-            for pipe in (self._replies, self._unclaimed, self._claims):
+            for pipe in (self._replies, self._unclaimed, self._claims, self._post):
                 os.set_blocking(pipe.fileno(), False)
             self._orders = pipes.Writer(loop, orders)
-            self._given_away = their_replies, their_lifeline
-            theirs = their_orders, their_replies, self._unclaimed, self._notebook, their_lifeline
+            self._given_away = their_replies, their_post, their_lifeline
+            channel = their_orders, their_replies, self._unclaimed, their_post
+            theirs = *channel, self._notebook, their_lifeline
             self.descriptors = [each.fileno() for each in theirs]
             self._owner = owner.pop_all()
         self._watched: list[FileIO] = []
@@ -58,6 +63,12 @@ class LocalProcess:
             if tasks:
                 self._claims.write(bytes(tasks))  # first, or the worker would skip the tasks
             self._orders.write(frame)
+
+    def send_parcel(self, parcel: Parcel) -> bool:
+        return parcel.send(self._post)
+
+    def receive_parcel(self) -> Parcel | None:
+        return parcels.receive(self._post)
 
     def recall(self) -> int:
         return 0 if self._unclaimed.closed else len(self._unclaimed.read(_READ_BYTES) or b"")
@@ -205,10 +216,14 @@ class Stillborn:
         loop.call_soon(watcher.on_exit, None, None, None, f"could not be started: {error}")
 
     def send(self, frame: bytes, tasks: int = 0) -> None: ...
+    def receive_parcel(self) -> None: ...
     def poll(self) -> None: ...
     def interrupt(self, task_id: int) -> None: ...
     def request_stack(self) -> None: ...
     def kill(self) -> None: ...
+
+    def send_parcel(self, parcel: Parcel) -> bool:
+        return False
 
     def recall(self) -> int:
         return 0

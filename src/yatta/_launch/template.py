@@ -12,16 +12,17 @@ import socket
 import subprocess
 import sys
 from collections import deque
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from contextlib import ExitStack, suppress
 
 from yatta._launch import pipes
+from yatta._launch.interface import Origin
 from yatta._launch.process import LocalProcess
 from yatta._wire.frames import FORKED, NEWS
 
 _BOOT = (
-    "import sys; sys.path[:] = sys.argv[3:]; "
-    "from yatta._worker.template import main; main(*map(int, sys.argv[1:3]))"
+    "import sys; sys.path[:] = sys.argv[4:]; "
+    "from yatta._worker.template import main; main(*map(int, sys.argv[1:3]), sys.argv[3])"
 )
 _REAP_WAIT_S = 0.25
 
@@ -30,8 +31,7 @@ class Template:
     def __init__(
         self,
         loop: asyncio.AbstractEventLoop,
-        cwd: str,
-        path: Sequence[str],
+        origin: Origin,
         env: Mapping[str, str],
         on_change: Callable[[Template], None],
     ) -> None:
@@ -46,7 +46,7 @@ class Template:
         with ExitStack() as owner:
             self._control, theirs = map(owner.enter_context, socket.socketpair())
             with theirs, pipes.lifeline(owner) as lifeline:
-                self._popen = _start(theirs.fileno(), lifeline.fileno(), cwd, path, env)
+                self._popen = _start(theirs.fileno(), lifeline.fileno(), origin, env)
             self._owner = owner.pop_all()
         self._control.setblocking(False)
         loop.add_reader(self._control.fileno(), self._read)
@@ -143,11 +143,12 @@ _NO_SIGPIPE = getattr(socket, "MSG_NOSIGNAL", 0)
 
 
 def _start(
-    control: int, lifeline: int, cwd: str, path: Sequence[str], env: Mapping[str, str]
+    control: int, lifeline: int, origin: Origin, env: Mapping[str, str]
 ) -> subprocess.Popen[bytes]:
     flags = subprocess._args_from_interpreter_flags()  # type: ignore[attr-defined]
     # Unbuffered, so that a worker that is killed has lost no output.
-    command = [sys.executable, *flags, "-u", "-c", _BOOT, str(control), str(lifeline), *path]
+    command = [sys.executable, *flags, "-u", "-c", _BOOT, str(control), str(lifeline)]
+    command += [" ".join(origin.preload), *origin.path]
     # It inherits the mask, so a SIGTERM to the whole service cannot catch it before its shield.
     mask = signal.pthread_sigmask(signal.SIG_BLOCK, (signal.SIGINT, signal.SIGTERM, signal.SIGHUP))
     try:
@@ -155,7 +156,7 @@ def _start(
             command,
             stdin=subprocess.DEVNULL,
             pass_fds=(control, lifeline),
-            cwd=cwd,
+            cwd=origin.cwd,
             env=env,
             start_new_session=True,
         )

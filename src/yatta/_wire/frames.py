@@ -8,19 +8,20 @@ from typing import Final
 
 # Orders, from the host.
 HELLO: Final = 1  # a pickled WorkerSpec; always the first
-RUN: Final = 2  # a pickled list of Order
+RUN: Final = 2  # a pickled list of Order; in place of a task id, how many have parcels
 PING: Final = 3
 MOUNT: Final = 4  # a pickled MountSpec
 UNMOUNT: Final = 5  # the graph id
 CANCEL: Final = 6  # for a many-task worker, which reads its orders while it works
 STOP: Final = 7
 # Replies, from the worker.
-RESULT: Final = 8  # the pickled result
+RESULT: Final = 8  # the packed result; empty if it came as a parcel
 RAISED: Final = 9  # a packed exception
 PONG: Final = 10
 MOUNTED: Final = 11  # the pickled names of the handlers; also the answer to UNMOUNT
 MOUNT_FAILED: Final = 12  # a packed exception
-_KINDS = frozenset(range(HELLO, MOUNT_FAILED + 1))
+HEAVY: Final = 13  # it has passed `max_worker_memory_mb`
+_KINDS = frozenset(range(HELLO, HEAVY + 1))
 
 # Both are ignored by default, so they are harmless to a worker that has not yet booted.
 INTERRUPT_SIGNAL = signal.SIGURG

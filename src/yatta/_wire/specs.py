@@ -4,12 +4,14 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
+from yatta._wire.values import Packed
+
 # What the host's script is called inside a worker, so that its `__main__` guard holds.
 SCRIPT_MODULE = "__yatta_main__"
 
 # The graph id, the handler's name, and the pickled function unless it is to be found by name.
 Target = tuple[str, str, bytes | None]
-Order = tuple[int, Target, bytes]  # the task's id, its target, its pickled (args, kwargs)
+Order = tuple[int, Target, Packed]  # the task's id, its target, its (args, kwargs)
 
 
 @dataclass(frozen=True, slots=True)
@@ -25,6 +27,7 @@ class WorkerSpec:
     worker_id: str
     concurrency: int | None  # None for a one-task worker
     max_payload_bytes: int
+    max_memory_bytes: int | None
     argv: list[str]
     script: Script | None
 
@@ -32,7 +35,8 @@ class WorkerSpec:
 @dataclass(frozen=True, slots=True)
 class MountSpec:
     graph_id: str
-    module: str
-    file: str | None  # only for a module that cannot be imported by its name
-    setup: str | None
-    teardown: str | None
+    module: str | None = None  # None for a pool's loose functions
+    file: str | None = None  # only for a module that cannot be imported by its name
+    setup: str | None = None
+    teardown: str | None = None
+    preload: tuple[str, ...] = ()

@@ -3,12 +3,53 @@
 from __future__ import annotations
 
 import pickle
+from pickle import dumps, loads
 from typing import Any
 
 from yatta._errors import PayloadError
+from yatta._wire import parcels
+from yatta._wire.parcels import LARGE_BYTES, Parcel, TooLargeError
+
+# A pickle, a parcel, or the contents of a parcel. None is a parcel that was lost on the way.
+Packed = bytes | Parcel | None
 
 PROTOCOL = 5
+_PICKLE_START = pickle.PROTO[0]
+_FLAT = frozenset({bytes, bytearray, str})
 _ADVICE = "Pass plain data, or objects whose classes can be imported by name."
+
+
+class _NeedsParcel(BaseException):
+    """Cuts the quick way short. No `__reduce__` will mistake it for an error of its own."""
+
+
+def _keep_if_small(buffer: pickle.PickleBuffer) -> bool:
+    with memoryview(buffer) as view:
+        if view.nbytes >= LARGE_BYTES or view.readonly:
+            raise _NeedsParcel
+    return True
+
+
+def pack(value: Any, max_bytes: int, parts: tuple[Any, ...]) -> bytes | Parcel:
+    """`parts` are worth a glance first: pickle would copy a huge `bytes` before we saw its size."""
+    for part in parts:
+        if type(part) in _FLAT and len(part) >= LARGE_BYTES:
+            return parcels.pack(value, max_bytes)
+    try:
+        data = dumps(value, PROTOCOL, buffer_callback=_keep_if_small)
+    except _NeedsParcel:
+        pass
+    else:
+        if len(data) > max_bytes:
+            raise TooLargeError(len(data))
+        return data if len(data) < LARGE_BYTES else parcels.wrap(data)
+    return parcels.pack(value, max_bytes)
+
+
+def unpack(packed: Packed) -> Any:
+    if type(packed) is bytes and packed[0] == _PICKLE_START:
+        return loads(packed)
+    return parcels.unpack(packed)
 
 
 def describe(error: BaseException) -> str:
@@ -28,9 +69,9 @@ def cannot_cross(what: str, step: str, error: BaseException) -> PayloadError:
     return failure
 
 
-def too_large(what: str, size: int, limit: int) -> PayloadError:
+def too_large(what: str, error: TooLargeError, limit: int) -> PayloadError:
     return PayloadError(
-        f"{what} came to {size} bytes, and max_payload_bytes is {limit}. "
+        f"{what} came to {error} bytes or more, and max_payload_bytes is {limit}. "
         "Raise the limit, or pass the name of a file instead."
     )
 

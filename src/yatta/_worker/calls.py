@@ -2,19 +2,19 @@
 
 from __future__ import annotations
 
-from pickle import dumps, loads
 from types import FrameType
 from typing import Any
 
 from yatta._errors import HandlerNotFoundError, MountError
 from yatta._wire import exceptions, values
 from yatta._wire.frames import RAISED, RESULT
+from yatta._wire.parcels import Parcel, TooLargeError
 from yatta._wire.specs import Target
-from yatta._wire.values import PROTOCOL
+from yatta._wire.values import Packed, pack, unpack
 from yatta._worker.handlers import Function, Functions
 from yatta._worker.script import ScriptError
 
-Reply = tuple[int, bytes]
+Reply = tuple[int, bytes | Parcel]
 
 
 def invoke(function: Function, args: Any, kwargs: dict[str, Any]) -> Any:
@@ -38,12 +38,12 @@ class Codec:
         self.functions = Functions()
         self._limit = max_payload_bytes
 
-    def load(self, target: Target, payload: bytes) -> tuple[Function, Any, dict[str, Any]]:
+    def load(self, target: Target, payload: Packed) -> tuple[Function, Any, dict[str, Any]]:
         what = "The function"
         try:
             function = self.functions[target]
             what = "An argument of"
-            args, kwargs = loads(payload)
+            args, kwargs = unpack(payload)
         except ScriptError as error:
             raise MountError(str(error), graph_id=target[0]) from error.__cause__
         except HandlerNotFoundError:
@@ -55,14 +55,12 @@ class Codec:
 
     def result(self, target: Target, result: Any) -> Reply:
         try:
-            body = dumps(result, PROTOCOL)
+            return RESULT, pack(result, self._limit, (result,))
+        except TooLargeError as error:
+            return self.error(values.too_large(f"The result of {target[1]}", error, self._limit))
         except BaseException as error:
             what = f"The result of {target[1]} ({type(result).__name__})"
             return self.error(values.cannot_cross(what, "pickled", error))
-        if len(body) > self._limit:
-            what = f"The result of {target[1]}"
-            return self.error(values.too_large(what, len(body), self._limit))
-        return RESULT, body
 
     def error(self, error: BaseException) -> Reply:
         return RAISED, exceptions.pack(error, self._limit + _ROOM_FOR_ERRORS)

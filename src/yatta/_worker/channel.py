@@ -3,19 +3,26 @@
 from __future__ import annotations
 
 import os
+import pickle
+import socket
 import sys
 from io import FileIO
 
+from yatta._wire import parcels
 from yatta._wire.frames import HEADER, Decoder, Frame
+from yatta._wire.parcels import Parcel
+from yatta._wire.specs import Order
 
 _READ_BYTES = 1 << 16
 
 
 class Channel:
-    def __init__(self, orders: int, replies: int, claims: int) -> None:
+    def __init__(self, orders: int, replies: int, claims: int, post: int) -> None:
         self.orders = FileIO(orders, "r")
         self._replies = FileIO(replies, "w")
         self._claims = FileIO(claims, "r")
+        self._post = socket.socket(fileno=post)  # for the descriptors of parcels
+        self._post.setblocking(False)
         self._decoder = Decoder(sys.maxsize)
         # The host writes one byte for each task that it sends, and takes tasks back by reading
         # them again. A read from a pipe is atomic, so whoever gets the byte owns the task.
@@ -32,15 +39,25 @@ class Channel:
             os._exit(1)  # the host has gone, and the lifeline is about to say so
         return self._decoder.feed(data) if data else []
 
-    def send(self, kind: int, body: bytes = b"", task_id: int = 0, seconds: float = 0.0) -> None:
+    def orders_in(self, body: bytes, parcel_count: int) -> list[Order]:
+        orders: list[Order] = pickle.loads(body)
+        if parcel_count:
+            return [(o[0], o[1], o[2] or parcels.receive(self._post), *o[3:]) for o in orders]
+        return orders
+
+    def send(
+        self, kind: int, body: bytes | Parcel = b"", task_id: int = 0, seconds: float = 0.0
+    ) -> None:
         """Write at once: a reply that was held back would be lost if the next task crashed."""
+        if isinstance(body, Parcel):
+            body = b"" if body.send(self._post) else bytes(body)
         frame = HEADER.pack(kind, task_id, len(body), seconds) + body
         written = self._replies.write(frame)
         while written < len(frame):
             written += self._replies.write(memoryview(frame)[written:])
 
     def close(self) -> None:
-        for pipe in (self.orders, self._replies, self._claims):
+        for pipe in (self.orders, self._replies, self._claims, self._post):
             pipe.close()
 
     def _read_exactly(self, size: int) -> bytes:

@@ -60,6 +60,10 @@ class Functions(dict[Target, Function]):
 
 def _import(spec: MountSpec) -> ModuleType:
     importlib.invalidate_caches()  # the file may be newer than this process
+    for name in spec.preload:
+        importlib.import_module(name)  # nothing to do, unless it failed in the template
+    if spec.module is None:
+        return ModuleType(spec.graph_id)
     if spec.module == "__main__":
         return script.load()
     if spec.file is None:

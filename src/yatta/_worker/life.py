@@ -20,18 +20,19 @@ from yatta._worker.serial import SerialWorker
 def live(descriptors: list[int]) -> NoReturn:
     for descriptor in descriptors:
         os.set_inheritable(descriptor, False)
-    orders, replies, claims, notebook, lifeline_fd = descriptors
+    orders, replies, claims, post, notebook, lifeline_fd = descriptors
     os.setsid()
     lifeline.hold(lifeline_fd)
     faulthandler.enable(notebook)
     faulthandler.register(STACK_SIGNAL, notebook)
 
-    channel = Channel(orders, replies, claims)
+    channel = Channel(orders, replies, claims, post)
     # A process that a handler forks is an ordinary one, and does not speak for the worker.
     os.register_at_fork(after_in_child=lifeline.unshield)
     os.register_at_fork(after_in_child=channel.close)
 
     spec: WorkerSpec = pickle.loads(channel.receive_first())
+    _reseed()
     sys.argv[:] = spec.argv
     script.install(spec.script)
     if spec.concurrency is None:
@@ -39,3 +40,10 @@ def live(descriptors: list[int]) -> NoReturn:
     else:
         MultitaskWorker(spec, channel).serve()
     exit_without_waiting(0)
+
+
+def _reseed() -> None:
+    # `random` sees to itself after a fork, but a preloaded NumPy or PyTorch does not.
+    for name in ("numpy.random", "torch"):
+        if module := sys.modules.get(name):
+            module.seed()

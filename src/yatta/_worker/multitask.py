@@ -18,9 +18,11 @@ import uvloop
 
 from yatta._wire import frames
 from yatta._wire.specs import Target, WorkerSpec
+from yatta._wire.values import Packed
 from yatta._worker.calls import Codec
 from yatta._worker.channel import Channel
 from yatta._worker.handlers import Function, Mount
+from yatta._worker.memory import MemoryLimit
 from yatta._worker.serial import RETRY_INTERRUPT_S
 from yatta._worker.threads import ThreadCall
 
@@ -34,6 +36,7 @@ class MultitaskWorker:
         self._channel = channel
         self._codec = Codec(spec.max_payload_bytes)
         self._functions = self._codec.functions
+        self._memory = spec.max_memory_bytes and MemoryLimit(spec.max_memory_bytes)
         self._loop = uvloop.new_event_loop()
         self._threads = ThreadPoolExecutor(spec.concurrency, thread_name_prefix=spec.worker_id)
         self._tasks: dict[int, asyncio.Task[None]] = {}
@@ -54,7 +57,7 @@ class MultitaskWorker:
         loop = self._loop
         for kind, task_id, _, body in self._channel.receive():
             if kind == frames.RUN:
-                for order in pickle.loads(body):
+                for order in self._channel.orders_in(body, task_id):
                     self._tasks[order[0]] = loop.create_task(self._run(*order))
             elif kind == frames.PING:
                 loop.call_soon(self._channel.send, frames.PONG)
@@ -65,7 +68,7 @@ class MultitaskWorker:
                 self._chores.add(chore)
                 chore.add_done_callback(self._chores.discard)
 
-    async def _run(self, task_id: int, target: Target, payload: bytes) -> None:
+    async def _run(self, task_id: int, target: Target, payload: Packed) -> None:
         if not self._channel.claim(1):
             del self._tasks[task_id]  # the host took it back
             return
@@ -88,6 +91,8 @@ class MultitaskWorker:
             error = raised
         kind, body = codec.result(target, result) if error is None else codec.error(error)
         del self._tasks[task_id]
+        if self._memory and self._memory.passed():
+            self._channel.send(frames.HEAVY)
         self._channel.send(kind, body, task_id, perf_counter() - began)
 
     async def _on_thread(self, task_id: int, call: ThreadCall) -> tuple[Any, BaseException | None]:

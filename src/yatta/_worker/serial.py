@@ -22,6 +22,7 @@ from yatta._wire.specs import Order, WorkerSpec
 from yatta._worker.calls import Codec, in_handler, invoke
 from yatta._worker.channel import Channel
 from yatta._worker.handlers import Function, Mount
+from yatta._worker.memory import MemoryLimit
 from yatta._worker.offspring import QUICKEST_SPAWN_S, Offspring
 
 RETRY_INTERRUPT_S = 0.001
@@ -33,6 +34,7 @@ class SerialWorker:
         self._notebook = notebook
         self._codec = Codec(spec.max_payload_bytes)
         self._functions = self._codec.functions
+        self._memory = spec.max_memory_bytes and MemoryLimit(spec.max_memory_bytes)
         self._offspring = Offspring()
         self._current = 0  # the id of the task in hand
         self._stopped = 0  # the id of the last task that was asked to stop
@@ -43,9 +45,9 @@ class SerialWorker:
     def serve(self) -> None:
         channel = self._channel
         while True:
-            for kind, _, _, body in channel.receive():
+            for kind, number, _, body in channel.receive():
                 if kind == frames.RUN:
-                    self._run(pickle.loads(body))
+                    self._run(channel.orders_in(body, number))
                 elif kind == frames.PING:
                     channel.send(frames.PONG)
                 elif kind == frames.MOUNT:
@@ -80,6 +82,8 @@ class SerialWorker:
                 self._offspring.kill_newcomers()
             elif seconds > QUICKEST_SPAWN_S:
                 self._offspring.mark_task()
+            if self._memory and self._memory.passed():
+                send(frames.HEAVY)  # first, so that the host does not answer with another task
             send(kind, body, task_id, seconds)
         self._current = 0
 

@@ -6,6 +6,7 @@ A request is one byte, with the new worker's descriptors attached.
 from __future__ import annotations
 
 import gc
+import importlib
 import os
 import selectors
 import signal
@@ -29,10 +30,14 @@ class Template:
         self._workers: set[int] = set()
         self._wakeups, self._waker = socket.socketpair()
 
-    def serve(self) -> NoReturn:
+    def serve(self, preload: list[str]) -> NoReturn:
         lifeline.shield()
         lifeline.hold(self._lifeline)
         adopt_orphans()
+        for name in preload:
+            with suppress(BaseException):  # each worker tries again, and reports the traceback
+                importlib.import_module(name)
+        lifeline.shield()  # an import may have set handlers of its own
         self._waker.setblocking(False)
         signal.set_wakeup_fd(self._waker.fileno(), warn_on_full_buffer=False)
         signal.signal(signal.SIGCHLD, lambda *_: None)
@@ -92,6 +97,6 @@ class Template:
                     self._control.sendall(NEWS.pack(EXITED, pid, status))
 
 
-def main(control: int, lifeline_fd: int) -> NoReturn:
+def main(control: int, lifeline_fd: int, preload: str) -> NoReturn:
     del sys.argv[1:]
-    Template(control, lifeline_fd).serve()
+    Template(control, lifeline_fd).serve(preload.split())

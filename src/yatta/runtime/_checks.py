@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from typing import TypeVar
+
+T = TypeVar("T")
 
 _LONGEST_MS = 10**12
 # Each task in flight takes one byte of a pipe, and a pipe may hold as little as 8 KiB.
@@ -35,6 +38,12 @@ def text(name: str, value: object, meaning: str) -> None:
         raise TypeError(f"{name} must be {meaning}, as a string, not {value!r}")
     if not value or not value.isprintable():
         raise ValueError(f"{name} must be {meaning}, printable and not empty, not {value!r}")
+
+
+def several(name: str, value: Iterable[T]) -> tuple[T, ...]:
+    if isinstance(value, str) or not isinstance(value, Iterable):
+        raise TypeError(f"{name} must be a list, even of one, not a {type(value).__name__}")
+    return tuple(value)
 
 
 def no_others(function: str, unknown: dict[str, object], allowed: Sequence[str]) -> None:

@@ -55,10 +55,12 @@ class Driver:
         pool = worker.pool
         link = WorkerLink(self.core, worker, self._dispatch, self._on_worker_gone)
         link.process = self._launcher.spawn(pool.spec, link)
+        memory_mb = self._settings.max_worker_memory_mb
         spec = WorkerSpec(
             worker.id,
             pool.concurrency if pool.multitask else None,
             self._settings.max_payload_bytes,
+            memory_mb and memory_mb * 2**20,
             self._argv,
             self._script,
         )

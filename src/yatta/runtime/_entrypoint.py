@@ -11,6 +11,7 @@ from pathlib import Path
 from types import ModuleType
 
 from yatta._errors import MountError
+from yatta._launch.interface import Origin
 from yatta._wire.specs import SCRIPT_MODULE, MountSpec, Script
 from yatta.runtime._subsystem import Subsystem
 
@@ -25,9 +26,9 @@ def host_script() -> Script | None:
     return Script(os.path.abspath(file), main.__package__ or None)
 
 
-def mount_spec(subsystem: Subsystem, cwd: str, path: Sequence[str]) -> MountSpec:
+def mount_spec(subsystem: Subsystem, origin: Origin) -> MountSpec:
     entrypoint = subsystem.entrypoint
-    roots = [Path(cwd, entry).resolve() for entry in path]
+    roots = [Path(origin.cwd, entry).resolve() for entry in origin.path]
     file = None
     if isinstance(entrypoint, ModuleType):
         module = entrypoint.__name__
@@ -36,13 +37,15 @@ def mount_spec(subsystem: Subsystem, cwd: str, path: Sequence[str]) -> MountSpec
     elif isinstance(entrypoint, str) and "/" not in entrypoint and not entrypoint.endswith(".py"):
         module = entrypoint
     else:
-        source = _existing_file(subsystem.name, Path(cwd, entrypoint))
+        source = _existing_file(subsystem.name, Path(origin.cwd, entrypoint))
         if (real_name := _real_name(source, roots)) is not None:
             module = real_name
         else:
             file = str(source)
             module = f"{source.stem}_{hashlib.sha256(os.fsencode(file)).hexdigest()[:8]}"
-    return MountSpec(subsystem.name, module, file, subsystem.setup, subsystem.teardown)
+    return MountSpec(
+        subsystem.name, module, file, subsystem.setup, subsystem.teardown, origin.preload
+    )
 
 
 def _existing_file(graph_id: str, given: Path) -> Path:

@@ -13,7 +13,8 @@ from yatta._core.worker import Worker
 from yatta._launch.interface import Process
 from yatta._wire import exceptions, frames, values
 from yatta._wire.frames import RAISED, RESULT, Frame, encode
-from yatta._wire.values import PROTOCOL
+from yatta._wire.parcels import Parcel
+from yatta._wire.values import PROTOCOL, unpack
 
 
 class WorkerLink:
@@ -29,14 +30,26 @@ class WorkerLink:
         self._on_news = on_news
         self._on_gone = on_gone
         self._trusted = True
+        self._parcels_sent = 0
 
     @property
     def pid(self) -> int | None:
         return self.process.pid
 
     def send(self, tasks: Sequence[Task]) -> None:
-        orders = [(task.id, task.route.target, task.payload) for task in tasks]
-        self.process.send(encode(frames.RUN, dumps(orders, PROTOCOL)), len(orders))
+        self._parcels_sent = 0
+        orders = [
+            (task.id, task.route.target, p if type(p := task.payload) is bytes else self._post(p))
+            for task in tasks
+        ]
+        frame = encode(frames.RUN, dumps(orders, PROTOCOL), self._parcels_sent)
+        self.process.send(frame, len(orders))
+
+    def _post(self, parcel: Parcel) -> bytes | None:
+        if not self.process.send_parcel(parcel):
+            return bytes(parcel)
+        self._parcels_sent += 1
+        return None
 
     def recall(self) -> int:
         return self.process.recall()
@@ -78,11 +91,12 @@ class WorkerLink:
                 continue
             # Unpickling can run any code, even a `cancel`, so it comes before any bookkeeping.
             result, error = None, None
+            packed = body or self.process.receive_parcel()
             try:
                 if held[task_id].future is None:
                     pass
                 elif kind == RESULT:
-                    result = loads(body)
+                    result = unpack(packed)
                 else:
                     error = exceptions.unpack(body)
             except KeyboardInterrupt:
@@ -98,6 +112,9 @@ class WorkerLink:
     def _on_other_frame(self, kind: int, body: bytes) -> bool:
         if kind == frames.PONG:
             self._core.pong(self._worker)
+            return True
+        if kind == frames.HEAVY:
+            self._core.heavy(self._worker)
             return True
         try:
             handlers = loads(body) if kind == frames.MOUNTED else None

@@ -35,15 +35,16 @@ def create_runtime(
     drain_timeout_ms: float = 10_000,
     max_queue: int = 100_000,
     max_payload_bytes: int = 2**30,
+    max_tasks_per_worker: int | None = None,
+    max_worker_memory_mb: int | None = None,
+    preload: Iterable[str] = (),
     **unknown: Never,
 ) -> Runtime:
     """Make a runtime. This starts nothing, and needs no running loop."""
     check.no_others("create_runtime", {**unknown}, [each.name for each in fields(Settings)])
-    if not isinstance(subsystems, Iterable):
-        raise TypeError(f"subsystems must be a list of subsystems, not {type(subsystems).__name__}")
     cores = our_cores()
     settings = Settings(
-        subsystems=tuple(subsystems),
+        subsystems=check.several("subsystems", subsystems),
         cpu_workers=cores if cpu_workers is None else cpu_workers,
         io_workers=max(1, cores // 4) if io_workers is None else io_workers,
         io_concurrency=io_concurrency,
@@ -55,6 +56,9 @@ def create_runtime(
         drain_timeout_ms=drain_timeout_ms,
         max_queue=max_queue,
         max_payload_bytes=max_payload_bytes,
+        max_tasks_per_worker=max_tasks_per_worker,
+        max_worker_memory_mb=max_worker_memory_mb,
+        preload=check.several("preload", preload),
     )
     return Runtime(settings)
 

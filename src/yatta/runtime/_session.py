@@ -7,7 +7,6 @@ import os
 import sys
 from asyncio import _get_running_loop
 from dataclasses import dataclass
-from pickle import dumps
 from time import monotonic
 from typing import Any
 
@@ -15,10 +14,13 @@ from yatta._core import task as core
 from yatta._core.pool import Pool
 from yatta._core.task import Task
 from yatta._errors import PayloadError, RuntimeClosedError
+from yatta._launch.interface import Origin
 from yatta._launch.local import LocalLauncher
 from yatta._wire import values
 from yatta._wire.frames import SLACK_BYTES
-from yatta._wire.values import PROTOCOL
+from yatta._wire.parcels import TooLargeError
+from yatta._wire.specs import MountSpec
+from yatta._wire.values import pack
 from yatta.runtime._driver import Driver
 from yatta.runtime._entrypoint import host_script, mount_spec
 from yatta.runtime._router import Router, carries_function
@@ -50,12 +52,11 @@ class Session:
     def __init__(self, settings: Settings) -> None:
         self.loop = asyncio.get_running_loop()
         self.settings = settings
-        self._cwd = os.getcwd()
-        self._path = [entry for entry in sys.path if isinstance(entry, str)]
+        path = tuple(entry for entry in sys.path if isinstance(entry, str))
+        self._origin = Origin(os.getcwd(), path, settings.preload)
+        self._max_bytes = settings.max_payload_bytes
         script = host_script()
-        self._launcher = LocalLauncher(
-            self._cwd, self._path, settings.max_payload_bytes + SLACK_BYTES
-        )
+        self._launcher = LocalLauncher(self._origin, settings.max_payload_bytes + SLACK_BYTES)
         self._driver = Driver(settings, self._launcher, script, self._check_vacant)
         self.core = self._driver.core
         self.router = Router(has_script=script is not None)
@@ -84,12 +85,11 @@ class Session:
         if route is None:
             route, args = self.router.find(function, args)
         try:
-            payload = dumps((args, kwargs), PROTOCOL)
+            payload = pack((args, kwargs), self._max_bytes, args)
+        except TooLargeError as error:
+            raise values.too_large(f"The arguments of {route}", error, self._max_bytes) from None
         except Exception as error:
             raise _unpicklable(route, args, kwargs, error) from error
-        if len(payload) > self.settings.max_payload_bytes:
-            what = f"The arguments of {route}"
-            raise values.too_large(what, len(payload), self.settings.max_payload_bytes)
 
         policy = route.subsystem.policy
         timeout_ms, retries = options.timeout_ms, options.retries
@@ -106,13 +106,16 @@ class Session:
         return future
 
     async def open(self) -> None:
-        settings = self.settings
+        settings, most = self.settings, self.settings.max_tasks_per_worker
         for pool in (
-            Pool("cpu", "cpu-pool", settings.cpu_workers, spec={}),
-            Pool("io", "io-pool", settings.io_workers, settings.io_concurrency, spec={}),
+            Pool("cpu", "cpu-pool", settings.cpu_workers, 1, {}, most),
+            Pool("io", "io-pool", settings.io_workers, settings.io_concurrency, {}, most),
         ):
             if pool.slots:
-                self.router.loose[pool.role] = core.Subsystem(pool.role, settings.policy(), pool)
+                spec = MountSpec(pool.role, preload=settings.preload)
+                self.router.loose[pool.role] = core.Subsystem(
+                    pool.role, settings.policy(), pool, spec
+                )
         declared = [self._prepare(each) for each in settings.subsystems]
         await asyncio.gather(*map(self._add, (*self.router.loose.values(), *declared)))
         for subsystem in declared:
@@ -184,10 +187,11 @@ class Session:
             self._vacant.set_result(None)
 
     def _prepare(self, definition: Subsystem) -> core.Subsystem:
-        spec = mount_spec(definition, self._cwd, self._path)
+        spec = mount_spec(definition, self._origin)
         if definition.workload == "dedicated":
             size, concurrency = definition.workers, definition.concurrency
-            pool = Pool(definition.name, "dedicated", size, concurrency, definition.env)
+            most = definition.max_tasks_per_worker or self.settings.max_tasks_per_worker
+            pool = Pool(definition.name, "dedicated", size, concurrency, definition.env, most)
         else:
             pool = self.router.loose[f"{definition.workload}-pool"].pool
         return core.Subsystem(definition.name, self.settings.policy(definition), pool, spec)

@@ -24,6 +24,9 @@ class Settings:
     drain_timeout_ms: float
     max_queue: int
     max_payload_bytes: int
+    max_tasks_per_worker: int | None
+    max_worker_memory_mb: int | None
+    preload: tuple[str, ...]
 
     def __post_init__(self) -> None:
         check.count("cpu_workers", self.cpu_workers, 0)
@@ -37,6 +40,13 @@ class Settings:
         check.duration("drain_timeout_ms", self.drain_timeout_ms)
         check.count("max_queue", self.max_queue, 1)
         check.count("max_payload_bytes", self.max_payload_bytes, 1)
+        if self.max_tasks_per_worker is not None:
+            check.count("max_tasks_per_worker", self.max_tasks_per_worker, 1)
+        if self.max_worker_memory_mb is not None:
+            check.count("max_worker_memory_mb", self.max_worker_memory_mb, 1)
+        for name in self.preload:
+            if not (isinstance(name, str) and all(map(str.isidentifier, name.split(".")))):
+                raise ValueError(f"preload must hold the dotted names of modules, not {name!r}")
         names: set[str] = set()
         for subsystem in self.subsystems:
             self.check_subsystem(subsystem, names)

@@ -25,6 +25,7 @@ class Subsystem:
     workers: int
     concurrency: int
     env: Mapping[str, str] = field(repr=False, hash=False)  # it may hold secrets
+    max_tasks_per_worker: int | None
     timeout_ms: float | None
     on_timeout: OnTimeout | None
     kill_grace_ms: float | None
@@ -43,6 +44,7 @@ def define_subsystem(
     workers: int = 1,
     concurrency: int = 1,
     env: Mapping[str, str] | None = None,
+    max_tasks_per_worker: int | None = None,
     timeout_ms: float | None = None,
     on_timeout: OnTimeout | None = None,
     kill_grace_ms: float | None = None,
@@ -55,8 +57,9 @@ def define_subsystem(
 ) -> Subsystem:
     """Describe a module of handlers. Nothing is imported until a runtime mounts it.
 
-    `entrypoint` is a dotted module name, a module, or the path of a file. `workers`, `concurrency`
-    and `env` are for `workload="dedicated"`. What is left as None is inherited from the runtime.
+    `entrypoint` is a dotted module name, a module, or the path of a file. `workers`, `concurrency`,
+    `env` and `max_tasks_per_worker` are for `workload="dedicated"`. What is left as None is
+    inherited from the runtime.
     """
     check.no_others("define_subsystem", {**unknown}, [each.name for each in fields(Subsystem)])
     check.text("name", name, "the subsystem's name")
@@ -78,14 +81,21 @@ def define_subsystem(
         check.choice("on_crash", on_crash, get_args(OnCrash))
     if max_concurrency is not None:
         check.count("max_concurrency", max_concurrency, 1)
+    if max_tasks_per_worker is not None:
+        check.count("max_tasks_per_worker", max_tasks_per_worker, 1)
     for option, hook in (("setup", setup), ("teardown", teardown)):
         if hook is not None:
             check.text(option, hook, "the name of a function in the module")
-    dedicated_only = {"workers": workers != 1, "concurrency": concurrency != 1, "env": bool(env)}
+    dedicated_only = {
+        "workers": workers != 1,
+        "concurrency": concurrency != 1,
+        "env": bool(env),
+        "max_tasks_per_worker": max_tasks_per_worker is not None,
+    }
     for option, given in dedicated_only.items():
         if given and workload != "dedicated":
             raise ValueError(
-                f'{option} needs workload="dedicated": the {workload} pool's workers are shared'
+                f'{option} needs workload="dedicated", because {workload} workers are shared'
             )
     return Subsystem(
         name=name,
@@ -94,6 +104,7 @@ def define_subsystem(
         workers=workers,
         concurrency=concurrency,
         env=_checked_env({} if env is None else env),
+        max_tasks_per_worker=max_tasks_per_worker,
         timeout_ms=timeout_ms,
         on_timeout=on_timeout,
         kill_grace_ms=kill_grace_ms,

@@ -8,11 +8,11 @@ PYTEST := $(BIN)/python -m pytest -q -n 3
 # Without cached bytecode, every worker template would compile Yatta again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: test lint format demo bench
+.PHONY: test lint format demo bench faults
 
 test: $(VENV)/.has-dev
 	$(PYTEST)
-	_YATTA_PORTABLE=1 $(PYTEST) tests/runtime
+	_YATTA_PORTABLE=1 $(PYTEST) tests/runtime tests/behaviour
 
 lint: $(VENV)/.has-dev
 	$(BIN)/ruff check .
@@ -30,6 +30,9 @@ demo: $(VENV)/.has-demo
 # make bench ARGS="burst --pools yatta --rounds 5"
 bench: $(VENV)/.has-bench
 	@$(BIN)/python -m benchmarks $(ARGS)
+
+faults: $(VENV)/.has-bench
+	@$(BIN)/python -m benchmarks.faults $(ARGS)
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)

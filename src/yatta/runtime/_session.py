@@ -205,8 +205,11 @@ class Session:
 
     def _remove(self, subsystem: core.Subsystem) -> asyncio.Future[None]:
         done: asyncio.Future[None] = self.loop.create_future()
-        done.add_done_callback(lambda _: self._names.discard(subsystem.name))
         self.core.remove(subsystem, done, monotonic())
+        if done.done():  # a callback would run only after the caller had gone on
+            self._names.discard(subsystem.name)
+        else:
+            done.add_done_callback(lambda _: self._names.discard(subsystem.name))
         return done
 
 

@@ -1,0 +1,52 @@
+"""Values that are too large for the pipe."""
+
+import asyncio
+
+import numpy
+import pytest
+
+import yatta
+from support import jobs
+
+
+async def test_large_values_cross_whole(each_role):
+    array = numpy.arange(500_000.0).reshape(1000, 500)
+    for value in (array, array.T, array[::2, ::3], {"nested": [array, array[:1]]}):
+        numpy.testing.assert_equal(await each_role.run(jobs.echo, value), value)
+    for value in (array.tobytes(), bytearray(array), "é" * 400_000, list(range(200_000))):
+        echoed = await each_role.run(jobs.echo, value)
+        assert (type(echoed), echoed == value) == (type(value), True)
+
+
+@pytest.mark.parametrize("size", [10, 1_000_000])
+async def test_arrays_arrive_writable_and_cut_off_from_the_callers(start, door, size):
+    runtime = await start()
+    blocker, visitor = runtime.submit(jobs.hold, door.path), await door.arrival()
+    mine, frozen = numpy.ones(size), numpy.ones(size)
+    frozen.flags.writeable = False
+    calls = [runtime.submit(jobs.double_in_place, each) for each in (mine, frozen)]
+    mine[:] = 5
+    visitor.release()
+    await blocker
+    for result in await asyncio.gather(*calls):
+        result += 1
+        assert (result == 3).all()
+    assert (mine == 5).all()
+
+
+async def test_a_retry_gets_the_arguments_as_they_were(start, tmp_path):
+    runtime = await start()
+    call = runtime.options(retries=1).run(jobs.double_then_die_once, numpy.ones(10**6), tmp_path)
+    assert (await call == 2).all()
+
+
+async def test_more_large_calls_than_descriptors_can_wait(start):
+    runtime = await start()
+    values = [bytes([n % 256]) * 300_000 for n in range(300)]
+    assert await asyncio.gather(*(runtime.submit(jobs.echo, each) for each in values)) == values
+
+
+async def test_a_large_value_past_the_limit_is_refused(start):
+    runtime = await start(max_payload_bytes=10**6)
+    with pytest.raises(yatta.PayloadError, match="max_payload_bytes"):
+        runtime.submit(jobs.echo, numpy.zeros(10**6))

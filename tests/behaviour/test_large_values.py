@@ -29,8 +29,8 @@ async def test_arrays_arrive_writable_and_cut_off_from_the_callers(start, door, 
     visitor.release()
     await blocker
     for result in await asyncio.gather(*calls):
-        result += 1
-        assert (result == 3).all()
+        assert result.flags.writeable
+        assert (result == 2).all()
     assert (mine == 5).all()
 
 

@@ -103,7 +103,7 @@ class Pool:
         idle, roomy = self.idle, self.roomy
         sent_ahead = False
         while self.turns and (idle or roomy):
-            share = -(-self.waiting // (len(idle) + len(roomy)))
+            share = -(-self.waiting // (len(idle) + len(roomy))) or 1
             # The last to fall idle has the warmest caches; the busy take turns.
             worker = next(reversed(idle)) if idle else next(iter(roomy))
             batch = self._take(worker, share, now)

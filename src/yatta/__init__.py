@@ -16,10 +16,16 @@ from yatta.runtime import __all__ as __all__  # noqa: E402
 if _typing.TYPE_CHECKING:
     from yatta import asgi as asgi
     from yatta import db as db
+    from yatta import prometheus as prometheus
+    from yatta import ray as ray
+    from yatta import testing as testing
+    from yatta._executor import Executor as Executor
 else:
 
     def __getattr__(name):
         # Loaded on first use, so that a worker never pays for them.
-        if name in ("asgi", "db"):
+        if name in ("asgi", "db", "prometheus", "ray", "testing"):
             return _importlib.import_module(f"yatta.{name}")
+        if name == "Executor":
+            return _importlib.import_module("yatta._executor").Executor
         raise AttributeError(f"module 'yatta' has no attribute {name!r}")

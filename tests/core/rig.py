@@ -10,6 +10,8 @@ from yatta._core.task import Policy, Route, Subsystem, Task
 
 
 class FakeLink:
+    lag_s = 0.0
+
     def __init__(self, pid):
         self.pid = pid
         self.unclaimed = []
@@ -118,8 +120,8 @@ class Rig:
 
     def finish(self, task, result="done"):
         worker = task.worker
-        if self.core.scheduler.finish(worker, task.id, 1e-6):
-            self.core.scheduler.settle(task, result)
+        if self.core.scheduler.finish(worker, task, self.now, 1e-6):
+            self.core.scheduler.settle(task, "ok", result)
         self.heard(worker)
 
     def die(self, worker=None, signal=9):

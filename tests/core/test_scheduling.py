@@ -87,5 +87,5 @@ def test_settled_tasks_do_not_pile_up_behind_a_stuck_worker():
         call = rig.call(timeout_ms=60_000)
         call.cancel()
         rig.core.cancel(call.task, rig.now)
-    assert not rig.subsystem.queue
+    assert not rig.route.lane.queue
     assert len(rig.core._timers.deadlines) < 1100

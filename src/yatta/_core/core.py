@@ -11,6 +11,7 @@ from yatta._core.mounter import Mounter
 from yatta._core.port import Exit, Future, Port
 from yatta._core.scheduler import Scheduler
 from yatta._core.supervisor import Supervisor
+from yatta._core.tally import Outcome
 from yatta._core.task import Subsystem, Task
 from yatta._core.timers import Timers
 from yatta._core.worker import CHANNEL_CLOSED, EXITED, READY, Worker
@@ -48,7 +49,7 @@ class Core:
         def closed(_: Task | None = None) -> RuntimeClosedError:
             return RuntimeClosedError(f"The subsystem {subsystem.name} was unregistered.")
 
-        self._end_early(subsystem.tasks(), closed, now)
+        self._end_early(subsystem.tasks(), "cancelled", closed, now)
         self._mounter.withdraw(subsystem, closed(), now)
         self._mounter.leaving.append((subsystem, done))
         self.dispatch(now)
@@ -62,7 +63,7 @@ class Core:
         for pool in self.pools:
             pool.closed = True
             for subsystem in pool.subsystems:
-                self._end_early(subsystem.tasks(), closed, now)
+                self._end_early(subsystem.tasks(), "cancelled", closed, now)
             self._supervisor.close(pool, now)
             for subsystem in list(pool.subsystems):
                 self._mounter.withdraw(subsystem, closed(), now)
@@ -71,7 +72,7 @@ class Core:
 
     def cancel(self, task: Task, now: float) -> None:
         if task.future is not None:
-            self._end_early([task], lambda _: None, now)
+            self._end_early([task], "cancelled", lambda _: None, now)
             self.scheduler.dispatch_soon()  # cancellations come in crowds
 
     # What workers do. Replies to tasks go to `scheduler.finish`. After any replies comes one
@@ -88,6 +89,13 @@ class Core:
 
     def pong(self, worker: Worker) -> None:
         worker.pinged_at = None
+
+    def recalled(self, worker: Worker, count: int, now: float) -> None:
+        worker.recalling = False
+        self.scheduler.take_back(worker, count, now)
+        while worker.unstopped:
+            if (task := worker.unstopped.pop()).worker is worker:
+                self._enforcer.stop(worker, task, now)
 
     def heavy(self, worker: Worker) -> None:
         worker.heavy = True
@@ -122,7 +130,7 @@ class Core:
     def dispatch(self, now: float) -> None:
         """Move everything on. Deadlines come first, so that an expired task is never sent."""
         if now >= self._timers.wakes_at:
-            self._end_early(self._timers.expired(now), reports.timeout, now)
+            self._end_early(self._timers.expired(now), "timeout", reports.timeout, now)
             self._timers.ring(now)
         if self._mounter.arriving or self._mounter.leaving:
             self._mounter.announce(now)
@@ -132,13 +140,17 @@ class Core:
         self.scheduler.dispatch(now)
 
     def _end_early(
-        self, tasks: Iterable[Task], error: Callable[[Task], BaseException | None], now: float
+        self,
+        tasks: Iterable[Task],
+        outcome: Outcome,
+        error: Callable[[Task], BaseException | None],
+        now: float,
     ) -> None:
         for task in tasks:
             holder = task.worker
             if holder is not None:
                 self.scheduler.recall(holder, now)
-            self.scheduler.reject(task, error(task))
+            self.scheduler.reject(task, outcome, error(task), now)
             if task.worker is not None:
                 self._enforcer.stop(task.worker, task, now)
             if holder is not None:

@@ -28,6 +28,9 @@ class Enforcer:
         policy = task.route.subsystem.policy
         if not worker.alive:
             return
+        if worker.recalling:
+            worker.unstopped.append(task)
+            return
         if not worker.multitask:
             if task is not next(reversed(worker.tasks.values())):
                 return  # a later task has begun, so this one's reply is on its way
@@ -52,6 +55,7 @@ class Enforcer:
         """End a retiring worker as soon as no caller needs it."""
         if worker.state is not RETIRING:
             return
+        worker.pool.offer_successor(worker)
         if not worker.tasks:
             self._supervisor.dismiss(worker, now)
         elif worker.culprit and all(task.future is None for task in worker.tasks.values()):

@@ -6,7 +6,7 @@ from functools import partial
 from typing import Any
 
 from yatta._core import reports
-from yatta._core.pool import Pool
+from yatta._core.pool import Pool, Slot
 from yatta._core.port import Future, Incident, Port
 from yatta._core.scheduler import Scheduler
 from yatta._core.supervisor import Supervisor
@@ -29,12 +29,13 @@ class Mounter:
         self._scheduler = scheduler
         self._supervisor = supervisor
         self._timeout_s = mount_timeout_s
-        self.arriving: dict[Subsystem, Future] = {}
+        # With the slots that have mounted it: their workers may retire faster than others start.
+        self.arriving: dict[Subsystem, tuple[Future, set[Slot]]] = {}
         self.leaving: list[tuple[Subsystem, Future]] = []
 
     def add(self, subsystem: Subsystem, done: Future, now: float) -> None:
         subsystem.pool.subsystems.append(subsystem)
-        self.arriving[subsystem] = done
+        self.arriving[subsystem] = done, set()
         self._timers.set(subsystem, now + self._timeout_s, partial(self._check_wait, subsystem))
         self._outdate(subsystem.pool, now)
 
@@ -45,7 +46,7 @@ class Mounter:
             return
         pool.subsystems.remove(subsystem)
         self._timers.clear(subsystem)
-        done = self.arriving.pop(subsystem, None)
+        done, _ = self.arriving.pop(subsystem, (None, None))
         if done is not None and not done.done():
             done.set_exception(error)
         if pool.subsystems:
@@ -73,7 +74,7 @@ class Mounter:
             if worker.state is STARTING:
                 worker.ready_at = now
                 worker.slot.failed_starts = 0
-                pool.outage = None
+                pool.outage = worker.slot.outage = None
             worker.move(CAUGHT_UP)
 
     def answered(
@@ -91,9 +92,12 @@ class Mounter:
         elif error is None:
             worker.mounted.append(subsystem)
             subsystem.handlers = handlers
+            if subsystem in self.arriving:
+                self.arriving[subsystem][1].add(worker.slot)
         else:
             failure = reports.failed_mount(subsystem, f"{type(error).__name__}: {error}", error)
-            self._port.report(Incident("failed_mount", worker.id, str(failure), None))
+            stack = str(error.__cause__) if error.__cause__ else None
+            self._port.report(Incident("failed_mount", worker.id, str(failure), stack))
             if subsystem in self.arriving:
                 self.withdraw(subsystem, failure, now)
             elif subsystem in worker.pool.subsystems:
@@ -113,10 +117,9 @@ class Mounter:
 
     def announce(self, now: float) -> None:
         """Tell those who wait. A worker that is busy with a task is not waited for."""
-        for subsystem, done in list(self.arriving.items()):
-            workers = subsystem.pool.workers
-            hosts = [each for each in workers if each.in_service and subsystem in each.mounted]
-            if hosts and all(each in hosts for each in workers if _catching_up(each)):
+        for subsystem, (done, slots) in list(self.arriving.items()):
+            awaited = {each.slot for each in subsystem.pool.workers if _catching_up(each)}
+            if slots and all(slot in slots or slot.outage for slot in awaited):
                 del self.arriving[subsystem]
                 self._timers.clear(subsystem)
                 _resolve(done)

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import sys
 from collections import deque
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Literal
 
-from yatta._core.task import SEND_AHEAD_S, Subsystem, Task
+from yatta._core.task import SEND_AHEAD_S, Lane, Subsystem, Task
 from yatta._core.worker import READY, Worker
 
 Role = Literal["cpu-pool", "io-pool", "dedicated"]
@@ -19,6 +19,11 @@ class Slot:
 
     name: str
     worker: Worker | None = None
+    retirees: list[Worker] = field(default_factory=list)  # that have not yet exited
+    turns: deque[Lane] = field(default_factory=deque)  # with tasks for this slot alone
+    owes_turn: bool = False  # its last tasks were its own, so the shared lanes come next
+    outage: BaseException | None = None  # why its worker cannot be started
+    starts: int = 0
     failed_starts: int = 0  # in a row
     early_deaths: int = 0  # in a row, with no task to blame
 
@@ -41,112 +46,147 @@ class Pool:
         self.slots = [Slot(f"{name}-{number}") for number in range(1, size + 1)]
         self.workers: list[Worker] = []  # with those on their way out
         self.subsystems: list[Subsystem] = []
-        self.outage: BaseException | None = None  # why no worker can be started
+        self.outage: BaseException | None = None  # why no worker at all can be started
         self.closed = False
         self.waiting = 0
-        self.turns: deque[Subsystem] = deque()  # with tasks that may be sent now
+        self.turns: deque[Lane] = deque()  # with tasks for any worker
         # Ordered sets, so that finding a worker costs the same in a pool of any size.
         self.idle: dict[Worker, None] = {}
         self.roomy: dict[Worker, None] = {}  # busy, but may take more
+        self.wanted: dict[Slot, None] = {}  # slots that have turns of their own
         self.spent: list[Worker] = []  # many-task workers that have been sent their last task
 
     def offer(self, worker: Worker) -> None:
         """File the worker under what it can take now."""
-        self.idle.pop(worker, None)
-        self.roomy.pop(worker, None)
-        if worker.state is READY and worker.pinged_at is None and worker.allowance:
-            if not worker.tasks:
+        self._set_aside(worker)
+        if worker.state is READY and worker.pinged_at is None and not worker.recalling:
+            if not worker.allowance:
+                pass
+            elif not worker.tasks:
                 self.idle[worker] = None
             elif self.multitask or len(worker.tasks) * worker.pace_s < SEND_AHEAD_S:
                 self.roomy[worker] = None
 
-    def give_turn(self, subsystem: Subsystem) -> None:
-        if (
-            subsystem.queue
-            and not subsystem.has_turn
-            and subsystem.running < subsystem.policy.max_concurrency
-        ):
-            subsystem.has_turn = True
-            self.turns.append(subsystem)
+    def offer_successor(self, retiree: Worker) -> None:
+        """What the retiree no longer holds is room for the worker that has its slot."""
+        if retiree.slot.worker is not None:
+            self.offer(retiree.slot.worker)
+
+    def give_turn(self, lane: Lane) -> None:
+        if lane.queue and not lane.has_turn and lane.subsystem.room:
+            lane.has_turn = True
+            lane.turns.append(lane)
+            if lane.slot is not None:
+                self.wanted[lane.slot] = None
 
     def release(self, task: Task) -> None:
         """The task, already out of `worker.tasks`, no longer counts against its subsystem."""
         task.worker = None
         subsystem = task.route.subsystem
-        subsystem.running -= 1
-        if not subsystem.has_turn:
-            self.give_turn(subsystem)
+        subsystem.room += 1
+        if subsystem.room == 1:
+            for lane in subsystem.lanes.values():
+                self.give_turn(lane)
 
     def requeue(self, task: Task) -> None:
         """Put a task that a worker held back at the head of its queue."""
-        task.route.subsystem.queue.appendleft(task)
+        task.lane.queue.appendleft(task)
         self.waiting += 1
         self.release(task)
+        self.give_turn(task.lane)
 
     def drop(self, task: Task) -> None:
         """Forget a queued task that was settled. Sweeping in bulk keeps the cost of this flat."""
-        subsystem = task.route.subsystem
+        lane = task.lane
         self.waiting -= 1
-        subsystem.dropped += 1
-        if subsystem.dropped * 2 > len(subsystem.queue):
-            subsystem.queue = deque(task for task in subsystem.queue if task.future is not None)
-            subsystem.dropped = 0
-            if subsystem.has_turn and not subsystem.queue:
-                subsystem.has_turn = False
-                self.turns.remove(subsystem)
+        lane.dropped += 1
+        if lane.dropped * 2 > len(lane.queue):
+            lane.queue = deque(task for task in lane.queue if task.future is not None)
+            lane.dropped = 0
+            if lane.has_turn and not lane.queue:
+                lane.has_turn = False
+                lane.turns.remove(lane)
 
-    def queued(self) -> list[Task]:
-        return [t for subsystem in self.subsystems for t in subsystem.queue if t.future is not None]
+    def queued(self, slot: Slot | None) -> list[Task]:
+        """The tasks that wait for this slot alone or, given None, for any."""
+        lanes = (subsystem.lanes[slot] for subsystem in self.subsystems)
+        return [task for lane in lanes for task in lane.queue if task.future is not None]
 
     def dispatch(self, now: float) -> bool:
         """Share the waiting tasks out. Says whether any was sent ahead of another."""
         idle, roomy = self.idle, self.roomy
-        sent_ahead = False
+        sent_ahead = bool(self.wanted) and self._dispatch_pinned(now, insist=False)
         while self.turns and (idle or roomy):
             share = -(-self.waiting // (len(idle) + len(roomy))) or 1
             # The last to fall idle has the warmest caches; the busy take turns.
             worker = next(reversed(idle)) if idle else next(iter(roomy))
-            batch = self._take(worker, share, now)
-            if batch:
-                worker.link.send(batch)
-                if self.multitask and not worker.allowance:
-                    self.spent.append(worker)
-                self.offer(worker)
-                sent_ahead = sent_ahead or (len(worker.tasks) > 1 and not self.multitask)
-            elif self.turns:
-                del roomy[worker]  # until its next reply
+            sent_ahead |= self._fill(worker, self.turns, share, now)
+        if self.wanted:
+            sent_ahead |= self._dispatch_pinned(now, insist=True)
         return sent_ahead
 
-    def _take(self, worker: Worker, most: int, now: float) -> list[Task]:
+    def _dispatch_pinned(self, now: float, insist: bool) -> bool:
+        """A slot serves its own lanes and the shared ones by turns, so that neither starves."""
+        sent_ahead = False
+        for slot in list(self.wanted):
+            worker = slot.worker
+            if worker is not None and (worker in self.idle or worker in self.roomy):
+                others_are_idle = len(self.idle) > (worker in self.idle)
+                if insist or others_are_idle or not (slot.owes_turn and self.turns):
+                    sent_ahead |= self._fill(worker, slot.turns, self.waiting + 1, now)
+            if not slot.turns:
+                del self.wanted[slot]
+        return sent_ahead
+
+    def _fill(self, worker: Worker, turns: deque[Lane], most: int, now: float) -> bool:
+        batch = self._take(worker, turns, most, now)
+        if not batch:
+            if turns:
+                self._set_aside(worker)  # until its next reply
+            return False
+        worker.slot.owes_turn = turns is not self.turns
+        worker.link.send(batch)
+        if self.multitask and not worker.allowance:
+            self.spent.append(worker)
+        self.offer(worker)
+        return len(worker.tasks) > 1 and not self.multitask
+
+    def _set_aside(self, worker: Worker) -> None:
+        self.idle.pop(worker, None)
+        self.roomy.pop(worker, None)
+
+    def _take(self, worker: Worker, turns: deque[Lane], most: int, now: float) -> list[Task]:
         """Move tasks from the queues to the worker, one from each subsystem in turn."""
-        turns, held, serial = self.turns, worker.tasks, not self.multitask
+        held, serial = worker.tasks, not self.multitask
         count = len(held)
         most = count + min(most, worker.allowance)
         if not serial:
-            most = min(most, self.concurrency)
+            # Or a slot could gather retirees without limit, each with a long task.
+            lent = sum(len(each.tasks) for each in worker.slot.retirees if each.culprit is None)
+            most = min(most, self.concurrency - lent)
         pace_s = worker.pace_s
         batch = []
         while turns and count < most:
-            subsystem = turns[0]
-            queue = subsystem.queue
+            lane = turns[0]
+            queue, subsystem = lane.queue, lane.subsystem
             task = queue[0]
             if task.future is None:
-                subsystem.dropped -= 1
-            else:
+                lane.dropped -= 1
+                queue.popleft()
+            elif subsystem.room:
                 if serial:
                     # Only quick tasks go behind others, and only behind quick ones.
                     cost_s = task.route.cost_s
-                    if count * (max(pace_s, cost_s)) >= SEND_AHEAD_S:
+                    if count * (cost_s if cost_s > pace_s else pace_s) >= SEND_AHEAD_S:
                         break
                     pace_s = cost_s
                 task.worker = worker
                 task.sent_at = now
                 held[task.id] = task
-                batch.append(task)
-                subsystem.running += 1
+                batch.append(queue.popleft())
+                subsystem.room -= 1
                 count += 1
-            queue.popleft()
-            if queue and subsystem.running < subsystem.policy.max_concurrency:
+            if queue and subsystem.room:
                 turns.rotate(-1)
             else:
                 turns.popleft().has_turn = False

@@ -23,11 +23,16 @@ class Link(Protocol):
     @property
     def pid(self) -> int | None: ...
 
+    @property
+    def lag_s(self) -> float:
+        """How long a round trip may take when all is well."""
+
     def send(self, tasks: Sequence[Task]) -> None: ...
 
-    def recall(self) -> int:
+    def recall(self) -> int | None:
         """Take back every task that has not begun, atomically: the last so many sent.
 
+        A distant worker that is alive gives None, and the count comes to `Core.recalled`.
         After taking any back, send no more until the worker has answered a later `ping`.
         """
 

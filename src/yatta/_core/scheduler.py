@@ -9,9 +9,10 @@ from typing import Any
 from yatta._core import reports
 from yatta._core.pool import Pool
 from yatta._core.port import Port
-from yatta._core.task import SEND_AHEAD_S, Route, Task
+from yatta._core.tally import Outcome
+from yatta._core.task import SEND_AHEAD_S, Task
 from yatta._core.timers import Timers
-from yatta._core.worker import Worker
+from yatta._core.worker import GONE, Worker
 from yatta._errors import QueueFullError
 
 # Tasks that were sent ahead are taken back once they have waited between one and two of these.
@@ -30,11 +31,11 @@ class Scheduler:
         self.pools: list[Pool] = []
         self.active = 0
 
-    def check_room(self, route: Route) -> None:
+    def _check_room(self, task: Task) -> None:
         """Raise whatever stands in the way of a call."""
-        pool = route.subsystem.pool
-        if pool.outage is not None:
-            raise reports.outage(route, pool.outage)
+        route = task.route
+        if outage := (task.lane.slot or route.subsystem.pool).outage:
+            raise reports.outage(route, outage)
         if sum(each.waiting for each in self.pools) >= self._max_queue:
             raise QueueFullError(
                 f"{route} was refused: {self._max_queue} tasks are already waiting. "
@@ -42,10 +43,10 @@ class Scheduler:
             )
 
     def accept(self, task: Task, now: float) -> None:
-        subsystem = task.route.subsystem
-        pool = subsystem.pool
-        if self.active >= self._max_queue or pool.outage is not None:
-            self.check_room(task.route)
+        lane = task.lane
+        pool = lane.subsystem.pool
+        if self.active >= self._max_queue or (lane.slot or pool).outage is not None:
+            self._check_room(task)
         self.active += 1
         task.id = self._last_id = self._last_id + 1
         task.dispatched_at = now
@@ -59,33 +60,38 @@ class Scheduler:
                 timers.sweep()
         else:
             task.deadline = None
-        subsystem.queue.append(task)
+        lane.queue.append(task)
         pool.waiting += 1
-        if not subsystem.has_turn:
-            pool.give_turn(subsystem)
+        if not lane.has_turn:
+            pool.give_turn(lane)
         # An idle worker starts at once. Busy ones get one write for all of this turn's calls.
         if pool.idle and now < self._timers.wakes_at:
             self._dispatch(pool, now)
         elif not self._deferred and (pool.roomy or pool.idle):
             self.dispatch_soon()
 
-    def finish(self, worker: Worker, task_id: int, run_s: float) -> Task | None:
-        """Free the place of a task that has ended. Returns it if a caller still waits for it."""
-        task = worker.tasks.pop(task_id)
-        worker.answered += 1
+    def finish(self, worker: Worker, task: Task, began_at: float, run_s: float) -> bool:
+        """Free the place of a task that has ended. Says whether a caller still waits for it."""
+        del worker.tasks[task.id]
+        worker.answered_at = began_at + run_s
         worker.pool.release(task)
         route = task.route
         route.cost_s += (run_s + OVERHEAD_S - route.cost_s) * 0.25
+        queued_s = began_at - task.dispatched_at
+        route.tally.time(queued_s if queued_s > 0.0 else 0.0, run_s)
         if task.future is None:
             self._timers.clear(task)
-            return None
-        return task
+            return False
+        return True
 
-    def settle(self, task: Task, result: Any, error: BaseException | None = None) -> None:
+    def settle(
+        self, task: Task, outcome: Outcome, result: Any, error: BaseException | None = None
+    ) -> None:
         """The one place where a call ends."""
         future = task.future
         assert future is not None
         task.future = task.payload = None
+        task.route.tally.outcomes[outcome] += 1
         if future.done():
             pass  # cancelled
         elif error is None:
@@ -97,21 +103,36 @@ class Scheduler:
             self._timers.deadlines.clear()
             self._port.idle()
 
-    def reject(self, task: Task, error: BaseException | None) -> None:
+    def reject(self, task: Task, outcome: Outcome, error: BaseException | None, now: float) -> None:
         """Settle a task that is queued, or that a worker goes on holding."""
-        self.settle(task, None, error)
+        self.settle(task, outcome, None, error)
         if task.worker is None:
+            task.route.tally.time(now - task.dispatched_at)
             task.route.subsystem.pool.drop(task)
 
-    def recall(self, worker: Worker, now: float) -> int:
-        """Queue again whatever the worker has not begun. What it then holds, it has begun."""
-        count = worker.link.recall() if worker.tasks else 0
+    def recall(self, worker: Worker, now: float) -> None:
+        """Queue again whatever the worker has not begun.
+
+        What it then holds, it has begun; unless it is `recalling`, and has yet to say.
+        """
+        if worker.tasks and (not worker.recalling or worker.state is GONE):
+            count = worker.link.recall()
+            if count is None:
+                worker.recalling = True
+                worker.pool.offer(worker)
+            else:
+                self.take_back(worker, count, now)
+
+    def take_back(self, worker: Worker, count: int, now: float) -> None:
         for _ in range(count):
-            worker.pool.requeue(worker.tasks.popitem()[1])
+            task = worker.tasks.popitem()[1]
+            if task.future is None:
+                worker.pool.release(task)
+            else:
+                worker.pool.requeue(task)
         worker.allowance += count
         if count and worker.alive:
             self.ping(worker, now)
-        return count
 
     def ping(self, worker: Worker, now: float) -> None:
         # One at a time is enough: nothing was sent since a ping that is still unanswered.
@@ -128,7 +149,7 @@ class Scheduler:
     def dispatch(self, now: float) -> None:
         self._deferred = False
         for pool in self.pools:
-            if pool.turns:
+            if pool.turns or pool.wanted:
                 self._dispatch(pool, now)
 
     def _dispatch(self, pool: Pool, now: float) -> None:
@@ -142,7 +163,10 @@ class Scheduler:
         for worker in pool.workers:
             if len(worker.tasks) > 1:
                 first = next(iter(worker.tasks.values()))
-                if now - first.sent_at >= PATROL_S and self.recall(worker, now):
-                    first.route.cost_s = max(first.route.cost_s, SEND_AHEAD_S)
+                if now - first.sent_at >= PATROL_S + worker.link.lag_s:
+                    held = len(worker.tasks)
+                    self.recall(worker, now)
+                    if len(worker.tasks) < held or worker.recalling:
+                        first.route.cost_s = max(first.route.cost_s, SEND_AHEAD_S)
         if any(len(worker.tasks) > 1 for worker in pool.workers):
             self._timers.set(pool, now + PATROL_S, partial(self._patrol, pool))

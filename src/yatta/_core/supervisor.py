@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from functools import partial
+from math import inf
 from typing import Literal
 
 from yatta._core import reports
@@ -32,6 +33,7 @@ class Supervisor:
 
     def start(self, pool: Pool, slot: Slot, now: float) -> None:
         worker = slot.worker = Worker(pool, slot)
+        slot.starts += 1
         pool.workers.append(worker)
         worker.link = self._port.spawn(worker)
         self._scheduler.ping(worker, now)  # the answer says that it has booted
@@ -53,6 +55,7 @@ class Supervisor:
         if not worker.pool.closed and worker.move(RETIRED):
             if worker.allowance:  # else it keeps the last tasks that it was allowed
                 self._scheduler.recall(worker, now)
+            worker.slot.retirees.append(worker)
             self.start(worker.pool, worker.slot, now)
 
     def dismiss(self, worker: Worker, now: float, seconds: float = TEARDOWN_S) -> None:
@@ -72,12 +75,15 @@ class Supervisor:
 
     def bury(self, worker: Worker, exit: Exit, now: float) -> str:
         """Account for every task of a worker that is GONE. Returns the cause of its death."""
-        pool = worker.pool
+        pool, slot = worker.pool, worker.slot
         pool.workers.remove(worker)
         self._timers.clear(worker)
         self._scheduler.recall(worker, now)
         running = list(worker.tasks.values())
         worker.tasks.clear()
+        if worker in slot.retirees:
+            slot.retirees.remove(worker)
+            pool.offer_successor(worker)
         cause = reports.obituary(worker, exit, running)
         if running or not worker.dismissed or exit.code != 0:
             kind: Literal["kill", "crash"] = "kill" if worker.verdict else "crash"
@@ -90,23 +96,30 @@ class Supervisor:
                 pool.requeue(task)
                 continue
             if task.future is not None:
-                self._scheduler.settle(task, None, reports.crash(worker, exit, cause, task))
+                error = reports.crash(worker, exit, cause, task)
+                self._scheduler.settle(task, "crash", None, error)
+            began_at = worker.began_at(task)
+            task.route.tally.time(began_at - task.dispatched_at, max(now - began_at, 0.0))
             pool.release(task)
 
-        if worker.slot.worker is worker and worker.ready_at is not None:
+        if slot.worker is worker and worker.ready_at is not None:
             expected = worker.verdict is not None or worker.mounting is not None
-            died_young = not (running or worker.answered) and now - worker.ready_at < EARLY_DEATH_S
-            worker.slot.early_deaths = worker.slot.early_deaths + 1 if died_young else 0
-            if not expected and not any(other.in_service for other in pool.workers):
+            has_worked = running or worker.answered_at > -inf
+            died_young = not has_worked and now - worker.ready_at < EARLY_DEATH_S
+            slot.early_deaths = slot.early_deaths + 1 if died_young else 0
+            if not expected:
                 self._reject_stranded(worker, exit, cause, now)
         return cause
 
     def _reject_stranded(self, worker: Worker, exit: Exit, cause: str, now: float) -> None:
         died_at = now if worker.cut_off_at is None else worker.cut_off_at
-        for task in worker.pool.queued():
+        stranded = worker.pool.queued(worker.slot)
+        if not any(other.in_service for other in worker.pool.workers):
+            stranded += worker.pool.queued(None)
+        for task in stranded:
             fails_fast = task.route.subsystem.policy.on_crash == "reject" and not task.retries
             if fails_fast and task.dispatched_at <= died_at:
-                self._scheduler.reject(task, reports.crash(worker, exit, cause, task))
+                self._scheduler.reject(task, "crash", reports.crash(worker, exit, cause, task), now)
 
     def replace(self, worker: Worker, cause: str, now: float) -> None:
         """Fill the slot of a worker that was buried: at once, unless that keeps failing."""
@@ -116,13 +129,20 @@ class Supervisor:
         slot.worker = None
         if worker.ready_at is None:
             slot.failed_starts += 1
-            if all(each.failed_starts >= STRIKES for each in pool.slots):
-                pool.outage = worker.failure or YattaError(cause)
-                for task in pool.queued():
-                    self._scheduler.reject(task, reports.outage(task.route, pool.outage))
+            if slot.failed_starts >= STRIKES and not worker.overlaps:
+                self._declare_outage(pool, slot, worker.failure or YattaError(cause), now)
         excess = max(slot.failed_starts, slot.early_deaths) - STRIKES
         if excess < 0:
             self.start(pool, slot, now)
         else:
             delay_s = min(FIRST_BACKOFF_S * 2 ** min(excess, 10), LONGEST_BACKOFF_S)
             self._timers.set(slot, now + delay_s, partial(self.start, pool, slot))
+
+    def _declare_outage(self, pool: Pool, slot: Slot, cause: BaseException, now: float) -> None:
+        slot.outage = cause
+        stranded = pool.queued(slot)
+        if all(each.outage for each in pool.slots):
+            pool.outage = cause
+            stranded += pool.queued(None)
+        for task in stranded:
+            self._scheduler.reject(task, "refused", reports.outage(task.route, cause), now)

@@ -6,8 +6,10 @@ from collections import deque
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Literal
 
+from yatta._core.tally import Tally
+
 if TYPE_CHECKING:
-    from yatta._core.pool import Pool
+    from yatta._core.pool import Pool, Slot
     from yatta._core.port import Future
     from yatta._core.worker import Worker
 
@@ -28,12 +30,24 @@ class Policy:
     max_concurrency: int = 2**30
 
 
-class Subsystem:
-    """A share of a pool, with its own queue and policy."""
+class Lane:
+    """One subsystem's queue: for any worker of its pool, or for one slot alone."""
 
-    __slots__ = (
-        "dropped", "handlers", "has_turn", "name", "policy", "pool", "queue", "running", "spec",
-    )  # fmt: skip
+    __slots__ = ("dropped", "has_turn", "queue", "slot", "subsystem", "turns")
+
+    def __init__(self, subsystem: Subsystem, slot: Slot | None) -> None:
+        self.subsystem = subsystem
+        self.slot = slot
+        self.queue: deque[Task] = deque()
+        self.dropped = 0  # settled tasks that are still in the queue
+        self.turns: deque[Lane] = (slot or subsystem.pool).turns
+        self.has_turn = False  # whether it is in `turns`
+
+
+class Subsystem:
+    """A share of a pool, with its own queues and policy."""
+
+    __slots__ = ("handlers", "lanes", "name", "policy", "pool", "room", "spec")
 
     def __init__(self, name: str, policy: Policy, pool: Pool, spec: Any = None) -> None:
         self.name = name
@@ -41,17 +55,16 @@ class Subsystem:
         self.pool = pool
         self.spec = spec  # what a worker must mount
         self.handlers: Any = ()  # what a worker found when it mounted the spec
-        self.queue: deque[Task] = deque()
-        self.dropped = 0  # settled tasks that are still in the queue
-        self.running = 0  # held by workers, whether begun or sent ahead
-        self.has_turn = False  # whether it is in `pool.turns`
+        self.lanes = {slot: Lane(self, slot) for slot in (None, *pool.slots)}
+        self.room = policy.max_concurrency  # less what workers hold, whether begun or sent ahead
 
     def tasks(self) -> list[Task]:
         """Every task of this subsystem that a caller is waiting for."""
         held = (task for worker in self.pool.workers for task in worker.tasks.values())
+        queued = (task for lane in self.lanes.values() for task in lane.queue)
         return [
             task
-            for task in (*held, *self.queue)
+            for task in (*held, *queued)
             if task.future is not None and task.route.subsystem is self
         ]
 
@@ -59,12 +72,16 @@ class Subsystem:
 class Route:
     """One handler of one subsystem, and how long it has been taking."""
 
-    __slots__ = ("cost_s", "handler", "subsystem", "target")
+    __slots__ = ("cost_s", "handler", "lane", "subsystem", "tally", "target")
 
-    def __init__(self, subsystem: Subsystem, handler: str, target: Any = None) -> None:
+    def __init__(
+        self, subsystem: Subsystem, handler: str, target: Any = None, tally: Tally | None = None
+    ) -> None:
         self.subsystem = subsystem
         self.handler = handler
         self.target = target  # how a worker finds the function
+        self.tally = tally or Tally()
+        self.lane = subsystem.lanes[None]
         self.cost_s = SEND_AHEAD_S  # slow until shown to be quick
 
     def __str__(self) -> str:
@@ -80,8 +97,8 @@ class Task:
     """
 
     __slots__ = (
-        "attempt", "deadline", "dispatched_at", "future", "id", "payload", "retries", "route",
-        "sent_at", "timeout_ms", "worker",
+        "attempt", "audience", "deadline", "dispatched_at", "future", "id", "lane", "payload",
+        "retries", "route", "sent_at", "timeout_ms", "worker",
     )  # fmt: skip
 
     # The core fills these in.
@@ -94,7 +111,9 @@ class Task:
         self, route: Route, payload: Any, future: Future, timeout_ms: float, retries: int
     ) -> None:
         self.route = route
+        self.lane = route.lane
         self.payload = payload
+        self.audience: Any = None  # like the payload, none of the core's business
         self.future: Future | None = future
         self.timeout_ms = timeout_ms
         self.retries = retries

@@ -9,6 +9,7 @@
 from __future__ import annotations
 
 from enum import Enum, auto
+from math import inf
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
@@ -62,11 +63,14 @@ class Worker:
         self.state = STARTING
         self.tasks: dict[int, Task] = {}  # by id, in the order sent
         self.pace_s = 0.0  # the expected cost of the last task sent
-        self.answered = 0
+        self.answered_at = -inf  # when its last task ended
         self.allowance = pool.max_tasks  # how many more tasks it may be sent
         self.mounted: list[Subsystem] = []
         self.mounting: Subsystem | None = None  # the mount or unmount that it is working on
         self.pinged_at: float | None = None  # until it answers, it is sent nothing
+        self.recalling = False  # likewise, until it has said what it gave back
+        self.unstopped: list[Task] = []  # settled meanwhile, and perhaps running
+        self.overlaps = bool(slot.retirees)  # one may still hold what its `setup` needs
         self.ready_at: float | None = None
         self.cut_off_at: float | None = None
         self.heavy = False  # past its memory limit
@@ -83,6 +87,10 @@ class Worker:
         self.state = state
         self.pool.offer(self)
         return True
+
+    def began_at(self, task: Task) -> float:
+        """As near as the host can tell while the task is still running."""
+        return task.sent_at if self.multitask else max(task.sent_at, self.answered_at)
 
     @property
     def id(self) -> str:

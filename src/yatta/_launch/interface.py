@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+from abc import ABC, abstractmethod
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Protocol
 
 from yatta._wire.frames import Frame
@@ -17,12 +18,22 @@ class Origin:
     cwd: str
     path: tuple[str, ...]
     preload: tuple[str, ...]
+    max_body_bytes: int
+
+
+@dataclass(frozen=True)
+class Needs:
+    """What the workers of one pool must have."""
+
+    env: Mapping[str, str] = field(default_factory=dict)
+    resources: Mapping[str, float] = field(default_factory=dict)
 
 
 class Watcher(Protocol):
     """Hears from one worker, on the loop, and never from inside `spawn`, `send` or `kill`."""
 
     def on_frames(self, frames: list[Frame]) -> None: ...
+    def on_recalled(self, count: int) -> None: ...
     def on_garbage(self, what: str) -> None: ...
     def on_channel_closed(self) -> None: ...
 
@@ -36,6 +47,7 @@ class Process(Protocol):
     """One worker. Nothing here blocks, or raises because the worker is dead."""
 
     pid: int | None
+    lag_s: float  # how long a round trip may take when all is well
 
     def send(self, frame: bytes, tasks: int = 0) -> None:
         """Send a frame, and let the worker claim this many more tasks."""
@@ -45,8 +57,14 @@ class Process(Protocol):
 
     def receive_parcel(self) -> Parcel | None: ...
 
-    def recall(self) -> int:
-        """Withdraw the claims that the worker has not yet made, and count them."""
+    def recall(self) -> int | None:
+        """Withdraw the claims that the worker has not yet made, and count them.
+
+        None means that the count will come to `on_recalled`, unless the exit comes first.
+        """
+
+    def usage(self) -> tuple[int, float] | None:
+        """Its resident bytes and seconds of CPU, if they are known without asking it."""
 
     def poll(self) -> None:
         """Deliver now whatever has already arrived."""
@@ -57,10 +75,18 @@ class Process(Protocol):
 
 
 class Launcher(Protocol):
-    def spawn(self, env: Mapping[str, str], watcher: Watcher) -> Process: ...
+    async def start(self) -> None: ...
+    def spawn(self, needs: Needs, watcher: Watcher) -> Process: ...
 
     async def close(self) -> None:
         """Release everything. Every worker has exited."""
 
     def abandon(self) -> None:
         """Release everything at once, workers included, without the loop, which has closed."""
+
+
+class LauncherChoice(ABC):
+    """What `create_runtime(launcher=...)` takes. It makes a launcher for each start."""
+
+    @abstractmethod
+    def _open(self, origin: Origin) -> Launcher: ...

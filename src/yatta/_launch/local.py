@@ -4,11 +4,10 @@ from __future__ import annotations
 
 import asyncio
 import os
-from collections.abc import Mapping
 from contextlib import suppress
 from weakref import WeakSet
 
-from yatta._launch.interface import Origin, Process, Watcher
+from yatta._launch.interface import Needs, Origin, Process, Watcher
 from yatta._launch.process import LocalProcess, Stillborn
 from yatta._launch.template import Template
 
@@ -28,19 +27,21 @@ Env = frozenset[tuple[str, str]]
 class LocalLauncher:
     """Keeps a template for each `env`, since an environment must precede every import."""
 
-    def __init__(self, origin: Origin, max_body_bytes: int) -> None:
+    def __init__(self, origin: Origin) -> None:
         self._loop = asyncio.get_running_loop()
         self._origin = origin
         self._environ = dict(os.environ)
-        self._max_body_bytes = max_body_bytes
         self._current: dict[Env, Template] = {}
         self._unreaped: set[Template] = set()
         self._processes: WeakSet[LocalProcess] = WeakSet()
 
-    def spawn(self, env: Mapping[str, str], watcher: Watcher) -> Process:
+    async def start(self) -> None:
+        pass
+
+    def spawn(self, needs: Needs, watcher: Watcher) -> Process:
         try:
-            template = self._template(frozenset(env.items()))
-            process = LocalProcess(self._loop, watcher, self._max_body_bytes)
+            template = self._template(frozenset(needs.env.items()))
+            process = LocalProcess(self._loop, watcher, self._origin.max_body_bytes)
         except OSError as error:
             return Stillborn(self._loop, watcher, error)
         self._processes.add(process)

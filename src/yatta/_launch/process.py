@@ -24,6 +24,8 @@ _LONGEST_STACK_BYTES = 1 << 15
 
 
 class LocalProcess:
+    lag_s = 0.0
+
     def __init__(self, loop: AbstractEventLoop, watcher: Watcher, max_body_bytes: int) -> None:
         self.pid: int | None = None
         self.ended = False
@@ -72,6 +74,15 @@ class LocalProcess:
 
     def recall(self) -> int:
         return 0 if self._unclaimed.closed else len(self._unclaimed.read(_READ_BYTES) or b"")
+
+    def usage(self) -> tuple[int, float] | None:
+        import psutil  # only now, because every worker imports this module
+
+        with suppress(psutil.Error, OSError):
+            if self.pid and not self.ended:
+                process = psutil.Process(self.pid)
+                return process.memory_info().rss, sum(process.cpu_times()[:2])
+        return None
 
     def poll(self) -> None:
         if not self.ended and self._read() == b"":
@@ -211,12 +222,14 @@ class Stillborn:
     """A worker for which the host could not even make pipes. It only reports its own exit."""
 
     pid: int | None = None
+    lag_s = 0.0
 
     def __init__(self, loop: AbstractEventLoop, watcher: Watcher, error: OSError) -> None:
         loop.call_soon(watcher.on_exit, None, None, None, f"could not be started: {error}")
 
     def send(self, frame: bytes, tasks: int = 0) -> None: ...
     def receive_parcel(self) -> None: ...
+    def usage(self) -> None: ...
     def poll(self) -> None: ...
     def interrupt(self, task_id: int) -> None: ...
     def request_stack(self) -> None: ...

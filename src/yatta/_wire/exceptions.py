@@ -34,7 +34,7 @@ def pack(error: BaseException, max_bytes: int) -> bytes:
     pickled = _faithful_pickle(error)
     if pickled is not None and len(pickled) > max_bytes:
         pickled = None
-    parts = _clip(name), _clip(text_of(error)), _clip(_format(error)), pickled
+    parts = clip(name), clip(text_of(error)), clip(_format(error)), pickled
     return pickle.dumps(parts, PROTOCOL)
 
 
@@ -86,6 +86,6 @@ def _format(error: BaseException) -> str:
         return "".join(traceback.format_tb(trace))
 
 
-def _clip(text: str) -> str:
+def clip(text: str) -> str:
     half = _LONGEST_TEXT // 2
     return text if len(text) <= _LONGEST_TEXT else f"{text[:half]} [...] {text[-half:]}"

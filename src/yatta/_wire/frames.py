@@ -14,14 +14,24 @@ MOUNT: Final = 4  # a pickled MountSpec
 UNMOUNT: Final = 5  # the graph id
 CANCEL: Final = 6  # for a many-task worker, which reads its orders while it works
 STOP: Final = 7
+LEVELS: Final = 8  # the pickled levels of the host's loggers
+CREDIT: Final = 9  # a stream's reader has taken this weight of items; empty if it has left
 # Replies, from the worker.
-RESULT: Final = 8  # the packed result; empty if it came as a parcel
-RAISED: Final = 9  # a packed exception
-PONG: Final = 10
-MOUNTED: Final = 11  # the pickled names of the handlers; also the answer to UNMOUNT
-MOUNT_FAILED: Final = 12  # a packed exception
-HEAVY: Final = 13  # it has passed `max_worker_memory_mb`
+RESULT: Final = 10  # the packed result; empty if it came as a parcel
+RAISED: Final = 11  # a packed exception
+ITEM: Final = 12  # of a stream, packed like a result
+PROGRESS: Final = 13  # the pickled arguments of `on_progress`
+LOG: Final = 14  # the pickled fields of a log record
+PONG: Final = 15
+MOUNTED: Final = 16  # the pickled names of the handlers; also the answer to UNMOUNT
+MOUNT_FAILED: Final = 17  # a packed exception
+HEAVY: Final = 18  # it has passed `max_worker_memory_mb`
 _KINDS = frozenset(range(HELLO, HEAVY + 1))
+
+# A stream may be this far ahead of its reader. Even a tiny item weighs something, so that a
+# generator does not run thousands of steps that nobody asked for.
+STREAM_WINDOW_BYTES = 1 << 20
+LIGHTEST_ITEM_BYTES = 1 << 12
 
 # Both are ignored by default, so they are harmless to a worker that has not yet booted.
 INTERRUPT_SIGNAL = signal.SIGURG
@@ -35,18 +45,23 @@ NEWS = Struct("<Bii")
 FORKED: Final = 1
 EXITED: Final = 2
 
-HEADER = Struct("<BQQd")  # kind, task id, length of the body, seconds that the task ran
+# The kind, the task's id, the length of the body, a moment and a duration. In a reply those two are
+# when the task began and how long it ran. Every moment is on the host's monotonic clock, and a RUN
+# has, in place of one, how far ahead of that clock the worker's own is.
+HEADER = Struct("<BQQdd")
 SLACK_BYTES = 1 << 20  # what a frame may take beyond `max_payload_bytes`: tracebacks, names
 
-Frame = tuple[int, int, float, bytes]  # kind, task id, seconds, body
+Frame = tuple[int, int, float, float, bytes]  # kind, task id, moment, duration, body
 
 
 class ProtocolError(Exception):
     """The stream cannot be trusted from here on."""
 
 
-def encode(kind: int, body: bytes = b"", task_id: int = 0, seconds: float = 0.0) -> bytes:
-    return HEADER.pack(kind, task_id, len(body), seconds) + body
+def encode(
+    kind: int, body: bytes = b"", task_id: int = 0, at: float = 0.0, seconds: float = 0.0
+) -> bytes:
+    return HEADER.pack(kind, task_id, len(body), at, seconds) + body
 
 
 class Decoder:
@@ -74,8 +89,9 @@ class Decoder:
         while start < size:
             end = body = start + header_size
             if body <= size:
-                kind, task_id, length, seconds = unpack(data, start)
-                if kind not in _KINDS or length > self._max_body_bytes or not 0 <= seconds < 1e9:
+                kind, task_id, length, at, seconds = unpack(data, start)
+                sane = 0.0 <= seconds < 1e9 and -1e11 < at < 1e11
+                if kind not in _KINDS or length > self._max_body_bytes or not sane:
                     self.error = ProtocolError(f"a bad frame (kind {kind}, {length} bytes)")
                     break
                 end += length
@@ -83,6 +99,6 @@ class Decoder:
                 self._chunks.append(data[start:])
                 self._missing = end - size
                 break
-            frames.append((kind, task_id, seconds, data[body:end]))
+            frames.append((kind, task_id, at, seconds, data[body:end]))
             start = end
         return frames

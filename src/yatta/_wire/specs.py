@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from yatta._wire.values import Packed
 
@@ -11,7 +12,20 @@ SCRIPT_MODULE = "__yatta_main__"
 
 # The graph id, the handler's name, and the pickled function unless it is to be found by name.
 Target = tuple[str, str, bytes | None]
-Order = tuple[int, Target, Packed]  # the task's id, its target, its (args, kwargs)
+
+
+class Extras(NamedTuple):
+    """What few tasks need, so that the rest pay nothing for it."""
+
+    streams: bool
+    reports_progress: bool
+    context: bytes | None  # a pickled list of (module, name, value), one for each `ContextVar`
+    trace: dict[str, str] | None  # the caller's span, as W3C headers
+
+
+# The task's id, its target, its (args, kwargs), its deadline, its attempt.
+Order = tuple[int, Target, Packed, float | None, int, Extras | None]
+Levels = tuple[int, dict[str, int]]  # what `logging.disable` was given, and each logger's level
 
 
 @dataclass(frozen=True, slots=True)
@@ -40,3 +54,4 @@ class MountSpec:
     setup: str | None = None
     teardown: str | None = None
     preload: tuple[str, ...] = ()
+    initializer: bytes | None = None  # a pickled callable, in place of `setup`

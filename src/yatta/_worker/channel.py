@@ -6,6 +6,7 @@ import os
 import pickle
 import socket
 import sys
+import threading
 from io import FileIO
 
 from yatta._wire import parcels
@@ -24,6 +25,7 @@ class Channel:
         self._post = socket.socket(fileno=post)  # for the descriptors of parcels
         self._post.setblocking(False)
         self._decoder = Decoder(sys.maxsize)
+        self._sending = threading.RLock()  # any thread may log, and so may a `__del__` in `send`
         # The host writes one byte for each task that it sends, and takes tasks back by reading
         # them again. A read from a pipe is atomic, so whoever gets the byte owns the task.
         self.claim = self._claims.read
@@ -36,7 +38,7 @@ class Channel:
     def receive(self) -> list[Frame]:
         data = self.orders.read(_READ_BYTES)
         if data == b"":
-            os._exit(1)  # the host has gone, and the lifeline is about to say so
+            raise BrokenPipeError  # the host has gone
         return self._decoder.feed(data) if data else []
 
     def orders_in(self, body: bytes, parcel_count: int) -> list[Order]:
@@ -46,15 +48,21 @@ class Channel:
         return orders
 
     def send(
-        self, kind: int, body: bytes | Parcel = b"", task_id: int = 0, seconds: float = 0.0
+        self,
+        kind: int,
+        body: bytes | Parcel = b"",
+        task_id: int = 0,
+        at: float = 0.0,
+        seconds: float = 0.0,
     ) -> None:
         """Write at once: a reply that was held back would be lost if the next task crashed."""
-        if isinstance(body, Parcel):
-            body = b"" if body.send(self._post) else bytes(body)
-        frame = HEADER.pack(kind, task_id, len(body), seconds) + body
-        written = self._replies.write(frame)
-        while written < len(frame):
-            written += self._replies.write(memoryview(frame)[written:])
+        with self._sending:
+            if type(body) is not bytes:
+                body = b"" if body.send(self._post) else bytes(body)  # type: ignore[union-attr]
+            frame = HEADER.pack(kind, task_id, len(body), at, seconds) + body
+            written = self._replies.write(frame)
+            while written < len(frame):
+                written += self._replies.write(memoryview(frame)[written:])
 
     def close(self) -> None:
         for pipe in (self.orders, self._replies, self._claims, self._post):

@@ -25,7 +25,9 @@ class Mount:
     def __init__(self, spec: MountSpec) -> None:
         module = _import(spec)
         self.graph_id = spec.graph_id
-        self.setup = _hook(module, spec.setup)
+        self.setup = (
+            pickle.loads(spec.initializer) if spec.initializer else _hook(module, spec.setup)
+        )
         self.teardown = _hook(module, spec.teardown)
         self.handlers = _handlers(module, hooks=(spec.setup, spec.teardown))
 

@@ -5,13 +5,15 @@ from __future__ import annotations
 import faulthandler
 import os
 import pickle
+import signal
 import sys
 from typing import NoReturn
 
+from yatta import _desk
 from yatta._platform import exit_without_waiting
-from yatta._wire.frames import STACK_SIGNAL
+from yatta._wire.frames import INTERRUPT_SIGNAL, STACK_SIGNAL
 from yatta._wire.specs import WorkerSpec
-from yatta._worker import lifeline, script
+from yatta._worker import lifeline, logs, script
 from yatta._worker.channel import Channel
 from yatta._worker.multitask import MultitaskWorker
 from yatta._worker.serial import SerialWorker
@@ -35,11 +37,22 @@ def live(descriptors: list[int]) -> NoReturn:
     _reseed()
     sys.argv[:] = spec.argv
     script.install(spec.script)
+    logs.forward()
+    worker: SerialWorker | MultitaskWorker
     if spec.concurrency is None:
-        SerialWorker(spec, channel, notebook).serve()
+        worker = SerialWorker(spec, channel, notebook)
+        signal.signal(INTERRUPT_SIGNAL, worker.on_interrupt)
     else:
-        MultitaskWorker(spec, channel).serve()
+        worker = MultitaskWorker(spec, channel)
+    _desk.process_desk = worker.desk
+    os.register_at_fork(after_in_child=_leave_desk)
+    worker.serve()
     exit_without_waiting(0)
+
+
+def _leave_desk() -> None:
+    _desk.process_desk = None
+    _desk.current_desk.set(None)
 
 
 def _reseed() -> None:

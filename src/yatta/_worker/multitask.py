@@ -7,23 +7,26 @@ import contextvars
 import inspect
 import operator
 import pickle
+from collections.abc import AsyncIterable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from functools import lru_cache
-from time import perf_counter
+from time import monotonic
 from types import CoroutineType
 from typing import Any
 
 import uvloop
 
+from yatta._desk import Desk, current_desk
 from yatta._wire import frames
-from yatta._wire.specs import Target, WorkerSpec
-from yatta._wire.values import Packed
-from yatta._worker.calls import Codec
+from yatta._wire.specs import Order, WorkerSpec
+from yatta._worker import logs
+from yatta._worker.calls import Codec, adopt_context, invoke
 from yatta._worker.channel import Channel
 from yatta._worker.handlers import Function, Mount
 from yatta._worker.memory import MemoryLimit
 from yatta._worker.serial import RETRY_INTERRUPT_S
+from yatta._worker.streams import Outlet
 from yatta._worker.threads import ThreadCall
 
 _LAST_TASKS_S = 1.0  # how long teardown waits for tasks that are being stopped
@@ -42,23 +45,38 @@ class MultitaskWorker:
         self._tasks: dict[int, asyncio.Task[None]] = {}
         self._thread_calls: dict[int, ThreadCall] = {}
         self._chores: set[asyncio.Task[None]] = set()
+        self._outlets: dict[int, Outlet] = {}
         self._finished = False
+        self.desk = Desk(spec.worker_id, channel.send)
 
     def serve(self) -> None:
+        current_desk.set(self.desk)
         asyncio.set_event_loop(self._loop)
         self._loop.add_reader(self._channel.orders.fileno(), self._read)
         while not self._finished:
             # Something that a handler left running must not take the other tasks with it.
             with suppress(SystemExit, KeyboardInterrupt):
                 self._loop.run_forever()
+        self._loop.remove_reader(self._channel.orders.fileno())
+        self._threads.shutdown(wait=False)
+        self._loop.close()
 
     def _read(self) -> None:
         # Tasks and `call_soon` run in order, so each order takes effect after those before it.
         loop = self._loop
-        for kind, task_id, _, body in self._channel.receive():
+        try:
+            received = self._channel.receive()
+        except BrokenPipeError:
+            self._finish()
+            return
+        for kind, task_id, skew_s, _, body in received:
             if kind == frames.RUN:
                 for order in self._channel.orders_in(body, task_id):
-                    self._tasks[order[0]] = loop.create_task(self._run(*order))
+                    self._tasks[order[0]] = loop.create_task(self._run(order, skew_s))
+            elif kind == frames.LEVELS:
+                logs.follow(body)
+            elif kind == frames.CREDIT:
+                loop.call_soon(self._credit, task_id, body)
             elif kind == frames.PING:
                 loop.call_soon(self._channel.send, frames.PONG)
             elif kind == frames.CANCEL:
@@ -68,11 +86,13 @@ class MultitaskWorker:
                 self._chores.add(chore)
                 chore.add_done_callback(self._chores.discard)
 
-    async def _run(self, task_id: int, target: Target, payload: Packed) -> None:
+    async def _run(self, order: Order, skew_s: float) -> None:
+        task_id, target, payload, _, _, extras = order
         if not self._channel.claim(1):
             del self._tasks[task_id]  # the host took it back
             return
-        began, codec = perf_counter(), self._codec
+        began, codec = monotonic(), self._codec
+        current_desk.set(Desk(self.desk.worker_id, self.desk.send, order, skew_s))
         error: BaseException | None = None
         try:
             function, args, kwargs = codec.load(target, payload)
@@ -81,7 +101,11 @@ class MultitaskWorker:
                 is_async = inspect.iscoroutinefunction(function)
             else:
                 is_async = _is_async(function)
-            if is_async:
+            if extras is not None:
+                adopt_context(extras, target)
+            if extras is not None and extras.streams:
+                result, error = None, await self._stream(order, function, args, kwargs)
+            elif is_async:
                 result = await function(*args, **kwargs)
             else:
                 result, error = await self._on_thread(task_id, ThreadCall(function, args, kwargs))
@@ -93,7 +117,34 @@ class MultitaskWorker:
         del self._tasks[task_id]
         if self._memory and self._memory.passed():
             self._channel.send(frames.HEAVY)
-        self._channel.send(kind, body, task_id, perf_counter() - began)
+        self._channel.send(kind, body, task_id, began - skew_s, monotonic() - began)
+
+    async def _stream(
+        self, order: Order, function: Function, args: Any, kwargs: dict[str, Any]
+    ) -> BaseException | None:
+        self._outlets[order[0]] = outlet = Outlet(order, self._channel, self._codec)
+
+        def pour() -> Any:
+            # On one thread from first to last, as a generator that holds SQLite needs.
+            items = invoke(function, args, kwargs)
+            if isinstance(items, AsyncIterable):
+                return items
+            return outlet.pour(items, outlet.wait_for_credit)
+
+        try:
+            if inspect.isasyncgenfunction(function):
+                items, error = function(*args, **kwargs), None
+            else:
+                items, error = await self._on_thread(order[0], ThreadCall(pour, (), {}))
+            if items is not None:
+                await outlet.pour_async(items)
+        finally:
+            del self._outlets[order[0]]
+        return error
+
+    def _credit(self, task_id: int, body: bytes) -> None:
+        if outlet := self._outlets.get(task_id):
+            outlet.on_credit(body)
 
     async def _on_thread(self, task_id: int, call: ThreadCall) -> tuple[Any, BaseException | None]:
         self._thread_calls[task_id] = call
@@ -108,7 +159,9 @@ class MultitaskWorker:
             if not call.interrupt():
                 self._loop.call_later(RETRY_INTERRUPT_S, self._cancel, task_id)
         elif task := self._tasks.get(task_id):
-            task.cancel()
+            outlet = self._outlets.get(task_id)
+            if not (outlet and outlet.closing):
+                task.cancel()
 
     async def _do_chore(self, kind: int, body: bytes, earlier: set[asyncio.Task[None]]) -> None:
         if kind == frames.MOUNT:
@@ -121,8 +174,11 @@ class MultitaskWorker:
                 await asyncio.wait(unfinished, timeout=_LAST_TASKS_S)
             for graph_id in reversed(list(self._functions.mounts)):
                 await self._unmount(graph_id)
-            self._finished = True
-            self._loop.stop()
+            self._finish()
+
+    def _finish(self) -> None:
+        self._finished = True
+        self._loop.stop()
 
     async def _mount(self, body: bytes) -> None:
         try:

@@ -7,6 +7,7 @@ import signal
 import subprocess
 import time
 from contextlib import suppress
+from io import FileIO
 from pathlib import Path
 
 from yatta._platform import has_linux_extras
@@ -23,11 +24,15 @@ class Offspring:
     """
 
     def __init__(self) -> None:
-        self._loadavg = os.open("/proc/loadavg", os.O_RDONLY) if has_linux_extras() else None
+        self._loadavg = FileIO("/proc/loadavg") if has_linux_extras() else None
         self._ticks_per_s = os.sysconf("SC_CLK_TCK")
         self._elders: set[int] = set()
         self._mark = 0.0, b""
         self.mark_mount()
+
+    def close(self) -> None:
+        if self._loadavg is not None:
+            self._loadavg.close()
 
     def mark_mount(self) -> None:
         if self._loadavg is None:
@@ -36,7 +41,8 @@ class Offspring:
 
     def mark_task(self) -> None:
         if self._loadavg is not None:
-            self._mark = time.clock_gettime(time.CLOCK_BOOTTIME), os.pread(self._loadavg, 128, 0)
+            last_pid = os.pread(self._loadavg.fileno(), 128, 0)
+            self._mark = time.clock_gettime(time.CLOCK_BOOTTIME), last_pid
 
     def kill_newcomers(self) -> None:
         me, killed = os.getpid(), set[int]()

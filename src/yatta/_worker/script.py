@@ -63,6 +63,5 @@ def install(script: Script | None) -> None:
 
 
 def load() -> ModuleType:
-    stand_in = sys.modules["__main__"]
-    assert isinstance(stand_in, _LazyScript)
-    return stand_in.__load__()
+    main = sys.modules["__main__"]
+    return main.__load__() if isinstance(main, _LazyScript) else main

@@ -6,24 +6,31 @@ import _thread
 import asyncio
 import os
 import pickle
+import select
 import signal
 import time
-from collections.abc import Coroutine
+from collections import deque
+from collections.abc import AsyncIterable, Coroutine
+from contextvars import copy_context
 from functools import cached_property
-from time import perf_counter
+from time import monotonic
 from types import CoroutineType, FrameType
 from typing import Any
 
 import uvloop
 
+from yatta._desk import Desk, current_desk
 from yatta._errors import TaskInterrupted
 from yatta._wire import frames
-from yatta._wire.specs import Order, WorkerSpec
-from yatta._worker.calls import Codec, in_handler, invoke
+from yatta._wire.frames import Frame
+from yatta._wire.specs import Extras, Order, WorkerSpec
+from yatta._worker import logs
+from yatta._worker.calls import Codec, adopt_context, in_handler, invoke
 from yatta._worker.channel import Channel
 from yatta._worker.handlers import Function, Mount
 from yatta._worker.memory import MemoryLimit
 from yatta._worker.offspring import QUICKEST_SPAWN_S, Offspring
+from yatta._worker.streams import Outlet
 
 RETRY_INTERRUPT_S = 0.001
 
@@ -40,52 +47,108 @@ class SerialWorker:
         self._stopped = 0  # the id of the last task that was asked to stop
         self._interrupted = 0  # the id of the last task that the request reached
         self._coroutine: asyncio.Task[Any] | None = None
-        signal.signal(frames.INTERRUPT_SIGNAL, self._on_interrupt)
+        self._outlet: Outlet | None = None
+        self._inbox: deque[Frame] = deque()  # a stream reads ahead, in search of credit
+        self.desk = Desk(spec.worker_id, channel.send)
 
     def serve(self) -> None:
-        channel = self._channel
-        while True:
-            for kind, number, _, body in channel.receive():
-                if kind == frames.RUN:
-                    self._run(channel.orders_in(body, number))
-                elif kind == frames.PING:
-                    channel.send(frames.PONG)
-                elif kind == frames.MOUNT:
-                    self._mount(body)
-                elif kind == frames.UNMOUNT:
-                    self._unmount(body.decode())
-                    channel.send(frames.MOUNTED, pickle.dumps(()))
-                elif kind == frames.STOP:
-                    for graph_id in reversed(list(self._functions.mounts)):
-                        self._unmount(graph_id)
-                    return
+        current_desk.set(self.desk)
+        try:
+            self._follow_orders()
+            for graph_id in reversed(list(self._functions.mounts)):
+                self._unmount(graph_id)
+        finally:
+            self._offspring.close()
+            if "_loop" in vars(self):
+                self._loop.close()
 
-    def _run(self, orders: list[Order]) -> None:
-        claim, send, codec = self._channel.claim, self._channel.send, self._codec
-        for task_id, target, payload in orders:
+    def _follow_orders(self) -> None:
+        channel, inbox = self._channel, self._inbox
+        while True:
+            while not inbox:
+                inbox += channel.receive()
+            kind, number, skew_s, _, body = inbox.popleft()
+            if kind == frames.RUN:
+                self._run(channel.orders_in(body, number), skew_s)
+            elif kind == frames.PING:
+                channel.send(frames.PONG)
+            elif kind == frames.LEVELS:
+                logs.follow(body)
+            elif kind == frames.MOUNT:
+                self._mount(body)
+            elif kind == frames.UNMOUNT:
+                self._unmount(body.decode())
+                channel.send(frames.MOUNTED, pickle.dumps(()))
+            elif kind == frames.STOP:
+                return
+
+    def _run(self, orders: list[Order], skew_s: float) -> None:
+        claim, send, codec, desk = self._channel.claim, self._channel.send, self._codec, self.desk
+        desk.skew_s = skew_s
+        for desk.order in orders:
+            task_id, target, payload, _, _, extras = desk.order
             self._current = task_id  # before the claim, so an interrupt cannot come too early
             if not claim(1):
                 break  # the host took the rest back
-            began = perf_counter()
+            began = monotonic()
             try:
-                result = invoke(*codec.load(target, payload))
-                if type(result) is CoroutineType:
+                call = codec.load(target, payload)
+                if extras is not None:
+                    result = copy_context().run(self._run_with, extras, desk.order, call)
+                elif type(result := invoke(*call)) is CoroutineType:
                     result = self._await(result)
             except BaseException as error:
                 kind, body = codec.error(error)
             else:
                 kind, body = codec.result(target, result)
-            result = None
+            call = result = None  # type: ignore[assignment]
             self._current = 0
-            seconds = perf_counter() - began
+            seconds = monotonic() - began
             if self._stopped == task_id:
                 self._offspring.kill_newcomers()
             elif seconds > QUICKEST_SPAWN_S:
                 self._offspring.mark_task()
             if self._memory and self._memory.passed():
                 send(frames.HEAVY)  # first, so that the host does not answer with another task
-            send(kind, body, task_id, seconds)
-        self._current = 0
+            send(kind, body, task_id, began - skew_s, seconds)
+        self._current, desk.order = 0, None
+
+    def _run_with(self, extras: Extras, order: Order, call: tuple[Function, Any, Any]) -> Any:
+        adopt_context(extras, order[1])
+        result = invoke(*call)
+        if not extras.streams:
+            return self._await(result) if type(result) is CoroutineType else result
+        self._outlet = outlet = Outlet(order, self._channel, self._codec)
+        self._pass_on_credit()  # the reader may have left already
+        orders = self._channel.orders.fileno()
+        try:
+            if isinstance(result, AsyncIterable):
+                self._loop.add_reader(orders, self._read_ahead)
+                try:
+                    return self._await(outlet.pour_async(result))
+                finally:
+                    self._loop.remove_reader(orders)
+                    os.set_blocking(orders, True)  # as it was before uvloop watched it
+            poll = select.poll()
+            poll.register(orders, select.POLLIN)
+
+            def listen() -> None:
+                while outlet.blocked or poll.poll(0):
+                    self._read_ahead()
+
+            return outlet.pour(result, listen)
+        finally:
+            self._outlet = None
+
+    def _read_ahead(self) -> None:
+        self._inbox += self._channel.receive()
+        self._pass_on_credit()
+
+    def _pass_on_credit(self) -> None:
+        for frame in [each for each in self._inbox if each[:2] == (frames.CREDIT, self._current)]:
+            assert self._outlet is not None
+            self._inbox.remove(frame)
+            self._outlet.on_credit(frame[-1])
 
     @cached_property
     def _loop(self) -> asyncio.AbstractEventLoop:
@@ -99,7 +162,7 @@ class SerialWorker:
             self._coroutine = None
             task.cancel()  # if it stopped the loop, it must not resume during another call
 
-    def _on_interrupt(self, _: int, frame: FrameType | None) -> None:
+    def on_interrupt(self, _: int, frame: FrameType | None) -> None:
         word = os.pread(self._notebook, frames.INTERRUPT_TARGET.size, 0)
         (task_id,) = frames.INTERRUPT_TARGET.unpack(word)
         if task_id != self._current or task_id in (0, self._interrupted):
@@ -107,13 +170,17 @@ class SerialWorker:
         self._stopped = task_id
         if self._coroutine is not None:
             self._interrupted = task_id
-            self._loop.call_soon_threadsafe(self._coroutine.cancel)
+            self._loop.call_soon_threadsafe(self._cancel, self._coroutine)
         elif in_handler(frame):
             self._interrupted = task_id
             raise TaskInterrupted
         else:
             # `threading` takes locks that the code we are interrupting may hold.
             _thread.start_new_thread(_signal_again, (_thread.get_ident(),))
+
+    def _cancel(self, coroutine: asyncio.Task[Any]) -> None:
+        if not (self._outlet and self._outlet.closing):
+            coroutine.cancel()
 
     def _mount(self, body: bytes) -> None:
         try:

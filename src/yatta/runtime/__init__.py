@@ -1,5 +1,6 @@
 """The runtime's public names. `yatta` re-exports them."""
 
+from yatta._desk import current_task, progress
 from yatta._errors import (
     HandlerNotFoundError,
     MountError,
@@ -13,6 +14,7 @@ from yatta._errors import (
     WorkPausedError,
     YattaError,
 )
+from yatta.runtime._metrics import Metrics
 from yatta.runtime._router import ref
 from yatta.runtime._runtime import Runtime, create_runtime
 from yatta.runtime._snapshots import Health, Topology
@@ -21,6 +23,7 @@ from yatta.runtime._subsystem import Subsystem, define_subsystem
 __all__ = [
     "HandlerNotFoundError",
     "Health",
+    "Metrics",
     "MountError",
     "PayloadError",
     "QueueFullError",
@@ -35,6 +38,8 @@ __all__ = [
     "WorkerCrashError",
     "YattaError",
     "create_runtime",
+    "current_task",
     "define_subsystem",
+    "progress",
     "ref",
 ]

@@ -7,7 +7,7 @@ from typing import TypeVar
 
 T = TypeVar("T")
 
-_LONGEST_MS = 10**12
+LONGEST_MS = 10**12
 # Each task in flight takes one byte of a pipe, and a pipe may hold as little as 8 KiB.
 MOST_CONCURRENCY = 8000
 
@@ -16,8 +16,8 @@ def duration(name: str, value: object, *, zero: bool = True) -> None:
     allowed = f"a number of milliseconds, {'0 or more' if zero else 'above 0'}"
     if isinstance(value, bool) or not isinstance(value, int | float):
         raise TypeError(f"{name} must be {allowed}, not {value!r}")
-    if not 0 <= value <= _LONGEST_MS or not (value or zero):
-        raise ValueError(f"{name} must be {allowed} and at most {_LONGEST_MS:.0e}, not {value!r}")
+    if not 0 <= value <= LONGEST_MS or not (value or zero):
+        raise ValueError(f"{name} must be {allowed} and at most {LONGEST_MS:.0e}, not {value!r}")
 
 
 def count(name: str, value: object, least: int, most: int | None = None) -> None:

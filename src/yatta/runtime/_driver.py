@@ -7,8 +7,9 @@ import logging
 import pickle
 import sys
 from collections.abc import Callable
+from dataclasses import astuple
 from math import inf
-from time import monotonic
+from time import monotonic, time
 
 from yatta._core.core import Core
 from yatta._core.port import Incident
@@ -16,7 +17,9 @@ from yatta._core.worker import Worker
 from yatta._launch.interface import Launcher
 from yatta._wire import frames
 from yatta._wire.specs import Script, WorkerSpec
+from yatta.runtime import _metrics as metrics
 from yatta.runtime._link import WorkerLink
+from yatta.runtime._metrics import History
 from yatta.runtime._settings import Settings
 
 _log = logging.getLogger("yatta")
@@ -32,6 +35,7 @@ class Driver:
         settings: Settings,
         launcher: Launcher,
         script: Script | None,
+        history: History,
         on_worker_gone: Callable[[], None],
     ) -> None:
         self.core = Core(
@@ -45,6 +49,7 @@ class Driver:
         self._settings = settings
         self._launcher = launcher
         self._script = script
+        self._incidents = history.incidents
         self._argv = list(sys.argv)
         self._on_worker_gone = on_worker_gone
         self._timer: asyncio.TimerHandle | None = None
@@ -80,6 +85,7 @@ class Driver:
             self.idle_waiters.pop().set_result(None)
 
     def report(self, incident: Incident) -> None:
+        self._incidents.append(metrics.Incident(time(), *astuple(incident)))
         cause = incident.cause.replace("\r", "\\r").replace("\n", "\\n")
         _log.warning("%s%s", cause, f"\n{incident.stack}" if incident.stack else "")
 

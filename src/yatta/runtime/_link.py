@@ -2,19 +2,25 @@
 
 from __future__ import annotations
 
+import logging
 from collections.abc import Callable, Sequence
 from pickle import dumps, loads
 from time import monotonic
+from typing import Any
 
 from yatta._core.core import Core
 from yatta._core.port import Exit
 from yatta._core.task import Subsystem, Task
 from yatta._core.worker import Worker
 from yatta._launch.interface import Process
-from yatta._wire import exceptions, frames, values
+from yatta._wire import exceptions, frames, records, values
 from yatta._wire.frames import RAISED, RESULT, Frame, encode
 from yatta._wire.parcels import Parcel
+from yatta._wire.specs import Levels
 from yatta._wire.values import PROTOCOL, unpack
+from yatta.runtime._call import tell
+
+_log = logging.getLogger("yatta")
 
 
 class WorkerLink:
@@ -31,15 +37,29 @@ class WorkerLink:
         self._on_gone = on_gone
         self._trusted = True
         self._parcels_sent = 0
+        self._levels: Levels | None = None  # as the worker knows them
 
     @property
     def pid(self) -> int | None:
         return self.process.pid
 
+    @property
+    def lag_s(self) -> float:
+        return self.process.lag_s
+
     def send(self, tasks: Sequence[Task]) -> None:
+        if records.host_levels() is not self._levels:
+            self._send_levels()
         self._parcels_sent = 0
         orders = [
-            (task.id, task.route.target, p if type(p := task.payload) is bytes else self._post(p))
+            (
+                task.id,
+                task.route.target,
+                task.payload if type(task.payload) is bytes else self._post(task.payload),
+                task.deadline,
+                task.attempt,
+                task.audience and task.audience.extras,
+            )
             for task in tasks
         ]
         frame = encode(frames.RUN, dumps(orders, PROTOCOL), self._parcels_sent)
@@ -51,17 +71,26 @@ class WorkerLink:
         self._parcels_sent += 1
         return None
 
-    def recall(self) -> int:
+    def _send_levels(self) -> None:
+        self._levels = records.host_levels()
+        self.process.send(encode(frames.LEVELS, dumps(self._levels)))
+
+    def recall(self) -> int | None:
         return self.process.recall()
 
     def ping(self) -> None:
         self.process.send(encode(frames.PING))
 
     def mount(self, subsystem: Subsystem) -> None:
+        self._send_levels()
         self.process.send(encode(frames.MOUNT, dumps(subsystem.spec, PROTOCOL)))
+        self._levels = None  # the import may set levels of its own, and the host's come first
 
     def unmount(self, subsystem: Subsystem) -> None:
         self.process.send(encode(frames.UNMOUNT, subsystem.name.encode()))
+
+    def credit(self, task: Task, weight: int) -> None:
+        self.process.send(encode(frames.CREDIT, weight.to_bytes(8) if weight else b"", task.id))
 
     def interrupt(self, task: Task) -> None:
         if self._worker.multitask:
@@ -82,18 +111,19 @@ class WorkerLink:
         if not self._trusted:
             return
         worker, scheduler = self._worker, self._core.scheduler
-        held, finish, settle = worker.tasks, scheduler.finish, scheduler.settle
-        for kind, task_id, seconds, body in received:
-            if (kind != RESULT and kind != RAISED) or task_id not in held:
-                if not self._on_other_frame(kind, body):
-                    self.on_garbage(f"a frame that nobody asked for (kind {kind}, task {task_id})")
+        held, finish, settle = worker.tasks.get, scheduler.finish, scheduler.settle
+        for kind, task_id, began_at, seconds, body in received:
+            task = held(task_id)
+            if task is None or (kind != RESULT and kind != RAISED):
+                if not self._on_other_frame(kind, task, body):
+                    self.on_garbage(f"a frame that makes no sense (kind {kind}, task {task_id})")
                     return
                 continue
             # Unpickling can run any code, even a `cancel`, so it comes before any bookkeeping.
             result, error = None, None
             packed = body or self.process.receive_parcel()
             try:
-                if held[task_id].future is None:
+                if task.future is None:
                     pass
                 elif kind == RESULT:
                     result = unpack(packed)
@@ -102,29 +132,55 @@ class WorkerLink:
             except KeyboardInterrupt:
                 raise
             except BaseException as cause:
-                what = f"The result of {held[task_id].route}"
+                what = f"The result of {task.route}"
                 error = values.cannot_cross(what, "unpickled in the host", cause)
-            if task := finish(worker, task_id, seconds):
-                settle(task, result, error)
+            if task.worker is not worker:  # it had not claimed the task, and has just lost it
+                self.on_garbage(f"a reply for task {task_id}, which it had not begun")
+                return
+            if finish(worker, task, began_at, seconds):
+                settle(task, "ok" if error is None else "error", result, error)
+            if task.audience is not None:
+                task.audience.on_release(began_at)
         self._core.heard(worker, monotonic())
         self._on_news()
 
-    def _on_other_frame(self, kind: int, body: bytes) -> bool:
-        if kind == frames.PONG:
-            self._core.pong(self._worker)
-            return True
-        if kind == frames.HEAVY:
-            self._core.heavy(self._worker)
-            return True
-        try:
-            handlers = loads(body) if kind == frames.MOUNTED else None
-            error = exceptions.unpack(body) if kind == frames.MOUNT_FAILED else None
-        except Exception:
+    def _on_other_frame(self, kind: int, task: Task | None, body: bytes) -> bool:
+        """Says whether the frame made sense."""
+        core, worker = self._core, self._worker
+        audience = task and task.audience
+        hear = audience.hear if audience else tell
+        if kind == frames.ITEM and task and audience and audience.stream:
+            packed = body or self.process.receive_parcel()
+            task.retries = 0  # to begin again would repeat items
+            if task.future is not None:
+                audience.stream._put(packed)
+        elif kind == frames.LOG:
+            hear(_handle_record, body)
+        elif kind == frames.PROGRESS:
+            if task and task.future is not None and audience and audience.on_progress:
+                hear(_report_progress, audience.on_progress, body)
+        elif kind == frames.PONG:
+            core.pong(worker)
+        elif kind == frames.HEAVY:
+            if not worker.heavy:
+                _log.info("%s has passed max_worker_memory_mb, and retires.", worker)
+            core.heavy(worker)
+        elif kind in (frames.MOUNTED, frames.MOUNT_FAILED):
+            try:
+                handlers = tuple(loads(body)) if kind == frames.MOUNTED else None
+                error = exceptions.unpack(body) if handlers is None else None
+            except Exception:
+                return False
+            core.mounted(worker, handlers, error, monotonic())
+        else:
             return False
-        if handlers is None and error is None:
-            return False
-        self._core.mounted(self._worker, handlers, error, monotonic())
         return True
+
+    def on_recalled(self, count: int) -> None:
+        now = monotonic()
+        self._core.recalled(self._worker, count, now)
+        self._core.heard(self._worker, now)
+        self._on_news()
 
     def on_garbage(self, what: str) -> None:
         self._trusted = False
@@ -137,5 +193,20 @@ class WorkerLink:
     def on_exit(
         self, code: int | None, signal: int | None, stack: str | None, trouble: str | None
     ) -> None:
-        self._core.exited(self._worker, Exit(code, signal, stack, trouble), monotonic())
+        worker = self._worker
+        for task in worker.tasks.values():
+            if task.audience is not None:
+                task.audience.on_release(worker.began_at(task))
+        self._core.exited(worker, Exit(code, signal, stack, trouble), monotonic())
         self._on_gone()
+
+
+def _handle_record(body: bytes) -> None:
+    record = records.unpack(body)
+    logger = logging.getLogger(record.name)
+    if logger.isEnabledFor(record.levelno):
+        logger.handle(record)
+
+
+def _report_progress(on_progress: Callable[..., Any], body: bytes) -> None:
+    on_progress(*loads(body))

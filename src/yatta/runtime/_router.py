@@ -9,8 +9,9 @@ import pickle
 from types import BuiltinFunctionType, FunctionType, ModuleType
 from typing import Any, NamedTuple
 
+from yatta._core.tally import OTHER, Tallies, Tally
 from yatta._core.task import Route, Subsystem
-from yatta._errors import HandlerNotFoundError, MountError, PayloadError
+from yatta._errors import HandlerNotFoundError, MountError, PayloadError, YattaError
 from yatta._wire import values
 from yatta._wire.specs import SCRIPT_MODULE
 
@@ -31,7 +32,8 @@ def ref(graph_id: str, handler: str, /) -> Ref:
 
 
 class Router:
-    def __init__(self, has_script: bool) -> None:
+    def __init__(self, tallies: Tallies, has_script: bool) -> None:
+        self._tallies = tallies
         self._has_script = has_script
         self.subsystems: dict[str, Subsystem] = {}
         self.loose: dict[str, Subsystem] = {}  # by role, for functions of no subsystem
@@ -48,6 +50,22 @@ class Router:
 
     def find(self, function: Any, args: tuple[Any, ...]) -> tuple[Route, tuple[Any, ...]]:
         """The route, and the arguments to send along it."""
+        try:
+            return self._find(function, args)
+        except YattaError:
+            self.tally_of(function).outcomes["refused"] += 1
+            raise
+
+    def tally_of(self, function: Any) -> Tally:
+        """Names that nobody has mounted share one tally, or callers could make any number."""
+        try:
+            return self._find(function, ())[0].tally
+        except (YattaError, TypeError, ValueError):
+            graph_id = function.graph_id if isinstance(function, Ref) else None
+            mounted = isinstance(graph_id, str) and graph_id in self.subsystems
+            return self._tallies.of(str(graph_id) if mounted else OTHER, OTHER)
+
+    def _find(self, function: Any, args: tuple[Any, ...]) -> tuple[Route, tuple[Any, ...]]:
         if isinstance(function, Ref):
             self.known[function] = route = self._by_name(*function)
             return route, args
@@ -69,11 +87,10 @@ class Router:
                     f"The function {name} could not be pickled: {values.describe(error)}. "
                     "A worker finds a function by name, so define it at the top level of a module."
                 ) from error
-            self.known[function] = route = Route(subsystem, name, (subsystem.name, name, pickled))
+            self.known[function] = route = self._route(subsystem, name, pickled)
             return route, args
         if (subsystem, name) not in self._carried:
-            target = subsystem.name, name, _CARRIED
-            self._carried[subsystem, name] = Route(subsystem, name, target)
+            self._carried[subsystem, name] = self._route(subsystem, name, _CARRIED)
         return self._carried[subsystem, name], (function, *args)
 
     def subsystem(self, graph_id: str) -> Subsystem:
@@ -91,7 +108,11 @@ class Router:
                 f"{graph_id} has no handler {handler!r}. "
                 f"Its handlers are: {', '.join(sorted(subsystem.handlers)) or 'none'}."
             )
-        return Route(subsystem, handler, (graph_id, handler, None))
+        return self._route(subsystem, handler, None)
+
+    def _route(self, subsystem: Subsystem, handler: str, pickled: bytes | None) -> Route:
+        tally = self._tallies.of(subsystem.name, handler)
+        return Route(subsystem, handler, (subsystem.name, handler, pickled), tally)
 
     def _home(self, function: Any, name: str) -> Subsystem:
         module = getattr(function, "__module__", None)

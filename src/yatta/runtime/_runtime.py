@@ -5,17 +5,23 @@ from __future__ import annotations
 import asyncio
 import sys
 from collections.abc import Iterable
+from contextvars import ContextVar
 from dataclasses import fields
-from typing import Never, Self
+from typing import Any, Never, Self
 
+from yatta._core.tally import OTHER
 from yatta._core.task import OnCrash, OnTimeout
-from yatta._errors import RuntimeClosedError, WorkPausedError
+from yatta._errors import RuntimeClosedError
+from yatta._launch.interface import LauncherChoice
 from yatta._wire.specs import SCRIPT_MODULE
 from yatta.runtime import _checks as check
+from yatta.runtime import _metrics as metrics
 from yatta.runtime import _snapshots as snapshots
-from yatta.runtime._caller import Caller, Gate, refuse_closed
+from yatta.runtime._call import DEFAULTS
+from yatta.runtime._caller import Caller, Gate
 from yatta.runtime._cores import our_cores
-from yatta.runtime._session import Options, Session
+from yatta.runtime._metrics import History, Metrics
+from yatta.runtime._session import Session
 from yatta.runtime._settings import Settings
 from yatta.runtime._snapshots import Health, Topology
 from yatta.runtime._subsystem import Subsystem
@@ -38,10 +44,14 @@ def create_runtime(
     max_tasks_per_worker: int | None = None,
     max_worker_memory_mb: int | None = None,
     preload: Iterable[str] = (),
+    context: Iterable[ContextVar[Any]] = (),
+    tracing: bool = False,
+    launcher: LauncherChoice | None = None,
     **unknown: Never,
 ) -> Runtime:
     """Make a runtime. This starts nothing, and needs no running loop."""
-    check.no_others("create_runtime", {**unknown}, [each.name for each in fields(Settings)])
+    names = [each.name for each in fields(Settings) if not each.name.startswith("_")]
+    check.no_others("create_runtime", {**unknown}, names)
     cores = our_cores()
     settings = Settings(
         subsystems=check.several("subsystems", subsystems),
@@ -59,6 +69,9 @@ def create_runtime(
         max_tasks_per_worker=max_tasks_per_worker,
         max_worker_memory_mb=max_worker_memory_mb,
         preload=check.several("preload", preload),
+        context=check.several("context", context),
+        tracing=tracing,
+        launcher=launcher,
     )
     return Runtime(settings)
 
@@ -67,8 +80,9 @@ class Runtime(Caller):
     """Supervised workers, and the calls that they run. Made by `create_runtime`."""
 
     def __init__(self, settings: Settings) -> None:
-        super().__init__(Gate(), Options())
+        super().__init__(Gate(self._refuse_closed), DEFAULTS)
         self._settings = settings
+        self._history = History()
         self._session: Session | None = None
         self._opening: asyncio.Task[None] | None = None
         self._starters = 0
@@ -87,11 +101,11 @@ class Runtime(Caller):
 
     async def start(self) -> None:
         """Start the workers and mount `subsystems`. If that fails, nothing is left running."""
-        _refuse_during_script_import()
+        refuse_during_script_import()
         while (session := self._live_session()) and session.closing:
             await asyncio.wait([session.closing])
         if session is None:
-            self._session = session = Session(self._settings)
+            self._session = session = Session(self._settings, self._history)
             self._opening = asyncio.create_task(self._open(session))
         opening = self._opening
         assert opening is not None
@@ -152,6 +166,11 @@ class Runtime(Caller):
             reason = snapshots.outage_in(pools)
         return Health(reason is None, reason, snapshots.workers_of(pools))
 
+    def get_metrics(self) -> Metrics:
+        """Counts, times, workers and recent incidents. It answers even if every worker is stuck."""
+        pools = self._session.core.pools if self._session else []
+        return metrics.measure(self._history, pools, self.get_active_task_count())
+
     def get_topology(self) -> Topology:
         mounted = self._session.router.subsystems if self._session and self._running else {}
         subsystems = tuple(map(snapshots.topology_of, mounted.values()))
@@ -175,7 +194,7 @@ class Runtime(Caller):
         if session and session.loop.is_closed():
             session.abandon()
         elif session and not (session.closing and session.closing.done()):
-            session.check_loop()
+            session.intake.check_loop()
             return session
         self._session, self._running = None, False
         self._set_gate()
@@ -184,23 +203,30 @@ class Runtime(Caller):
     def _running_session(self) -> Session:
         session = self._live_session()
         if session is None or not self._running:
-            refuse_closed()
+            raise _closed()
         return session
 
     def _set_gate(self) -> None:
         if self._session is None or not self._running:
-            self._gate.call = refuse_closed
+            self._gate.call = self._refuse_closed
         elif self._paused:
-            self._gate.call = _refuse_paused
+            self._gate.call = self._session.intake.refuse_paused
         else:
-            self._gate.call = self._session.call
+            self._gate.call = self._session.intake.call
+
+    def _refuse_closed(self, *_: object) -> Never:
+        self._history.tallies.of(OTHER, OTHER).outcomes["refused"] += 1
+        raise _closed()
 
 
-def _refuse_paused(*_: object) -> Never:
-    raise WorkPausedError("Work is paused. Calls are accepted again after resume_work().")
+def _closed() -> RuntimeClosedError:
+    return RuntimeClosedError(
+        "The runtime is not running. Call it after `await runtime.start()` and before `shutdown`, "
+        "or inside `async with runtime`."
+    )
 
 
-def _refuse_during_script_import() -> None:
+def refuse_during_script_import() -> None:
     """A script that starts a runtime as it is imported would start one in each of its workers."""
     frame = sys._getframe()
     while frame := frame.f_back:  # type: ignore[assignment]

@@ -5,127 +5,77 @@ from __future__ import annotations
 import asyncio
 import os
 import sys
-from asyncio import _get_running_loop
-from dataclasses import dataclass
+from collections.abc import Iterable
 from time import monotonic
-from typing import Any
 
 from yatta._core import task as core
 from yatta._core.pool import Pool
-from yatta._core.task import Task
-from yatta._errors import PayloadError, RuntimeClosedError
-from yatta._launch.interface import Origin
+from yatta._errors import RuntimeClosedError
+from yatta._launch.interface import Needs, Origin
 from yatta._launch.local import LocalLauncher
-from yatta._wire import values
 from yatta._wire.frames import SLACK_BYTES
-from yatta._wire.parcels import TooLargeError
 from yatta._wire.specs import MountSpec
-from yatta._wire.values import pack
+from yatta.runtime._call import Call
 from yatta.runtime._driver import Driver
 from yatta.runtime._entrypoint import host_script, mount_spec
-from yatta.runtime._router import Router, carries_function
+from yatta.runtime._intake import Intake
+from yatta.runtime._metrics import History
+from yatta.runtime._router import Router
 from yatta.runtime._settings import Settings
 from yatta.runtime._subsystem import Subsystem
 
 
-@dataclass(frozen=True, slots=True)
-class Options:
-    timeout_ms: float | None = None
-    retries: int | None = None
-
-
-class Call(asyncio.Future[Any]):
-    """Hears of its cancellation at once, and without the cost of a done callback for each task."""
-
-    __slots__ = ("_session", "_task")
-    _session: Session
-    _task: Task
-
-    def cancel(self, msg: Any | None = None) -> bool:
-        if not super().cancel(msg):
-            return False
-        self._session.core.cancel(self._task, monotonic())
-        return True
-
-
 class Session:
-    def __init__(self, settings: Settings) -> None:
+    def __init__(self, settings: Settings, history: History) -> None:
         self.loop = asyncio.get_running_loop()
         self.settings = settings
         path = tuple(entry for entry in sys.path if isinstance(entry, str))
-        self._origin = Origin(os.getcwd(), path, settings.preload)
-        self._max_bytes = settings.max_payload_bytes
+        max_body_bytes = settings.max_payload_bytes + SLACK_BYTES
+        self._origin = Origin(os.getcwd(), path, settings.preload, max_body_bytes)
         script = host_script()
-        self._launcher = LocalLauncher(self._origin, settings.max_payload_bytes + SLACK_BYTES)
-        self._driver = Driver(settings, self._launcher, script, self._check_vacant)
+        make_launcher = settings.launcher._open if settings.launcher else LocalLauncher
+        self.launcher = make_launcher(self._origin)
+        self._driver = Driver(settings, self.launcher, script, history, self._check_vacant)
         self.core = self._driver.core
-        self.router = Router(has_script=script is not None)
-        self._accept = self.core.scheduler.accept
-        self._names: set[str] = set()  # taken, from the start of a mount to the end of an unmount
+        self.router = Router(history.tallies, has_script=script is not None)
+        self.intake = Intake(settings, self.core, self.router)
+        # A name is taken from the start of its mount to the end of its unmount.
+        self.definitions: dict[str, Subsystem] = {}
+        self.set_aside: Session | None = None  # one that this stands in for, and must close too
         self._vacant: asyncio.Future[None] = self.loop.create_future()
         self.closing: asyncio.Task[None] | None = None
 
-    def check_loop(self) -> None:
-        if _get_running_loop() is not self.loop:
-            raise RuntimeError(
-                "This runtime belongs to the event loop, and the thread, that started it. "
-                "From anywhere else, use asyncio.run_coroutine_threadsafe(..., that_loop)."
-            )
-
-    def call(
-        self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any], options: Options
-    ) -> Call:
-        loop = self.loop
-        if _get_running_loop() is not loop:
-            self.check_loop()
-        try:
-            route = self.router.known[function]
-        except (KeyError, TypeError):
-            route = None
-        if route is None:
-            route, args = self.router.find(function, args)
-        try:
-            payload = pack((args, kwargs), self._max_bytes, args)
-        except TooLargeError as error:
-            raise values.too_large(f"The arguments of {route}", error, self._max_bytes) from None
-        except Exception as error:
-            raise _unpicklable(route, args, kwargs, error) from error
-
-        policy = route.subsystem.policy
-        timeout_ms, retries = options.timeout_ms, options.retries
-        future = Call(loop=loop)
-        future._session = self
-        future._task = task = Task(
-            route,
-            payload,
-            future,
-            policy.timeout_ms if timeout_ms is None else timeout_ms,
-            policy.retries if retries is None else retries,
-        )
-        self._accept(task, monotonic())
-        return future
-
     async def open(self) -> None:
+        await self.launcher.start()
+        await asyncio.gather(*self.begin_mounts(self.settings.subsystems))
+        self.admit_calls()
+
+    def begin_mounts(self, definitions: Iterable[Subsystem]) -> list[asyncio.Future[None]]:
         settings, most = self.settings, self.settings.max_tasks_per_worker
         for pool in (
-            Pool("cpu", "cpu-pool", settings.cpu_workers, 1, {}, most),
-            Pool("io", "io-pool", settings.io_workers, settings.io_concurrency, {}, most),
+            Pool("cpu", "cpu-pool", settings.cpu_workers, 1, Needs(), most),
+            Pool("io", "io-pool", settings.io_workers, settings.io_concurrency, Needs(), most),
         ):
             if pool.slots:
-                spec = MountSpec(pool.role, preload=settings.preload)
-                self.router.loose[pool.role] = core.Subsystem(
-                    pool.role, settings.policy(), pool, spec
+                spec = MountSpec(
+                    pool.role, preload=settings.preload, initializer=settings._initializer
                 )
-        declared = [self._prepare(each) for each in settings.subsystems]
-        await asyncio.gather(*map(self._add, (*self.router.loose.values(), *declared)))
-        for subsystem in declared:
-            self._names.add(subsystem.name)
-            self.router.add(subsystem)
+                loose = core.Subsystem(pool.role, settings.policy(), pool, spec)
+                self.router.loose[pool.role] = loose
+        self.definitions = {each.name: each for each in definitions}
+        declared = [self._prepare(each) for each in self.definitions.values()]
+        return [self._add(each) for each in (*self.router.loose.values(), *declared)]
+
+    def admit_calls(self) -> None:
+        for pool in self.core.pools:
+            for subsystem in pool.subsystems:
+                if subsystem.name in self.definitions:
+                    self.router.add(subsystem)
 
     async def register(self, definition: Subsystem) -> None:
-        self.settings.check_subsystem(definition, self._names)
+        self.settings.check_subsystem(definition, self.definitions)
         subsystem = self._prepare(definition)
-        self._names.add(subsystem.name)
+        self.definitions[subsystem.name] = definition
         try:
             await self._add(subsystem)
         except BaseException:
@@ -162,10 +112,14 @@ class Session:
             self.closing.add_done_callback(self._abandon_if_cancelled)
             self.core.shutdown(monotonic())
             self._check_vacant()
+            if self.set_aside is not None:
+                self.set_aside.close()
         return self.closing
 
     def abandon(self) -> None:
-        self._launcher.abandon()
+        self.launcher.abandon()
+        if self.set_aside is not None:
+            self.set_aside.abandon()
 
     async def _finish_closing(self) -> None:
         while not self._vacant.done():
@@ -175,7 +129,9 @@ class Session:
             except asyncio.CancelledError:
                 continue
         self._driver.stop_timer()
-        await self._launcher.close()
+        await self.launcher.close()
+        if self.set_aside is not None:
+            await self.set_aside.close()
 
     def _abandon_if_cancelled(self, closing: asyncio.Task[None]) -> None:
         if closing.cancelled():
@@ -191,7 +147,10 @@ class Session:
         if definition.workload == "dedicated":
             size, concurrency = definition.workers, definition.concurrency
             most = definition.max_tasks_per_worker or self.settings.max_tasks_per_worker
-            pool = Pool(definition.name, "dedicated", size, concurrency, definition.env, most)
+            if self.settings._inline:
+                size, most = 1, None
+            needs = Needs(definition.env, definition.resources)
+            pool = Pool(definition.name, "dedicated", size, concurrency, needs, most)
         else:
             pool = self.router.loose[f"{definition.workload}-pool"].pool
         return core.Subsystem(definition.name, self.settings.policy(definition), pool, spec)
@@ -207,19 +166,7 @@ class Session:
         done: asyncio.Future[None] = self.loop.create_future()
         self.core.remove(subsystem, done, monotonic())
         if done.done():  # a callback would run only after the caller had gone on
-            self._names.discard(subsystem.name)
+            del self.definitions[subsystem.name]
         else:
-            done.add_done_callback(lambda _: self._names.discard(subsystem.name))
+            done.add_done_callback(lambda _: self.definitions.pop(subsystem.name))
         return done
-
-
-def _unpicklable(
-    route: core.Route, args: tuple[Any, ...], kwargs: dict[str, Any], error: Exception
-) -> PayloadError:
-    if not carries_function(route):
-        what = f"{values.blame_argument(args, kwargs)} of {route}"
-    elif values.can_pickle(args[0]):
-        what = f"{values.blame_argument(args[1:], kwargs)} of {route}"
-    else:
-        what = f"The callable {route}"
-    return values.cannot_cross(what, "pickled", error)

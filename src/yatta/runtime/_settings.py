@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+from collections.abc import Container
+from contextvars import ContextVar
 from dataclasses import dataclass
-from typing import get_args
+from typing import Any, get_args
 
 from yatta._core.task import OnCrash, OnTimeout, Policy
+from yatta._launch.interface import LauncherChoice
 from yatta.runtime import _checks as check
 from yatta.runtime._subsystem import Subsystem
 
@@ -27,6 +30,11 @@ class Settings:
     max_tasks_per_worker: int | None
     max_worker_memory_mb: int | None
     preload: tuple[str, ...]
+    context: tuple[ContextVar[Any], ...]
+    tracing: bool
+    launcher: LauncherChoice | None
+    _initializer: bytes | None = None  # an executor's
+    _inline: bool = False  # one worker for each pool, and no deadline to pass at a breakpoint
 
     def __post_init__(self) -> None:
         check.count("cpu_workers", self.cpu_workers, 0)
@@ -47,16 +55,28 @@ class Settings:
         for name in self.preload:
             if not (isinstance(name, str) and all(map(str.isidentifier, name.split(".")))):
                 raise ValueError(f"preload must hold the dotted names of modules, not {name!r}")
+        for variable in self.context:
+            if not isinstance(variable, ContextVar):
+                raise TypeError(f"context must hold ContextVars, not {variable!r}")
+        if not isinstance(self.tracing, bool):
+            raise TypeError(f"tracing must be True or False, not {self.tracing!r}")
+        if not isinstance(self.launcher, LauncherChoice | None):
+            raise TypeError(f"launcher must be a yatta.ray.Launcher or None, not {self.launcher!r}")
         names: set[str] = set()
         for subsystem in self.subsystems:
             self.check_subsystem(subsystem, names)
             names.add(subsystem.name)
 
-    def check_subsystem(self, subsystem: Subsystem, taken: set[str]) -> None:
+    def check_subsystem(self, subsystem: Subsystem, taken: Container[str]) -> None:
         if not isinstance(subsystem, Subsystem):
             raise TypeError(f"subsystems are made by define_subsystem(), and {subsystem!r} was not")
         if subsystem.name in taken:
             raise ValueError(f"There is already a subsystem named {subsystem.name!r}")
+        if subsystem.resources and self.launcher is None:
+            raise ValueError(
+                f"The subsystem {subsystem.name!r} asks for resources, which only a cluster can "
+                "grant. Pass launcher=yatta.ray.Launcher(...), or leave them out"
+            )
         if {"cpu": self.cpu_workers, "io": self.io_workers}.get(subsystem.workload) == 0:
             raise ValueError(
                 f"The subsystem {subsystem.name!r} has workload={subsystem.workload!r}, "

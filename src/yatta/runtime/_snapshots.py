@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 from yatta._core.pool import Pool
 from yatta._core.task import Subsystem
+from yatta._core.worker import GONE, Worker
 
 
 @dataclass(frozen=True, slots=True)
@@ -39,11 +40,16 @@ class Topology:
     subsystems: tuple[SubsystemTopology, ...]
 
 
+def in_slot_order(pools: Iterable[Pool]) -> list[Worker]:
+    slots = (slot for pool in pools for slot in pool.slots)
+    workers = (each for slot in slots for each in (*slot.retirees, slot.worker))
+    return [each for each in workers if each is not None and each.state is not GONE]
+
+
 def workers_of(pools: Iterable[Pool]) -> tuple[WorkerHealth, ...]:
     return tuple(
-        WorkerHealth(worker.id, pool.role, worker.link.pid, worker.state.value)
-        for pool in pools
-        for worker in sorted(pool.workers, key=lambda each: each.pool.slots.index(each.slot))
+        WorkerHealth(worker.id, worker.pool.role, worker.link.pid, worker.state.value)
+        for worker in in_slot_order(pools)
     )
 
 

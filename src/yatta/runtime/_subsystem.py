@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import os
 from collections.abc import Mapping
 from dataclasses import dataclass, field, fields
@@ -25,6 +26,7 @@ class Subsystem:
     workers: int
     concurrency: int
     env: Mapping[str, str] = field(repr=False, hash=False)  # it may hold secrets
+    resources: Mapping[str, float] = field(hash=False)
     max_tasks_per_worker: int | None
     timeout_ms: float | None
     on_timeout: OnTimeout | None
@@ -44,6 +46,7 @@ def define_subsystem(
     workers: int = 1,
     concurrency: int = 1,
     env: Mapping[str, str] | None = None,
+    resources: Mapping[str, float] | None = None,
     max_tasks_per_worker: int | None = None,
     timeout_ms: float | None = None,
     on_timeout: OnTimeout | None = None,
@@ -58,8 +61,8 @@ def define_subsystem(
     """Describe a module of handlers. Nothing is imported until a runtime mounts it.
 
     `entrypoint` is a dotted module name, a module, or the path of a file. `workers`, `concurrency`,
-    `env` and `max_tasks_per_worker` are for `workload="dedicated"`. What is left as None is
-    inherited from the runtime.
+    `env`, `resources` and `max_tasks_per_worker` are for `workload="dedicated"`. What is left as
+    None is inherited from the runtime.
     """
     check.no_others("define_subsystem", {**unknown}, [each.name for each in fields(Subsystem)])
     check.text("name", name, "the subsystem's name")
@@ -90,6 +93,7 @@ def define_subsystem(
         "workers": workers != 1,
         "concurrency": concurrency != 1,
         "env": bool(env),
+        "resources": bool(resources),
         "max_tasks_per_worker": max_tasks_per_worker is not None,
     }
     for option, given in dedicated_only.items():
@@ -104,6 +108,7 @@ def define_subsystem(
         workers=workers,
         concurrency=concurrency,
         env=_checked_env({} if env is None else env),
+        resources=_checked_resources({} if resources is None else resources),
         max_tasks_per_worker=max_tasks_per_worker,
         timeout_ms=timeout_ms,
         on_timeout=on_timeout,
@@ -125,3 +130,12 @@ def _checked_env(env: Mapping[str, str]) -> Mapping[str, str]:
         if not name or "=" in name or "\0" in name + value:
             raise ValueError(f"env entry {name!r} needs a name without '=', and no NUL character")
     return MappingProxyType(dict(env))
+
+
+def _checked_resources(resources: Mapping[str, float]) -> Mapping[str, float]:
+    if not isinstance(resources, Mapping) or not all(
+        isinstance(name, str) and type(amount) in (int, float) and 0 < amount < math.inf
+        for name, amount in resources.items()
+    ):
+        raise ValueError(f"resources must map names to amounts above 0, not {resources!r}")
+    return MappingProxyType(dict(resources))

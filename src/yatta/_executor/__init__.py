@@ -1,0 +1,122 @@
+"""`yatta.Executor`: the standard library's interface, for programs that have no event loop."""
+
+from __future__ import annotations
+
+import concurrent.futures
+import os
+import pickle
+import sys
+import threading
+import weakref
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import Future
+from dataclasses import replace
+from functools import partial
+from itertools import chain, islice
+from typing import Any, ParamSpec, TypeVar
+
+from yatta._errors import QueueFullError
+from yatta._executor.engine import Engine
+from yatta._wire import values
+from yatta._worker.calls import invoke_each
+from yatta.runtime import _checks as check
+from yatta.runtime import create_runtime
+
+P = ParamSpec("P")
+T = TypeVar("T")
+
+
+class Executor(concurrent.futures.Executor):
+    """Takes the place of `ProcessPoolExecutor`. A crash fails only the task that was running.
+
+    `mp_context` is ignored: workers always fork from a clean template. `task_timeout_ms` runs from
+    when a task stops being pending. Past `max_queue` pending tasks, `submit` raises.
+    """
+
+    def __init__(
+        self,
+        max_workers: int | None = None,
+        mp_context: object = None,
+        initializer: Callable[..., object] | None = None,
+        initargs: Iterable[Any] = (),
+        *,
+        max_tasks_per_child: int | None = None,
+        task_timeout_ms: float = 0,
+        max_queue: int | None = None,
+    ) -> None:
+        for name, count in (
+            ("max_workers", max_workers),
+            ("max_tasks_per_child", max_tasks_per_child),
+            ("max_queue", max_queue),
+        ):
+            if count is not None:
+                check.count(name, count, 1)
+        settings = create_runtime(
+            cpu_workers=max_workers,
+            io_workers=0,
+            task_timeout_ms=task_timeout_ms,
+            on_crash="requeue",
+            mount_timeout_ms=check.LONGEST_MS,
+            max_queue=sys.maxsize,
+            max_payload_bytes=2**62,
+            max_tasks_per_worker=max_tasks_per_child,
+        )._settings
+        self._settings = replace(settings, _initializer=_pickled(initializer, initargs))
+        self._max_workers = settings.cpu_workers  # Dask and others look for this name
+        self._max_queue = max_queue or sys.maxsize
+        self._lock = threading.RLock()  # a finalizer or a signal handler may call `shutdown`
+        self._engine: Engine | None = None
+        self._shut_down = False
+
+    def submit(self, fn: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> Future[T]:
+        with self._lock:
+            if self._shut_down:
+                raise RuntimeError("cannot schedule new futures after shutdown")
+            engine = self._engine
+            # Only now, so that an executor can be made at import, before a server forks.
+            if engine is None or engine.pid != os.getpid():
+                engine = self._engine = Engine(self._settings)
+                weakref.finalize(self, engine.stop)
+            if len(engine.pending) >= self._max_queue:
+                raise QueueFullError(
+                    f"{self._max_queue} tasks are already pending. Retry later, or raise max_queue."
+                )
+            return engine.submit(fn, args, kwargs)
+
+    def map(
+        self,
+        fn: Callable[..., T],
+        *iterables: Iterable[Any],
+        timeout: float | None = None,
+        chunksize: int = 1,
+        **options: Any,
+    ) -> Iterator[T]:
+        """A chunk is one task: it has one deadline, and fails as a whole."""
+        check.count("chunksize", chunksize, 1)
+        if chunksize == 1:
+            return super().map(fn, *iterables, timeout=timeout, **options)
+        calls = zip(*iterables, strict=False)
+        chunks = iter(lambda: list(islice(calls, chunksize)), [])
+        results = super().map(partial(invoke_each, fn), chunks, timeout=timeout, **options)
+        return (result for result in chain.from_iterable(results))
+
+    def shutdown(self, wait: bool = True, *, cancel_futures: bool = False) -> None:
+        with self._lock:
+            self._shut_down = True
+        if (engine := self._engine) is not None and engine.pid == os.getpid():
+            if cancel_futures:
+                engine.cancel_pending()
+            engine.stop()
+            if wait:
+                engine.join()
+
+
+def _pickled(initializer: Callable[..., object] | None, args: Iterable[Any]) -> bytes | None:
+    if initializer is None:
+        return None
+    if not callable(initializer):
+        raise TypeError("initializer must be a callable")
+    try:
+        return pickle.dumps(partial(initializer, *args), values.PROTOCOL)
+    except Exception as error:
+        raise values.cannot_cross("The initializer or initargs", "pickled", error) from error

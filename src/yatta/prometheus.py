@@ -1,0 +1,1 @@
+"""A runtime's metrics, for `prometheus_client`."""

@@ -1,0 +1,124 @@
+"""The reader's end of a generator that runs in a worker."""
+
+from __future__ import annotations
+
+import asyncio
+from collections import deque
+from collections.abc import Callable
+from contextlib import suppress
+from typing import TYPE_CHECKING, Any, Generic, Self, TypeVar
+
+from yatta._wire import values
+from yatta._wire.frames import LIGHTEST_ITEM_BYTES, STREAM_WINDOW_BYTES
+from yatta._wire.values import Packed, unpack
+from yatta.runtime._call import Call, discard
+
+if TYPE_CHECKING:
+    from yatta.runtime._link import WorkerLink
+
+T = TypeVar("T", covariant=True)
+
+_KILL_S = 1.0  # from the end of the grace to the news of the worker's death
+
+
+class Reader:
+    """An async iterator that lives inside `async with`, and has one reader at a time."""
+
+    _entered = False
+    _waiter: asyncio.Future[None] | None = None
+
+    def __aiter__(self) -> Self:
+        return self
+
+    def _enter(self) -> None:
+        if self._entered:
+            raise RuntimeError("This has been entered before. Call stream() or map() again.")
+        self._entered = True
+
+    async def _wait(self) -> None:
+        if not self._entered:
+            raise RuntimeError(
+                "Enter it first, so that leaving can stop the work: `async with ... as items:`."
+            )
+        if self._waiter is not None:
+            raise RuntimeError("Another task is already waiting for the next item.")
+        self._waiter = asyncio.get_running_loop().create_future()
+        try:
+            await self._waiter
+        finally:
+            self._waiter = None
+
+    def _wake(self) -> None:
+        if self._waiter is not None and not self._waiter.done():
+            self._waiter.set_result(None)
+
+
+class Stream(Reader, Generic[T]):
+    """Made by `stream`. Entering it dispatches the call, and leaving it stops the generator."""
+
+    _call: Call
+
+    def __init__(self, dispatch: Callable[[Stream[Any]], Call]) -> None:
+        self._dispatch = dispatch
+        self._items: deque[Packed] = deque()
+        self._taken = 0  # the weight of items that the worker does not yet know were read
+        self._over = False
+
+    async def __aenter__(self) -> Self:
+        self._enter()
+        self._call = self._dispatch(self)
+        self._call.add_done_callback(self._on_settled)
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        """Wait for the generator's `finally`, but no longer than it is allowed to take."""
+        self._over = True
+        self._items.clear()
+        self._wake()
+        discard(self._call)
+        task = self._call.task
+        if task.worker is not None and self._waiter is None:
+            with suppress(TimeoutError):
+                grace_s = task.route.subsystem.policy.kill_grace_ms / 1000
+                async with asyncio.timeout(grace_s + _KILL_S):
+                    while task.worker is not None:
+                        await self._wait()
+
+    async def __anext__(self) -> T:
+        while not self._items:
+            if self._over:
+                raise StopAsyncIteration
+            if self._entered and self._call.done():
+                self._over = True
+                self._call.result()
+            else:
+                await self._wait()
+        packed = self._items.popleft()
+        self._taken += max(len(packed or b""), LIGHTEST_ITEM_BYTES)
+        if self._taken * 2 >= STREAM_WINDOW_BYTES:
+            self._credit(self._taken)
+            self._taken = 0
+        try:
+            item: T = unpack(packed)
+        except Exception as error:
+            self._over = True
+            self._items.clear()
+            discard(self._call)
+            what = f"An item of {self._call.task.route}"
+            raise values.cannot_cross(what, "unpickled in the host", error) from error
+        return item
+
+    def _put(self, packed: Packed) -> None:
+        self._items.append(packed)
+        if self._waiter is not None:
+            self._wake()
+
+    def _on_settled(self, _: object) -> None:
+        self._credit(0)  # a generator that waits for credit is in no place to be interrupted
+        self._wake()
+
+    def _credit(self, weight: int) -> None:
+        task = self._call.task
+        if task.worker is not None:
+            link: WorkerLink = task.worker.link  # type: ignore[assignment]
+            link.credit(task, weight)

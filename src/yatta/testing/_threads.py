@@ -1,0 +1,76 @@
+"""Runs the ordinary workers, with their ordinary pipes, on threads of the host."""
+
+from __future__ import annotations
+
+import asyncio
+import os
+import pickle
+import select
+import threading
+from contextlib import suppress
+
+from yatta._launch.interface import LauncherChoice, Needs, Origin, Watcher
+from yatta._launch.process import LocalProcess
+from yatta._wire.specs import WorkerSpec
+from yatta._worker.channel import Channel
+from yatta._worker.multitask import MultitaskWorker
+from yatta._worker.serial import SerialWorker
+
+
+class Threads(LauncherChoice):
+    def _open(self, origin: Origin) -> ThreadLauncher:
+        return ThreadLauncher(origin)
+
+
+class ThreadProcess(LocalProcess):
+    """It has no pid, so no signal is ever sent. To kill it is only to give up on it."""
+
+    def start(self) -> None:
+        channel = Channel(*map(os.dup, self.descriptors[:4]))
+        self.handed_over()
+        threading.Thread(target=_live, args=[channel], name="yatta-inline", daemon=True).start()
+
+    def fileno(self) -> int:
+        return self._replies.fileno()
+
+    def _await_status(self) -> None:
+        self.end(0)
+
+
+class ThreadLauncher:
+    def __init__(self, origin: Origin) -> None:
+        self._max_body_bytes = origin.max_body_bytes
+        self._processes: list[ThreadProcess] = []
+
+    async def start(self) -> None:
+        pass
+
+    def spawn(self, needs: Needs, watcher: Watcher) -> ThreadProcess:
+        process = ThreadProcess(asyncio.get_running_loop(), watcher, self._max_body_bytes)
+        self._processes.append(process)
+        process.start()
+        return process
+
+    def listen(self) -> None:
+        living = [each for each in self._processes if not each.ended]
+        for process in select.select(living, [], [], 0.1)[0]:
+            process.poll()
+
+    async def close(self) -> None:
+        pass
+
+    def abandon(self) -> None:
+        for process in self._processes:
+            process.abandon()
+
+
+def _live(channel: Channel) -> None:
+    try:
+        with suppress(BrokenPipeError):
+            spec: WorkerSpec = pickle.loads(channel.receive_first())
+            if spec.concurrency is None:
+                SerialWorker(spec, channel, notebook=-1).serve()
+            else:
+                MultitaskWorker(spec, channel).serve()
+    finally:
+        channel.close()

@@ -58,7 +58,9 @@ def test_the_core_touches_no_socket_process_or_clock():
 def test_importing_loads_no_server_cli_or_ray_code(module):
     code = f"import sys, {module}; print(*sys.modules)"
     loaded = subprocess.check_output([sys.executable, "-c", code], text=True).split()
-    assert not {"uvicorn", "starlette", "click", "watchfiles", "ray", "sqlite3"} & set(loaded)
+    assert not {"uvicorn", "starlette", "click", "watchfiles", "ray", "sqlite3", "psutil"} & set(
+        loaded
+    )
 
 
 def test_windows_gets_a_clear_error():

@@ -10,8 +10,8 @@ import psutil
 import pytest
 
 import yatta
-from support import jobs
-from support.door import ready_pids
+from support import everyday, jobs
+from support.door import ready_pids, until
 
 
 async def test_a_template_that_dies_is_replaced_and_costs_no_call(start, door):
@@ -59,3 +59,23 @@ async def test_a_heavy_worker_retires_between_tasks(start):
     hoard, after = runtime.submit(jobs.hoard, 200 * 2**20), runtime.submit(jobs.pid)
     assert await hoard == first
     assert await after != first
+
+
+async def test_retirees_count_against_their_slots_concurrency(start, door):
+    options = {"workload": "dedicated", "concurrency": 2, "max_tasks_per_worker": 2}
+    runtime = await start(yatta.define_subsystem("jobs", jobs, **options), cpu_workers=0)
+    calls = [runtime.submit(jobs.hold_async, door.path) for _ in range(4)]
+    visitors = [await door.arrival(), await door.arrival()]
+    await until(lambda: ready_pids(runtime))
+    assert runtime.get_metrics().queued == 2
+    for _ in calls:
+        (visitors.pop() if visitors else await door.arrival()).release()
+    assert len(set(await asyncio.gather(*calls))) == 2
+
+
+async def test_what_a_killed_worker_printed_is_not_lost(start, door, capfd):
+    call = (await start()).submit(everyday.print_then_hold, door.path)
+    (await door.arrival()).kill()
+    with pytest.raises(yatta.WorkerCrashError):
+        await call
+    assert capfd.readouterr().out == "last words"

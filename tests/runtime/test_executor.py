@@ -1,0 +1,118 @@
+"""The standard library's `Executor`, as it documents it."""
+
+import asyncio
+import concurrent.futures as futures
+import multiprocessing
+import os
+import threading
+import time
+from concurrent.futures.process import BrokenProcessPool
+
+import pytest
+
+import yatta
+from support import everyday, jobs
+from support.scripts import run_script
+
+
+@pytest.fixture
+def pool():
+    with yatta.Executor(2) as pool:
+        yield pool
+
+
+def test_submit_map_wait_and_as_completed(pool):
+    calls = [pool.submit(pow, 2, exp=n) for n in range(500)]
+    assert isinstance(pool, futures.Executor)
+    assert {each.result() for each in futures.as_completed(calls)} == {2**n for n in range(500)}
+    assert not futures.wait(calls).not_done
+    for chunksize in (1, 7):
+        assert list(pool.map(pow, range(50), [2] * 40, chunksize=chunksize)) == [
+            n * n for n in range(40)
+        ]
+    with pytest.raises(ZeroDivisionError):
+        list(pool.map(everyday.invert, [1, 0]))
+    assert isinstance(pool.submit(lambda: 1).exception(), yatta.PayloadError)
+
+
+def test_any_thread_may_submit(pool):
+    with futures.ThreadPoolExecutor(8) as threads:
+        results = threads.map(lambda n: pool.submit(jobs.echo, n).result(), range(400))
+        assert list(results) == list(range(400))
+
+
+def test_a_crash_fails_only_the_task_that_was_running():
+    with yatta.Executor(1) as pool:
+        calls = [pool.submit(jobs.leave if n == 100 else jobs.echo, n) for n in range(200)]
+    with pytest.raises(BrokenProcessPool) as caught:
+        calls.pop(100).result()
+    assert isinstance(caught.value, yatta.WorkerCrashError)
+    assert caught.value.exit_code == 100
+    assert [each.result() for each in calls] == [n for n in range(200) if n != 100]
+
+
+def test_it_takes_the_standard_constructor_arguments():
+    context = multiprocessing.get_context("spawn")
+    with yatta.Executor(1, context, jobs.remember, ("a", 1), max_tasks_per_child=1) as pool:
+        assert list(pool.map(jobs.recall, "aa")) == [1, 1]
+        assert pool.submit(os.getpid).result() != pool.submit(os.getpid).result()
+    with pytest.raises(ValueError, match="max_workers"):
+        yatta.Executor(0)
+
+
+def test_a_failing_initializer_breaks_it_and_says_why():
+    with yatta.Executor(1, initializer=everyday.invert, initargs=[0]) as pool:
+        for _ in range(2):
+            with pytest.raises(BrokenProcessPool, match="ZeroDivisionError"):
+                pool.submit(os.getpid).result()
+
+
+def test_there_is_a_deadline_only_if_asked(pool):
+    assert pool.submit(everyday.introspect).result()[-1] is None
+    with yatta.Executor(1, task_timeout_ms=50) as strict, pytest.raises(yatta.TaskTimeoutError):
+        strict.submit(time.sleep, 60).result()
+
+
+async def test_pending_futures_can_be_cancelled_and_running_ones_cannot(door):
+    pool = yatta.Executor(1, max_queue=2)
+    running, visitor = pool.submit(jobs.hold, door.path), await door.arrival()
+    one, other = pool.submit(os.getpid), pool.submit(os.getpid)
+    with pytest.raises(yatta.QueueFullError):
+        pool.submit(os.getpid)
+    assert (running.running(), running.cancel(), one.cancel()) == (True, False, True)
+    pool.shutdown(wait=False, cancel_futures=True)
+    assert other.cancelled()
+    with pytest.raises(RuntimeError, match="after shutdown"):
+        pool.submit(os.getpid)
+    visitor.release()
+    await asyncio.to_thread(pool.shutdown)
+    assert running.result(0) == visitor.pid
+    assert not futures.wait([one, other], timeout=0).not_done
+
+
+async def test_run_in_executor(pool):
+    assert await asyncio.get_running_loop().run_in_executor(pool, jobs.echo, 1) == 1
+
+
+def test_one_that_is_dropped_finishes_its_work_and_ends():
+    call = yatta.Executor(1).submit(jobs.echo, 1)
+    assert call.result() == 1
+    for thread in threading.enumerate():
+        if thread.name == "yatta-executor":
+            thread.join()
+
+
+def test_a_program_that_forgets_shutdown_finishes_its_work_and_exits(tmp_path):
+    source = """
+        import yatta
+
+        pool = yatta.Executor(1)
+
+        def greet(name):
+            print("hello", name)
+
+        if __name__ == "__main__":
+            pool.submit(greet, "a"), pool.submit(greet, "b")
+    """
+    result = run_script(tmp_path, source)
+    assert (result.returncode, result.stdout, result.stderr) == (0, "hello a\nhello b\n", "")

@@ -1,0 +1,46 @@
+"""What mypy makes of a user's calls. An ignore that is not needed is itself an error."""
+
+import subprocess
+import sys
+
+PROGRAM = """
+import asyncio
+import concurrent.futures
+from collections.abc import AsyncIterator, Iterator
+from typing import Any, assert_type
+
+import yatta
+
+def plain(data: bytes, size: int = 1) -> str: return ""
+async def waits(data: bytes) -> int: return 0
+def rows(query: str) -> Iterator[float]: yield 0
+async def rows_async(query: str) -> AsyncIterator[bytes]: yield b""
+
+async def main(runtime: yatta.Runtime) -> None:
+    assert_type(await runtime.run(plain, b"", size=2), str)
+    assert_type(await runtime.options(timeout_ms=1).run(waits, b""), int)
+    assert_type(await runtime.run(yatta.ref("a", "b"), 1), Any)
+    assert_type(runtime.submit(plain, b""), asyncio.Future[str])
+    assert_type(await runtime.broadcast(waits, b""), list[int])
+    assert_type(yatta.Executor().submit(plain, b""), concurrent.futures.Future[str])
+    async with runtime.stream(rows, "") as a, runtime.stream(rows_async, "") as b:
+        assert_type((await anext(a), await anext(b)), tuple[float, bytes])
+    async with runtime.map(plain, [b""]) as c, runtime.map(waits, rows_async("")) as d:
+        assert_type((await anext(c), await anext(d)), tuple[str, int])
+    async with runtime.map(plain, [b""], return_exceptions=True) as e:
+        assert_type(await anext(e), str | Exception)
+
+    await runtime.run(plain, "text")  # type: ignore
+    await runtime.run(plain, b"", sise=2)  # type: ignore
+    runtime.submit(waits)  # type: ignore
+    runtime.stream(rows, 1)  # type: ignore
+    runtime.stream(waits, b"")  # type: ignore
+    runtime.map(plain, [1])  # type: ignore
+"""
+
+
+def test_mypy_infers_results_and_rejects_wrong_arguments(tmp_path):
+    (tmp_path / "program.py").write_text(PROGRAM)
+    command = [sys.executable, "-m", "mypy", "--strict", "program.py"]
+    result = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, check=False)
+    assert result.returncode == 0, result.stdout

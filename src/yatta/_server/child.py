@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import json
+import logging
 import os
 import signal
 import socket
@@ -15,6 +16,8 @@ from dataclasses import asdict
 
 from yatta._server.plan import BOOTED, SERVE, SIGNALLED, SIGNALS, Plan
 from yatta.runtime._cores import MEMBERS_VARIABLE
+
+_log = logging.getLogger("yatta.serve")
 
 # Not `-m`, which would put the app's folder ahead of the modules that the member itself needs.
 _BOOT = "from yatta._server.member import main; main()"
@@ -65,7 +68,7 @@ class Child:
             with suppress(OSError):
                 self._control.send(order)
             if self._kill_timer is None:
-                self._kill_timer = self._loop.call_later(self._plan.longest_stop_s, self.kill)
+                self._kill_timer = self._loop.call_later(self._plan.longest_stop_s, self._give_up)
 
     def kill(self) -> None:
         if not self.exited.done():
@@ -87,6 +90,10 @@ class Child:
         code = self.exited.result()
         how = f"exited with code {code}" if code >= 0 else f"died: {signal.strsignal(-code)}"
         return f"Member {self.pid} {how}"
+
+    def _give_up(self) -> None:
+        _log.error("Member %d did not stop in time. Is its loop blocked? Killing it.", self.pid)
+        self.kill()
 
     def _read(self) -> None:
         news = b""

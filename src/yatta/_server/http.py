@@ -104,7 +104,7 @@ class HttpServer:
             for connection in state.connections - told:
                 if isinstance(connection, Connection) and connection.busy:
                     last_busy[connection] = now
-                elif now - last_busy.get(connection, began) >= IDLE_WINDOW_S:
+                elif now >= min(last_busy.get(connection, began) + self._window(connection), until):
                     told.add(connection)
                     connection.shutdown()  # a WebSocket is told that the service is restarting
             if not (state.connections or state.tasks):
@@ -119,6 +119,11 @@ class HttpServer:
         await asyncio.gather(*(runtime.shutdown() for runtime in self._service.runtimes))
         if (await asyncio.wait([shutdown], timeout=_POLL_S))[1]:
             _log.warning("The app's own shutdown did not finish in time.")
+
+    def _window(self, connection: object) -> float:
+        """A member that only retires is in no hurry, so it hangs up no sooner than it ever did."""
+        patient = isinstance(connection, Connection) and not self._service.stopping
+        return self._config.timeout_keep_alive if patient else IDLE_WINDOW_S
 
     async def _force(self) -> None:
         requests = list(self._state.tasks)

@@ -98,6 +98,8 @@ class Member:
 
 
 def _load(name: str) -> Any:
+    if name.startswith("."):
+        raise ServeError(f"Cannot load the app {name!r}. Name a module, not a path: main:app.")
     sys.path.insert(0, os.getcwd())
     try:
         app = import_from_string(name)

@@ -139,7 +139,9 @@ class Supervisor:
                 slot.backoff_s = min(slot.backoff_s * 2 or FIRST_BACKOFF_S, LONGEST_BACKOFF_S)
                 if slot.member is None and await self._fill(slot):
                     return
-                slot.close_if_vacant()
+                if slot.member is None:
+                    slot.close()
+                    _log.info("Trying again in %g s.", slot.backoff_s)
         finally:
             vacancy.cancel()
 

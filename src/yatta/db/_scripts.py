@@ -15,6 +15,8 @@ from yatta.db._errors import MigrationError
 Migrations = str | os.PathLike[str] | Sequence[str]
 
 _NUMBERED = re.compile(r"\s*v?([0-9]{1,18})(?![0-9])")
+# A date, and perhaps a time, with separators. It counts as YYYYMMDDhhmmss.
+_DATED = re.compile(r"(20\d\d)[-_.]([01]\d)[-_.]([0-3]\d)(?:[-_.t]?(\d{6}))?(?!\d)")
 _UNDO = re.compile(r"[._-](down|undo|rollback)\.sql$")
 # Quoted text and comments, which may hide a semicolon; or a semicolon.
 _TOKEN = re.compile(
@@ -63,11 +65,11 @@ def _in_folder(folder: Path) -> list[Migration]:
     found = []
     for file in files:
         name = file.name.lower().rstrip()
-        number = _NUMBERED.match(name)
+        number = _number_in(name)
         if name.startswith((".", "~")) or (_UNDO.search(name) and _has_twin(file, files)):
             continue
-        if number and name.endswith(".sql"):
-            found.append(Migration(int(number[1]), file.name, file))
+        if number is not None and name.endswith(".sql"):
+            found.append(Migration(number, file.name, file))
         elif name.endswith((".sql", ".sql.txt")):  # to skip it would be to lose a migration
             raise MigrationError(
                 f"{file.name!r} is in the migrations folder, but is not named as one. "
@@ -81,6 +83,11 @@ def _in_folder(folder: Path) -> list[Migration]:
                 "Renumber or remove one of them."
             )
     return found
+
+
+def _number_in(name: str) -> int | None:
+    found = _DATED.match(name) or _NUMBERED.match(name)
+    return int("".join(found.groups("000000"))) if found else None
 
 
 def _has_twin(undo: Path, files: list[Path]) -> bool:

@@ -1,0 +1,91 @@
+"""The app that the tests of `yatta serve` run."""
+
+import asyncio
+import os
+from contextlib import asynccontextmanager
+
+import release
+from starlette.applications import Starlette
+from starlette.responses import JSONResponse, StreamingResponse
+from starlette.routing import Route, WebSocketRoute
+
+import yatta
+from serving import work
+from support import jobs
+
+workers = os.environ.get("WORKERS", "1")
+runtime = yatta.create_runtime(
+    subsystems=[yatta.define_subsystem("work", work, setup="setup", teardown="teardown")],
+    cpu_workers=int(workers) if workers else None,
+    io_workers=0,
+    drain_timeout_ms=600_000,  # the server's own limit must win
+)
+
+
+async def identify(request):
+    host = {
+        "member": os.getpid(),
+        "release": release.NAME,
+        "cpu_workers": runtime.get_topology().cpu_workers,
+        "loop": type(asyncio.get_running_loop()).__module__,
+    }
+    return JSONResponse(host | await runtime.run(work.identify))
+
+
+async def hold(request):
+    return JSONResponse(await runtime.run(jobs.hold, request.query_params["door"]))
+
+
+async def hold_later(request):
+    call = runtime.submit(jobs.hold, request.query_params["door"])
+    call.add_done_callback(lambda _: os.write(2, b"Task ended: %r\n" % call.exception()))
+    return JSONResponse(None, 202)
+
+
+async def block(request):
+    jobs.hold(request.query_params["door"])
+
+
+async def write(request):
+    key = request.path_params["key"]
+    with open("begun.txt", "a") as begun:
+        begun.write(f"{key}\n")
+    await runtime.run(work.write, key)
+    return JSONResponse(os.getpid(), 201)
+
+
+async def endless(request):
+    async def chunks():
+        while True:
+            yield bytes(65536)
+            await asyncio.sleep(0)
+
+    return StreamingResponse(chunks())
+
+
+async def echo(socket):
+    await socket.accept()
+    async for text in socket.iter_text():
+        await socket.send_text(text)
+
+
+@asynccontextmanager
+async def lifespan(app):
+    if door := os.environ.get("HOLD_STARTUP"):
+        await jobs.hold_async(door)
+    yield
+    if door := os.environ.get("HOLD_SHUTDOWN"):
+        await jobs.hold_async(door)
+    os.write(2, b"App shut down.\n")
+
+
+if door := os.environ.get("HOLD_IMPORT"):
+    jobs.hold(door)
+
+routes = [Route(f"/{each.__name__}", each) for each in (hold, hold_later, block, endless)]
+routes += [
+    Route("/", identify),
+    Route("/write/{key}", write, methods=["POST"]),
+    WebSocketRoute("/echo", echo),
+]
+app = yatta.asgi.RuntimeMiddleware(Starlette(routes=routes, lifespan=lifespan), runtime=runtime)

@@ -60,12 +60,13 @@ def test_files_named_by_date_run_in_the_order_of_their_dates(migrate):
         f"\ufeff-- it's from Windows;\r\n{note('é;')};\r\n",
         f"BEGIN TRANSACTION;\n{note('é;')};\nCOMMIT;\n-- the end",
         f"PRAGMA foreign_keys = ON; /* ; */ ;; {note('é;')}",
-        f"CREATE TABLE t (x); CREATE TRIGGER g AFTER INSERT ON t BEGIN SELECT 1; {note('é;')}; END;"
-        "INSERT INTO t VALUES (1);",
+        f"""CREATE TABLE t (x);
+        CREATE TRIGGER g AFTER INSERT ON t BEGIN SELECT 1; {note("é;")}; END;
+        INSERT INTO t VALUES (1);""",
     ],
 )
 def test_scripts_as_people_write_them(migrate, script):
-    assert migrate({"1.sql": NOTES, "2.sql": script, "3_empty.sql": ""}) == ["first", "é;"]
+    assert migrate({"1.sql": NOTES, "2.sql": script}) == ["first", "é;"]
 
 
 @pytest.mark.parametrize(
@@ -80,9 +81,7 @@ def test_scripts_as_people_write_them(migrate, script):
         ({"users.sql": note("x")}, r"users\.sql.*Start its name with a number"),
         ({"6.sql.txt": note("x")}, r"6\.sql\.txt.*end it with \.sql"),
         (
-            {
-                "6.sql": "CREATE TABLE t (id PRIMARY KEY, up REFERENCES t); INSERT INTO t VALUES (1,2)"
-            },
+            {"6.sql": "CREATE TABLE t (up REFERENCES gone); INSERT INTO t VALUES (1)"},
             "broken foreign key",
         ),
     ],
@@ -93,6 +92,11 @@ def test_a_mistake_is_named_and_changes_nothing(migrate, tmp_path, files, cause)
     with pytest.raises(MigrationError, match=cause):
         migrate(files)
     assert dump(tmp_path / "app.db") == before
+
+
+def test_a_file_that_was_saved_blank_runs_once_it_is_written(migrate):
+    assert migrate({"1.sql": NOTES, "2.sql": "-- to do\n"}) == ["first"]
+    assert migrate({"2.sql": note("second")}) == migrate({"2.sql": ""}) == ["first", "second"]
 
 
 def test_a_database_newer_than_the_code_is_refused(tmp_path):

@@ -29,7 +29,8 @@ def pending(db: sqlite3.Connection, migrations: list[Migration]) -> list[Migrati
             f"The database is newer than this code: it has had migration {newest} "
             f"({applied[newest]!r}), which is not among these. Run the newer code."
         )
-    waiting = [each for each in migrations if each.version not in applied]
+    # Under --reload, a new file is seen before anything is typed in it. It must still run later.
+    waiting = [each for each in migrations if each.version not in applied and not each.is_blank]
     if waiting and waiting[0].version < newest:
         raise MigrationError(
             f"{waiting[0]} is new, but is numbered below {applied[newest]!r}, "

@@ -7,6 +7,7 @@ import re
 import sqlite3
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from itertools import pairwise
 from pathlib import Path
 
@@ -42,6 +43,10 @@ class Migration:
         if "\0" in script:
             raise MigrationError(f"{self} holds a NUL character. Save it as UTF-8.")
         return split(script)
+
+    @cached_property
+    def is_blank(self) -> bool:
+        return next(self.statements(), None) is None
 
     def __str__(self) -> str:
         return f"Migration {self.name!r}"

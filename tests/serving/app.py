@@ -18,6 +18,7 @@ runtime = yatta.create_runtime(
     subsystems=[yatta.define_subsystem("work", work, setup="setup", teardown="teardown")],
     cpu_workers=int(workers) if workers else None,
     io_workers=0,
+    task_timeout_ms=0,
     drain_timeout_ms=600_000,  # the server's own limit must win
 )
 

@@ -1,19 +1,21 @@
 """One set of routes in each framework, with debug pages on, so that a leak would show."""
 
 import asyncio
+import os
 
 import yatta
 from support import jobs
 
-runtime = yatta.create_runtime(cpu_workers=1, io_workers=0, max_queue=1)
+runtime = yatta.create_runtime(cpu_workers=1, io_workers=0, max_queue=1, task_timeout_ms=0)
+options = {"runtime": runtime, "cancel_on_disconnect": "CANCEL" in os.environ}
 
 
 async def act(name, door):
     match name:
         case "echo":
             return await runtime.run(jobs.echo, "hello")
-        case "hold":
-            await runtime.run(jobs.hold, door)
+        case "spin":
+            await runtime.run(jobs.spin, door)
         case "timeout":
             await runtime.options(timeout_ms=1).run(jobs.hold, door)
         case "crash":
@@ -46,7 +48,7 @@ def fastapi():
     async def passes_through(request, call_next):
         return await call_next(request)
 
-    app.add_middleware(yatta.asgi.RuntimeMiddleware, runtime=runtime)
+    app.add_middleware(yatta.asgi.RuntimeMiddleware, **options)
     return app
 
 
@@ -59,7 +61,7 @@ def starlette():
         return JSONResponse(await act(request.path_params["name"], request.query_params["door"]))
 
     app = Starlette(debug=True, routes=[Route("/{name}", view)])
-    return yatta.asgi.RuntimeMiddleware(app, runtime=runtime)
+    return yatta.asgi.RuntimeMiddleware(app, **options)
 
 
 def django():
@@ -74,4 +76,4 @@ def django():
     global urlpatterns
     urlpatterns = [path("<name>", view)]
     settings.configure(DEBUG=True, ROOT_URLCONF=__name__, SECRET_KEY="for tests")
-    return yatta.asgi.RuntimeMiddleware(get_asgi_application(), runtime=runtime)
+    return yatta.asgi.RuntimeMiddleware(get_asgi_application(), **options)

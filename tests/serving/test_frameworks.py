@@ -1,15 +1,29 @@
 """The middleware with each framework, under plain uvicorn."""
 
 import signal
+from functools import partial
 
 import pytest
 
 
-@pytest.mark.parametrize("framework", ["fastapi", "starlette", "django"])
-async def test_failures_become_statuses_that_reveal_nothing(serve, door, framework):
-    server = await serve(
-        f"serving.frameworks:{framework}", "--factory", "--port", 0, command=["uvicorn"]
-    )
+@pytest.fixture(params=["fastapi", "starlette", "django"])
+def serve_each(request, serve):
+    app = f"serving.frameworks:{request.param}"
+    return partial(serve, app, "--factory", "--port", 0, command=["uvicorn"])
+
+
+async def test_a_disconnect_cancels_the_work(serve_each, door):
+    server = await serve_each(CANCEL="1")
+    client = await server.connect()
+    client.send(f"/spin?door={door.path}")
+    visitor = await door.arrival()
+    await server.hang_up(client)
+    assert await visitor.leaves() == b"cleaned up"
+    assert (await server.request(f"/crash?door={door.path}")).status == 503
+
+
+async def test_failures_become_statuses_that_reveal_nothing(serve_each, door):
+    server = await serve_each()
     assert (await server.request("/healthz")).status == 200
     assert (await server.request("/readyz")).status == 200
     assert (await server.request(f"/echo?door={door.path}")).json() == "hello"

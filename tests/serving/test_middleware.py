@@ -160,9 +160,8 @@ def test_wrong_options_are_refused():
 
 async def test_a_disconnect_can_cancel_the_work(door):
     runtime = one_worker()
-    app = plain(lambda: runtime.run(jobs.hold_async if door.visits else jobs.spin, door.path))
-    await runtime.start()
-    await runtime.register_subsystem(yatta.define_subsystem("jobs", jobs))
+    calls = runtime.options(timeout_ms=0)
+    app = plain(lambda: calls.run(jobs.hold if door.visits else jobs.spin, door.path))
     async with client_of(
         RuntimeMiddleware(app, runtime=runtime, cancel_on_disconnect=True)
     ) as send:

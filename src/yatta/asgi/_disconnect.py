@@ -6,6 +6,10 @@ import asyncio
 
 from yatta.asgi._types import App, Message, Receive, Scope, Send
 
+# An app that listens hears of it first. Django cancels its own view, but would leave it running
+# if it were cancelled itself.
+_HEAD_START_S = 0.02
+
 
 def cancelled_on_disconnect(app: App) -> App:
     async def guarded(scope: Scope, receive: Receive, send: Send) -> None:
@@ -17,6 +21,9 @@ def cancelled_on_disconnect(app: App) -> App:
             while (message := await receive())["type"] != "http.disconnect":
                 await inbox.put(message)
             if not answered:  # what follows a full answer is a background task, and goes on
+                if not inbox.full():
+                    inbox.put_nowait(message)
+                await asyncio.sleep(_HEAD_START_S)
                 cancellation.reschedule(0)
             while True:
                 await inbox.put(message)

@@ -5,6 +5,7 @@ import signal
 import socket
 import sys
 
+import psutil
 import pytest
 from websockets.asyncio.client import connect
 
@@ -36,7 +37,9 @@ async def test_auto_is_a_member_for_each_core(serve):
 async def test_a_dead_member_is_replaced_with_backoff(serve, tmp_path):
     server = await serve()
     (tmp_path / "release.py").write_text(BROKEN)
+    family = server.descendants()
     os.kill(server.members[0], signal.SIGKILL)
+    await until(lambda: not any(map(psutil.pid_exists, family)))  # not even as zombies
     await server.logged(rf"Member {server.members[0]} died: Killed")
     waits = [await server.logged(r"Trying again in (\S+) s", times) for times in (1, 2)]
     assert waits == ["0.1", "0.2"]
@@ -84,11 +87,10 @@ async def test_a_member_retires_only_for_a_ready_successor(serve, tmp_path, door
     await until(lambda: not is_running(old))
 
 
-async def test_a_restart_does_not_hang_up_on_a_client_between_requests(serve):
+async def test_a_restart_does_not_hang_up_on_an_idle_client(serve):
     server = await serve()
+    (old,), client = server.members, await server.connect()
     async with connect(f"ws://{server.host}:{server.port}/echo", proxy=None) as websocket:
-        client = await server.connect()
-        old = (await client.request("/")).json()["member"]
         server.signal(signal.SIGHUP)
         await websocket.wait_closed()  # the short window, which a stop would give, has passed
     response = await client.request("/")

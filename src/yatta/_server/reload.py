@@ -17,7 +17,9 @@ _ALSO_SOURCE = (".sql", ".toml", ".yaml", ".yml", ".ini", ".env", ".html", ".jin
 
 async def watch(restart: Callable[[], None]) -> None:
     source = watchfiles.PythonFilter(extra_extensions=_ALSO_SOURCE)
-    async for changes in watchfiles.awatch(Path.cwd(), watch_filter=source):
+    async for changes in watchfiles.awatch(
+        Path.cwd(), watch_filter=source, ignore_permission_denied=True
+    ):
         files = sorted({file for _, file in changes})
         for file in files:
             if file.endswith(".py"):

@@ -4,6 +4,7 @@ import os
 import shutil
 import subprocess
 import sys
+import tomllib
 import zipfile
 from pathlib import Path
 
@@ -56,8 +57,24 @@ def test_the_wheel_is_typed_and_complete_and_runs(tmp_path):
     with zipfile.ZipFile(wheel) as archive:
         shipped = {name for name in archive.namelist() if ".dist-info/" not in name}
     modules = {str(file.relative_to(ROOT / "src")) for file in ROOT.glob("src/yatta/**/*.py")}
-    assert shipped == {"yatta/py.typed", *modules}
+    templates = {
+        str(file.relative_to(ROOT / "src")) for file in ROOT.glob("src/yatta/**/*.template")
+    }
+    assert "yatta/_cli/scaffold/.gitignore.template" in templates
+    assert shipped == {"yatta/py.typed", *modules, *templates}
     install_and_call(wheel, tmp_path)
+
+    site = tmp_path / "site"
+    run(site / "bin" / "yatta", "init", "shop", cwd=tmp_path, PYTHONPATH=str(site))
+    assert sum(each.is_file() for each in (tmp_path / "shop").rglob("*")) == len(templates)
+
+
+def test_the_server_comes_with_the_plain_install_and_loads_only_when_used():
+    parts = {"click", "httptools", "starlette", "uvicorn", "uvloop", "watchfiles"}
+    required = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["dependencies"]
+    assert parts <= {each.partition(">")[0] for each in required}
+    code = "import sys, yatta; yatta.asgi, yatta.db; print(*sys.modules)"
+    assert not parts & set(run(sys.executable, "-c", code, cwd=ROOT).split())
 
 
 @pytest.mark.skipif(not shutil.which("git"), reason="git is not installed")

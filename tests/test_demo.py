@@ -39,6 +39,15 @@ def test_it_shows_each_fault_and_loses_no_file(tmp_path):
         assert expected in result.stdout
 
 
+def test_the_service_demo_keeps_its_receipts_through_a_restart():
+    command = [sys.executable, DEMO.with_name("service.py")]
+    result = subprocess.run(command, capture_output=True, text=True, check=False)
+
+    assert (result.returncode, result.stderr) == (0, "")
+    for expected in ('201 {"id"', "422", "Rolling restart complete", "'=1+1", "exited with 0"):
+        assert expected in result.stdout
+
+
 @pytest.mark.parametrize(
     ("name", "cause"),
     [("missing", "No such file"), ("file", "Not a directory"), ("empty", "no files")],

@@ -8,11 +8,15 @@ PYTEST := $(BIN)/python -m pytest -q -n 3
 # Without cached bytecode, every worker template would compile Yatta again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: test lint format demo bench faults
+.PHONY: test lint format demo bench faults soak
 
 test: $(VENV)/.has-dev
 	$(PYTEST)
 	_YATTA_PORTABLE=1 $(PYTEST) tests/runtime tests/behaviour
+
+# The long checks, at full size. For one of them: make soak ARGS=tests/simulation
+soak: $(VENV)/.has-dev
+	YATTA_SOAK=1 $(BIN)/python -m pytest -q -s -k soak $(ARGS)
 
 lint: $(VENV)/.has-dev
 	$(BIN)/ruff check .
@@ -26,6 +30,7 @@ format: $(VENV)/.has-dev
 # make demo FOLDER=path/to/files
 demo: $(VENV)/.has-demo
 	@$(BIN)/python examples/demo/demo.py $(if $(FOLDER),"$$FOLDER")
+	@$(BIN)/python examples/demo/service.py
 
 # make bench ARGS="burst --pools yatta --rounds 5"
 bench: $(VENV)/.has-bench

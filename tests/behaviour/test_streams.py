@@ -92,7 +92,7 @@ async def test_mistakes_are_explained(runtime):
         await read(runtime.stream(everyday.invert, 1))
     with pytest.raises(yatta.PayloadError, match=r"An item of one_then \(lock\)"):
         await read(runtime.stream(everyday.one_then, jobs.make_lock))
-    with pytest.raises(yatta.PayloadError, match="An item of jobs.one_then could not be unpickled"):
+    with pytest.raises(yatta.PayloadError, match=r"jobs\.one_then could not be unpickled"):
         await read(runtime.stream(everyday.one_then, jobs.make_unloadable))
     with pytest.raises(ZeroDivisionError):
         await read(runtime.stream(everyday.one_then, everyday.invert, 0))

@@ -3,6 +3,7 @@
 import asyncio
 import itertools
 import threading
+from contextlib import aclosing, suppress
 
 import pytest
 
@@ -91,3 +92,28 @@ async def test_equal_keys_reach_the_same_slot_even_after_a_crash(start):
     assert len(set(before)) == 3
     with pytest.raises(TypeError, match="key must be hashable"):
         runtime.options(key=[])
+
+
+async def test_leaving_ends_an_iterable_that_swallows_its_cancellation(start):
+    waiting = asyncio.Event()
+
+    async def stubborn():
+        while True:
+            waiting.set()
+            with suppress(asyncio.CancelledError):
+                await asyncio.Event().wait()
+            yield 1
+
+    runtime = await start()
+    async with aclosing(stubborn()) as source, runtime.map(jobs.echo, source):
+        await waiting.wait()
+    assert runtime.get_active_task_count() == 0
+
+
+async def test_an_iterable_that_is_cancelled_does_not_pass_for_complete(start):
+    async def cancelled():
+        yield 1
+        raise asyncio.CancelledError
+
+    with pytest.raises(RuntimeError, match="cancelled before its end"):
+        await read((await start()).map(jobs.echo, cancelled()))

@@ -108,9 +108,11 @@ class Rig:
     def quick(self, route=None):
         (route or self.route).cost_s = 1e-5
 
-    def call(self, route=None, timeout_ms=0, retries=0):
+    def call(self, route=None, timeout_ms=0, retries=0, patient=False, slot=None):
         future = Future()
         future.task = Task(route or self.route, b"", future, timeout_ms, retries)
+        future.task.patient = patient
+        future.task.lane = future.task.route.subsystem.lanes[slot]
         self.core.scheduler.accept(future.task, self.now)
         self.core.dispatch(self.now)
         return future

@@ -118,3 +118,22 @@ def test_a_blocked_loop_is_killed_and_bystanders_learn_the_culprit():
     rig.die(worker)
     assert isinstance(bystander.exception(0), WorkerCrashError)
     assert "jobs.work would not stop" in str(bystander.exception(0))
+
+
+def test_a_patient_task_is_not_charged_for_its_wait_behind_its_own_kind():
+    rig = Rig()
+    calls = [rig.call(timeout_ms=1000, patient=True) for _ in range(10)]
+    for _ in calls:
+        task = rig.begin()
+        rig.advance(0.9)
+        rig.route.cost_s = 0.9
+        rig.finish(task)
+    assert [call.result(0) for call in calls] == ["done"] * 10
+
+
+def test_a_patient_task_still_expires_behind_other_work():
+    rig = Rig()
+    rig.call(), rig.begin()
+    call = rig.call(timeout_ms=1000, patient=True)
+    rig.advance(1)
+    assert not call.exception(0).started

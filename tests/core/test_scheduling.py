@@ -89,3 +89,29 @@ def test_settled_tasks_do_not_pile_up_behind_a_stuck_worker():
         rig.core.cancel(call.task, rig.now)
     assert not rig.route.lane.queue
     assert len(rig.core._timers.deadlines) < 1100
+
+
+def test_a_settled_task_at_the_end_of_a_queue_holds_nothing_up():
+    rig = Rig()
+    calls = [rig.call(), rig.call(), rig.call(timeout_ms=10)]
+    first = rig.begin()
+    rig.advance(1)
+    rig.finish(first)
+    rig.finish(rig.begin())
+    calls.append(rig.call())
+    rig.finish(rig.begin())
+    assert [bool(call.exception(0)) for call in calls] == [False, False, True, False]
+
+
+def test_keyed_and_shared_tasks_take_turns():
+    rig = Rig()
+    rig.call()
+    running, order = rig.begin(), []
+    for slot in [rig.worker.slot] * 3 + [None] * 3:
+        rig.call(slot=slot)
+    for _ in range(6):
+        rig.route.cost_s = 1.0
+        rig.finish(running)
+        running = rig.begin()
+        order.append(running.lane.slot is None)
+    assert order == [False, True] * 3

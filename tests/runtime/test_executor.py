@@ -116,3 +116,31 @@ def test_a_program_that_forgets_shutdown_finishes_its_work_and_exits(tmp_path):
     """
     result = run_script(tmp_path, source)
     assert (result.returncode, result.stdout, result.stderr) == (0, "hello a\nhello b\n", "")
+
+
+def test_it_works_with_managers_and_nests_with_other_pools(tmp_path):
+    source = """
+        import multiprocessing, yatta
+        from concurrent.futures import ProcessPoolExecutor
+
+        SPAWN = multiprocessing.get_context("spawn")
+
+        def double(number):
+            return 2 * number
+
+        def nest(kind):
+            with kind(1, SPAWN) as pool:
+                return pool.submit(double, 2).result()
+
+        def forget(queue):
+            yatta.Executor(1).submit(queue.put, "put")
+
+        if __name__ == "__main__":
+            with yatta.Executor(1) as pool, SPAWN.Manager() as manager:
+                print(*pool.map(nest, [yatta.Executor, ProcessPoolExecutor]))
+                child = SPAWN.Process(target=forget, args=[queue := manager.Queue()])
+                child.start(), child.join()
+                print(queue.get_nowait())
+    """
+    result = run_script(tmp_path, source)
+    assert (result.stdout, result.stderr) == ("4 4\nput\n", "")

@@ -52,6 +52,7 @@ class Core:
         self._end_early(subsystem.tasks(), "cancelled", closed, now)
         self._mounter.withdraw(subsystem, closed(), now)
         self._mounter.leaving.append((subsystem, done))
+        self._forget_finished_pools()
         self.dispatch(now)
 
     def shutdown(self, now: float) -> None:
@@ -93,8 +94,9 @@ class Core:
     def recalled(self, worker: Worker, count: int, now: float) -> None:
         worker.recalling = False
         self.scheduler.take_back(worker, count, now)
-        while worker.unstopped:
-            if (task := worker.unstopped.pop()).worker is worker:
+        unstopped, worker.unstopped = worker.unstopped, []
+        for task in unstopped:
+            if task.worker is worker:
                 self._enforcer.stop(worker, task, now)
 
     def heavy(self, worker: Worker) -> None:

@@ -182,6 +182,8 @@ class Pool:
                     pace_s = cost_s
                 task.worker = worker
                 task.sent_at = now
+                if task.patient:
+                    task.restart_clock(now)
                 held[task.id] = task
                 batch.append(queue.popleft())
                 subsystem.room -= 1

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections import deque
 from dataclasses import dataclass
+from math import inf
 from typing import TYPE_CHECKING, Any, Literal
 
 from yatta._core.tally import Tally
@@ -72,7 +73,7 @@ class Subsystem:
 class Route:
     """One handler of one subsystem, and how long it has been taking."""
 
-    __slots__ = ("cost_s", "handler", "lane", "subsystem", "tally", "target")
+    __slots__ = ("cost_s", "handler", "lane", "sent_at", "subsystem", "tally", "target")
 
     def __init__(
         self, subsystem: Subsystem, handler: str, target: Any = None, tally: Tally | None = None
@@ -83,6 +84,7 @@ class Route:
         self.tally = tally or Tally()
         self.lane = subsystem.lanes[None]
         self.cost_s = SEND_AHEAD_S  # slow until shown to be quick
+        self.sent_at = -inf  # when a patient task last went to a worker
 
     def __str__(self) -> str:
         if self.subsystem.name == self.subsystem.pool.role:
@@ -97,8 +99,8 @@ class Task:
     """
 
     __slots__ = (
-        "attempt", "audience", "deadline", "dispatched_at", "future", "id", "lane", "payload",
-        "retries", "route", "sent_at", "timeout_ms", "worker",
+        "attempt", "audience", "deadline", "dispatched_at", "future", "id", "lane", "patient",
+        "payload", "retries", "route", "sent_at", "timeout_ms", "worker",
     )  # fmt: skip
 
     # The core fills these in.
@@ -117,8 +119,24 @@ class Task:
         self.future: Future | None = future
         self.timeout_ms = timeout_ms
         self.retries = retries
+        self.patient = False  # one of a series, whose wait behind its own kind is not its fault
         self.attempt = 1
         self.worker: Worker | None = None
+
+    def restart_clock(self, now: float) -> None:
+        """A patient task's deadline runs from when it is sent."""
+        self.route.sent_at = now
+        if self.timeout_ms and self.attempt == 1:
+            self.deadline = now + self.timeout_ms / 1000
+
+    def postpone(self, now: float) -> float:
+        """When to look again at a patient task. In a queue it lasts while its kind are moving."""
+        assert self.deadline is not None
+        if not self.started:
+            timeout_s = self.timeout_ms / 1000
+            grace_s = self.route.subsystem.policy.kill_grace_ms / 1000
+            self.deadline = min(now + timeout_s, self.route.sent_at + 2 * timeout_s + grace_s)
+        return self.deadline
 
     @property
     def started(self) -> bool:

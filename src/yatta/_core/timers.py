@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Iterator
-from heapq import heapify, heappop
+from heapq import heapify, heappop, heappush
 from math import inf
 
 from yatta._core.port import Port
@@ -41,7 +41,11 @@ class Timers:
         deadlines = self.deadlines
         while deadlines and (deadlines[0][0] <= now or deadlines[0][2].future is None):
             task = heappop(deadlines)[2]
-            if task.future is not None:
+            if task.future is None:
+                continue
+            if task.patient and (later := task.postpone(now)) > now:
+                heappush(deadlines, (later, task.id, task))
+            else:
                 yield task
 
     def ring(self, now: float) -> None:

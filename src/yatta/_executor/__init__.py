@@ -13,12 +13,14 @@ from concurrent.futures import Future
 from dataclasses import replace
 from functools import partial
 from itertools import chain, islice
+from multiprocessing import current_process
 from typing import Any, ParamSpec, TypeVar
 
 from yatta._errors import QueueFullError
 from yatta._executor.engine import Engine
 from yatta._wire import values
 from yatta._worker.calls import invoke_each
+from yatta._worker.handlers import initialize
 from yatta.runtime import _checks as check
 from yatta.runtime import create_runtime
 
@@ -30,7 +32,7 @@ class Executor(concurrent.futures.Executor):
     """Takes the place of `ProcessPoolExecutor`. A crash fails only the task that was running.
 
     `mp_context` is ignored: workers always fork from a clean template. `task_timeout_ms` runs from
-    when a task stops being pending. Past `max_queue` pending tasks, `submit` raises.
+    when a task goes to a worker. Past `max_queue` pending tasks, `submit` raises.
     """
 
     def __init__(
@@ -111,12 +113,13 @@ class Executor(concurrent.futures.Executor):
                 engine.join()
 
 
-def _pickled(initializer: Callable[..., object] | None, args: Iterable[Any]) -> bytes | None:
-    if initializer is None:
-        return None
-    if not callable(initializer):
+def _pickled(initializer: Callable[..., object] | None, args: Iterable[Any]) -> bytes:
+    if not (initializer is None or callable(initializer)):
         raise TypeError("initializer must be a callable")
     try:
-        return pickle.dumps(partial(initializer, *args), values.PROTOCOL)
+        pickled = initializer and pickle.dumps(partial(initializer, *args), values.PROTOCOL)
     except Exception as error:
-        raise values.cannot_cross("The initializer or initargs", "pickled", error) from error
+        failure = values.cannot_cross("The initializer or initargs", "pickled", error)
+        failure.add_note("To share a queue, lock or value, make it with multiprocessing.Manager().")
+        raise failure from error
+    return pickle.dumps(partial(initialize, bytes(current_process().authkey), pickled))

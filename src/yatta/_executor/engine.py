@@ -3,26 +3,29 @@
 from __future__ import annotations
 
 import asyncio
-import atexit
 import os
 import threading
 from collections import deque
 from collections.abc import Callable
-from concurrent.futures import Future
+from concurrent.futures import CancelledError, Future
 from concurrent.futures.process import BrokenProcessPool
 from contextlib import suppress
+from multiprocessing.util import Finalize
 from typing import Any
 
 import uvloop
 
+from yatta._core.task import Route
 from yatta._errors import MountError, WorkerCrashError, rebuild
 from yatta.runtime import Runtime
-from yatta.runtime._call import DEFAULTS, Call
+from yatta.runtime._call import Call, Options
 from yatta.runtime._runtime import refuse_during_script_import
 from yatta.runtime._settings import Settings
 from yatta.runtime._window import window
 
 Job = tuple[Future[Any], Callable[..., Any], tuple[Any, ...], dict[str, Any]]
+
+_OPTIONS = Options(patient=True)
 
 
 class BrokenWorkerError(WorkerCrashError, BrokenProcessPool):
@@ -45,10 +48,10 @@ class Engine:
         self.pending: deque[Job] = deque()
         self._runtime = Runtime(settings)
         self._loop = uvloop.new_event_loop()
-        self._running: dict[asyncio.Future[Any], Future[Any]] = {}
+        self._running: dict[Call, Future[Any]] = {}
         self._window = 1
         self._finished = 0
-        self._last: Call | None = None
+        self._route: Route | None = None  # of the last job handed over
         self._woken = True  # until the runtime has started
         self._stopping = False
         self._failure: BaseException | None = None
@@ -56,9 +59,10 @@ class Engine:
         self._thread = threading.Thread(target=self._live, name="yatta-executor", daemon=True)
         # Python forgets a script's file when the script ends, and the runtime must see it first.
         self._seen_host = threading.Event()
+        # Not `atexit`, which a child of `multiprocessing` skips.
+        self._at_exit = Finalize(None, self._finish, exitpriority=100)
         self._thread.start()
         self._seen_host.wait()
-        atexit.register(self._finish)
 
     def submit(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Future[Any]:
         if self._failure is not None:
@@ -74,6 +78,8 @@ class Engine:
     def cancel_pending(self) -> None:
         for future, *_ in self.pending.copy():
             future.cancel()
+        with suppress(RuntimeError):  # it has finished
+            self._loop.call_soon_threadsafe(self._take_back)
 
     def stop(self) -> None:
         """Finish what has been submitted, then end the workers."""
@@ -86,9 +92,14 @@ class Engine:
             self._thread.join()
 
     def _finish(self) -> None:
-        if self.pid == os.getpid():
-            self.stop()
-            self.join()
+        self.stop()
+        self.join()
+
+    def _take_back(self) -> None:
+        """Quick jobs widen the window, so many slow ones that follow them may be in it."""
+        for call in list(self._running):
+            if not call.task.started:
+                call.cancel()
 
     def _wake(self) -> None:
         self._woken = True
@@ -100,7 +111,7 @@ class Engine:
             self._loop.run_until_complete(self._serve())
         finally:
             self._loop.close()
-            atexit.unregister(self._finish)
+            self._at_exit.cancel()
 
     async def _serve(self) -> None:
         self._loop.call_soon(self._seen_host.set)
@@ -122,8 +133,8 @@ class Engine:
         pending, running, dispatch = self.pending, self._running, self._runtime._gate.call
         while pending:
             if len(running) >= self._window:
-                if self._last is not None:
-                    self._window = window(self._last.task.route, self._finished)
+                if self._route is not None:
+                    self._window = window(self._route, self._finished)
                 if len(running) >= self._window:
                     self._woken = True  # the next call to finish comes back here
                     return
@@ -133,21 +144,23 @@ class Engine:
             try:
                 if self._failure is not None:
                     raise self._failure
-                call = dispatch(function, args, kwargs, DEFAULTS)
+                call = dispatch(function, args, kwargs, _OPTIONS)
             except Exception as error:
                 future.set_exception(_as_broken(error))
                 continue
-            if self._last is None or call.task.route is not self._last.task.route:
-                self._window = window(call.task.route, self._finished)
-            self._last = call
+            if call.task.route is not self._route:
+                self._route = call.task.route
+                self._window = window(self._route, self._finished)
             running[call] = future
             call.add_done_callback(self._on_done)
 
-    def _on_done(self, call: asyncio.Future[Any]) -> None:
+    def _on_done(self, call: Call) -> None:
         future = self._running.pop(call)
         self._finished += 1
         self._wakeup.set()
-        if (error := call.exception()) is None:
+        if call.cancelled():
+            future.set_exception(CancelledError())
+        elif (error := call.exception()) is None:
             future.set_result(call.result())
         else:
             future.set_exception(_as_broken(error))

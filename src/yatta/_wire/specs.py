@@ -7,8 +7,9 @@ from typing import NamedTuple
 
 from yatta._wire.values import Packed
 
-# What the host's script is called inside a worker, so that its `__main__` guard holds.
-SCRIPT_MODULE = "__yatta_main__"
+# What the host's script is called inside a worker, so that its `__main__` guard holds. It is
+# the name that `multiprocessing` uses, so that either kind of pool can be nested in the other.
+SCRIPT_MODULE = "__mp_main__"
 
 # The graph id, the handler's name, and the pickled function unless it is to be found by name.
 Target = tuple[str, str, bytes | None]

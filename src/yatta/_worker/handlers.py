@@ -60,6 +60,15 @@ class Functions(dict[Target, Function]):
         return self.mounts.pop(graph_id, None)
 
 
+def initialize(authkey: bytes, initializer: bytes | None) -> None:
+    """An executor's `setup`. The key comes first, since a manager's proxy connects as it loads."""
+    import multiprocessing
+
+    multiprocessing.current_process().authkey = authkey
+    if initializer is not None:
+        pickle.loads(initializer)()
+
+
 def _import(spec: MountSpec) -> ModuleType:
     importlib.invalidate_caches()  # the file may be newer than this process
     for name in spec.preload:

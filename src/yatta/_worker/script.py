@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import sys
+import threading
 from importlib.machinery import SourceFileLoader
 from importlib.util import module_from_spec, spec_from_file_location
 from types import ModuleType
@@ -12,20 +13,20 @@ from yatta._errors import MountError
 from yatta._wire.specs import SCRIPT_MODULE, Script
 from yatta._wire.values import describe
 
+_loading = threading.RLock()
+
 
 class ScriptError(MountError):
     """Kept apart so that it is not mistaken for an argument that failed to unpickle."""
 
 
-def import_file(name: str, file: str, package: str | None = None) -> ModuleType:
+def import_file(name: str, file: str) -> ModuleType:
     if name in sys.modules:
         return sys.modules[name]
     loader = SourceFileLoader(name, file)
     spec = spec_from_file_location(name, file, loader=loader)
     assert spec is not None
     module = sys.modules[name] = module_from_spec(spec)
-    if package:
-        module.__package__, module.__spec__ = package, None  # for its relative imports
     try:
         loader.exec_module(module)
     except BaseException:
@@ -35,33 +36,46 @@ def import_file(name: str, file: str, package: str | None = None) -> ModuleType:
 
 
 class _LazyScript(ModuleType):
-    def __init__(self, script: Script | None) -> None:
-        super().__init__("__main__")
-        self.__script = script
+    """Runs the script, in its own namespace, when a name is first missed there."""
+
+    __slots__ = ("_loaded",)
+
+    def __init__(self, script: Script) -> None:
+        super().__init__(SCRIPT_MODULE)
+        self.__file__, self.__package__ = script.file, script.package
+        self._loaded = False
 
     def __getattr__(self, name: str) -> Any:
-        if name.startswith("__"):  # `inspect` and `warnings` probe every module for these
-            raise AttributeError(name)
-        return getattr(self.__load__(), name)
+        if not name.startswith("__"):  # `inspect` and `warnings` probe every module for these
+            _load(self)
+        return super().__getattribute__(name)
 
-    def __load__(self) -> ModuleType:
-        script = self.__script
-        if script is None:
-            raise AttributeError("an interactive __main__ cannot be imported by a worker")
+
+def _load(module: _LazyScript) -> None:
+    with _loading:
+        if module._loaded:
+            return
+        module._loaded, blank, file = True, dict(vars(module)), str(module.__file__)
         try:
-            return import_file(SCRIPT_MODULE, script.file, script.package)
-        except (Exception, SystemExit) as error:
+            SourceFileLoader(SCRIPT_MODULE, file).exec_module(module)
+        except BaseException as error:
+            module._loaded = False
+            vars(module).clear()
+            vars(module).update(blank)
             raise ScriptError(
-                f"A worker had to import {script.file}, and that failed with {describe(error)} "
+                f"A worker had to import {file}, and that failed with {describe(error)} "
                 'What the script does when run belongs under `if __name__ == "__main__":`.',
                 graph_id="__main__",
             ) from error
 
 
 def install(script: Script | None) -> None:
-    sys.modules["__main__"] = _LazyScript(script)
+    main = _LazyScript(script) if script else ModuleType("__main__")
+    sys.modules["__main__"] = sys.modules[SCRIPT_MODULE] = main
 
 
 def load() -> ModuleType:
     main = sys.modules["__main__"]
-    return main.__load__() if isinstance(main, _LazyScript) else main
+    if isinstance(main, _LazyScript):
+        _load(main)
+    return main

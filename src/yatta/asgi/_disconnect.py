@@ -8,7 +8,7 @@ from yatta.asgi._types import App, Message, Receive, Scope, Send
 
 # An app that listens hears of it first. Django cancels its own view, but would leave it running
 # if it were cancelled itself.
-_HEAD_START_S = 0.02
+_HEAD_START_TURNS = 10  # of the loop, and not a time, which a busy host could sleep through
 
 
 def cancelled_on_disconnect(app: App) -> App:
@@ -23,7 +23,8 @@ def cancelled_on_disconnect(app: App) -> App:
             if not answered:  # what follows a full answer is a background task, and goes on
                 if not inbox.full():
                     inbox.put_nowait(message)
-                await asyncio.sleep(_HEAD_START_S)
+                for _ in range(_HEAD_START_TURNS):
+                    await asyncio.sleep(0)
                 cancellation.reschedule(0)
             while True:
                 await inbox.put(message)

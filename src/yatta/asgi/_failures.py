@@ -16,6 +16,7 @@ from yatta.runtime import (
     WorkerCrashError,
     WorkPausedError,
 )
+from yatta.runtime._reader import Reader, entered_readers
 
 _log = logging.getLogger("yatta")
 
@@ -57,7 +58,8 @@ class Exchange:
         self.swallowed: BaseException | None = None
 
     async def run(self, app: App, scope: Scope, receive: Receive) -> None:
-        token = _current.set(self)
+        readers: set[Reader] = set()
+        token, readers_token = _current.set(self), entered_readers.set(readers)
         try:
             await app(scope, receive, self._relay)
         except Exception as error:
@@ -68,6 +70,9 @@ class Exchange:
                 await self._release()
         finally:
             _current.reset(token)
+            entered_readers.reset(readers_token)
+            while readers:
+                readers.pop()._leave_if_forsaken()
 
     async def _relay(self, message: Message) -> None:
         if self._held or (

@@ -29,6 +29,7 @@ class Options:
     slot: int | None = None  # any number: it is taken modulo the pool's size
     on_progress: OnProgress | None = None
     stream: Stream[Any] | None = None
+    patient: bool = False
 
 
 DEFAULTS = Options()

@@ -165,9 +165,10 @@ class Caller:
         self, function: Any, items: Any, /, *, ordered: bool = True, return_exceptions: bool = False
     ) -> Map[Any]:
         """Call a function on each item, lazily: `async with map(...) as results`."""
+        options = replace(self._options, patient=True)
 
         def dispatch(item: object) -> Call:
-            return self._gate.call(function, (item,), {}, self._options)
+            return self._gate.call(function, (item,), {}, options)
 
         return Map(dispatch, items, ordered, return_exceptions)
 

@@ -88,6 +88,7 @@ class Intake:
             task.timeout_ms = 0
         elif options.timeout_ms is not None:
             task.timeout_ms = options.timeout_ms
+        task.patient = options.patient
         if options.retries is not None:
             task.retries = options.retries
         if options.slot is not None:

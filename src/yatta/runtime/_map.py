@@ -10,7 +10,7 @@ from typing import Any, Generic, Self, TypeVar
 from yatta._core.task import Route
 from yatta._errors import MountError, PayloadError, QueueFullError, WorkPausedError
 from yatta.runtime._call import Call, discard
-from yatta.runtime._stream import Reader
+from yatta.runtime._reader import Reader
 from yatta.runtime._window import window
 
 T = TypeVar("T", covariant=True)
@@ -54,6 +54,10 @@ class Map(Reader, Generic[T]):
         return self
 
     async def __aexit__(self, *_: object) -> None:
+        self._leave()
+        await asyncio.wait([self._feeder])
+
+    def _stop_work(self) -> None:
         self._feeder.cancel()
         for future in (*self._running, *self._unread):
             future.remove_done_callback(self._on_done)
@@ -61,15 +65,13 @@ class Map(Reader, Generic[T]):
         self._running.clear()
         self._unread.clear()
         self._failure = None
-        self._wake()
-        await asyncio.wait([self._feeder])
 
     async def __anext__(self) -> T:
         unread = self._unread
         while not (unread and unread[0].done()):
             if self._entered and self._feeder.done() and not self._running:
                 failure, self._failure = self._failure, None
-                raise failure or StopAsyncIteration
+                raise StopAsyncIteration if failure is None else failure
             await self._wait()
         future = unread.popleft()
         self._room.set()
@@ -88,10 +90,16 @@ class Map(Reader, Generic[T]):
                     if self._start(item):
                         await self._wait_for_room()
         except Exception as error:
-            self._failure = error
+            self._failure = None if self._left else error
+        except asyncio.CancelledError:
+            if not self._left:
+                self._failure = RuntimeError("The iterable of map() was cancelled before its end.")
+            raise
 
     def _start(self, item: object) -> bool:
         """Says whether that took the last of the room."""
+        if self._left:  # the iterable swallowed the cancellation, as `wait_for` can
+            raise asyncio.CancelledError
         future: asyncio.Future[Any]
         try:
             future = call = self._dispatch(item)

@@ -12,6 +12,7 @@ from yatta._wire import values
 from yatta._wire.frames import LIGHTEST_ITEM_BYTES, STREAM_WINDOW_BYTES
 from yatta._wire.values import Packed, unpack
 from yatta.runtime._call import Call, discard
+from yatta.runtime._reader import Reader
 
 if TYPE_CHECKING:
     from yatta.runtime._link import WorkerLink
@@ -21,61 +22,31 @@ T = TypeVar("T", covariant=True)
 _KILL_S = 1.0  # from the end of the grace to the news of the worker's death
 
 
-class Reader:
-    """An async iterator that lives inside `async with`, and has one reader at a time."""
-
-    _entered = False
-    _waiter: asyncio.Future[None] | None = None
-
-    def __aiter__(self) -> Self:
-        return self
-
-    def _enter(self) -> None:
-        if self._entered:
-            raise RuntimeError("This has been entered before. Call stream() or map() again.")
-        self._entered = True
-
-    async def _wait(self) -> None:
-        if not self._entered:
-            raise RuntimeError(
-                "Enter it first, so that leaving can stop the work: `async with ... as items:`."
-            )
-        if self._waiter is not None:
-            raise RuntimeError("Another task is already waiting for the next item.")
-        self._waiter = asyncio.get_running_loop().create_future()
-        try:
-            await self._waiter
-        finally:
-            self._waiter = None
-
-    def _wake(self) -> None:
-        if self._waiter is not None and not self._waiter.done():
-            self._waiter.set_result(None)
-
-
 class Stream(Reader, Generic[T]):
     """Made by `stream`. Entering it dispatches the call, and leaving it stops the generator."""
 
     _call: Call
+    _over = True  # whether there is nothing more to wait for
 
     def __init__(self, dispatch: Callable[[Stream[Any]], Call]) -> None:
         self._dispatch = dispatch
         self._items: deque[Packed] = deque()
         self._taken = 0  # the weight of items that the worker does not yet know were read
-        self._over = False
 
     async def __aenter__(self) -> Self:
         self._enter()
-        self._call = self._dispatch(self)
+        try:
+            self._call = self._dispatch(self)
+        except BaseException:
+            self._leave()
+            raise
+        self._over = False
         self._call.add_done_callback(self._on_settled)
         return self
 
     async def __aexit__(self, *_: object) -> None:
         """Wait for the generator's `finally`, but no longer than it is allowed to take."""
-        self._over = True
-        self._items.clear()
-        self._wake()
-        discard(self._call)
+        self._leave()
         task = self._call.task
         if task.worker is not None and self._waiter is None:
             with suppress(TimeoutError):
@@ -86,7 +57,7 @@ class Stream(Reader, Generic[T]):
 
     async def __anext__(self) -> T:
         while not self._items:
-            if self._over:
+            if self._entered and self._over:
                 raise StopAsyncIteration
             if self._entered and self._call.done():
                 self._over = True
@@ -101,12 +72,16 @@ class Stream(Reader, Generic[T]):
         try:
             item: T = unpack(packed)
         except Exception as error:
-            self._over = True
-            self._items.clear()
-            discard(self._call)
+            self._stop_work()
             what = f"An item of {self._call.task.route}"
             raise values.cannot_cross(what, "unpickled in the host", error) from error
         return item
+
+    def _stop_work(self) -> None:
+        self._items.clear()
+        if not self._over:
+            self._over = True
+            discard(self._call)
 
     def _put(self, packed: Packed) -> None:
         self._items.append(packed)

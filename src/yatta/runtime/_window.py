@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from yatta._core.task import Route
 
-_AHEAD_S = 0.02  # of queued work for each worker: it counts towards the deadlines of those calls
+_AHEAD_S = 0.02  # of queued work for each worker
 _MOST_AHEAD = 512
 
 

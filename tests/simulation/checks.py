@@ -1,0 +1,84 @@
+"""What must be true after every step, and once the faults have stopped."""
+
+from collections import Counter
+
+from yatta._core.worker import READY
+
+
+class Checks:
+    def __init__(self, world):
+        self.world = world
+
+    def on_begin(self, call, process):
+        subsystem = call.task.route.subsystem
+        call.begins += 1
+        assert not call.promised_unstarted, "started=False is never a lie"
+        assert call.begins <= 1 + call.retries, "no task begins more often than its retries allow"
+        assert call.process is None or call.process.exit, "no task runs in two places"
+        assert not call.items, "a stream that has delivered an item never begins again"
+        assert process.distant or not call.outcomes, "a call that has ended never begins"
+        assert subsystem in process.mounted, "a task runs only where it is mounted"
+        assert call.task.lane.slot in (None, process.worker.slot), "a key keeps to its slot"
+        assert process.begun <= process.worker.pool.max_tasks, "max_tasks_per_worker holds"
+        call.process = process
+
+    def on_outcome(self, call, outcome):
+        assert len(call.outcomes) == 1, "each task has at most one outcome"
+        if not isinstance(outcome, BaseException):
+            assert outcome is call, "no call gets another's result"
+        elif getattr(outcome, "started", True) is False:
+            assert not call.begins, "started=False is never a lie"
+            call.promised_unstarted = True
+
+    def after_step(self):
+        world = self.world
+        world.open_calls = calls = [call for call in world.open_calls if not call.outcomes]
+        assert world.core.scheduler.active == len(calls), "the active count matches"
+        assert not world.draining or calls, "drain wakes on the last completion"
+        deadlines = [call.task.deadline for call in calls if call.task.deadline]
+        assert not deadlines or world.wakes_at <= min(deadlines), "the timer covers every deadline"
+        waiting = [call.task for call in calls if call.task.worker is None]
+        for pool in world.core.pools:
+            self._check_pool(pool, [task for task in waiting if task.route.subsystem.pool is pool])
+
+    def _check_pool(self, pool, waiting):
+        assert pool.waiting == len(waiting), "the waiting count matches"
+        held = Counter(t.route.subsystem for worker in pool.workers for t in worker.tasks.values())
+        for subsystem in pool.subsystems:
+            most = subsystem.policy.max_concurrency
+            assert subsystem.room == most - held[subsystem], "the running count matches"
+            assert subsystem.room >= 0, "max_concurrency holds"
+        for slot in pool.slots:
+            lent = sum(len(each.tasks) for each in slot.retirees if each.culprit is None)
+            worker = slot.worker
+            if worker is None:
+                continue
+            if pool.multitask:
+                assert len(worker.tasks) + lent <= pool.concurrency, "no worker holds too much"
+            else:
+                assert len(worker.tasks) <= 257, "no worker holds too much"
+            if _is_idle(worker, lent) and not self.world.deferred:
+                for task in waiting:
+                    could_take = task.lane.slot in (None, slot) and task.route.subsystem.room
+                    assert not could_take, "no task waits while a worker that could take it is idle"
+        in_service = Counter(each.slot for each in pool.workers if each.in_service)
+        assert max(in_service.values(), default=0) <= 1, "a worker is replaced once"
+
+    def when_calm(self):
+        world = self.world
+        assert not world.open_calls, "every task has an outcome"
+        assert not world.pending, "every registration and removal ends"
+        for pool in world.core.pools:
+            states = [worker.state for worker in pool.workers]
+            assert states == [READY] * len(pool.slots), "each pool is at exactly its size"
+            assert pool.outage is None, "an outage ends"
+            for worker in pool.workers:
+                assert worker.link.mounted == set(pool.subsystems), "workers host what they should"
+        living = {each for each in world.processes if each.exit is None}
+        assert living == {w.link for p in world.core.pools for w in p.workers}, "nothing is left"
+
+
+def _is_idle(worker, lent):
+    has_room = not worker.multitask or lent < worker.pool.concurrency
+    is_heard = worker.pinged_at is None and not worker.recalling
+    return worker.state is READY and not worker.tasks and worker.allowance and has_room and is_heard

@@ -1,0 +1,157 @@
+"""A worker process, faked: it does one small thing each time that it is stepped.
+
+It keeps what makes the real one hard to supervise. Orders and replies wait in pipes, a task is
+claimed with an anonymous token, and its two signs of death can come in either order. A distant one
+also has a network between it and the host.
+"""
+
+from collections import deque
+
+from yatta._core.port import Exit
+
+
+class Process:
+    def __init__(self, world, worker, pid):
+        self.world, self.worker, self.pid = world, worker, pid
+        self.distant = world.distant
+        self.lag_s = 0.02 if self.distant else 0.0
+        self.network = deque()  # what the host has said that has not reached this machine
+        self.orders = deque()
+        self.replies = deque()
+        self.tokens = 0
+        self.unaccounted = 0  # tasks sent that were neither begun nor, as the host knows, recalled
+        self.running = {}
+        self.asked_to_stop = set()
+        self.mounted = set()
+        self.begun = 0
+        self.exit = None
+        self.signs = []  # of its death, that the host has yet to see
+        self.buried = False
+
+    # The core's link.
+
+    def send(self, tasks):
+        self.unaccounted += len(tasks)
+        self._post(self._receive_tasks, [task.future for task in tasks])
+
+    def recall(self):
+        if self.buried:
+            count, self.unaccounted = self.unaccounted, 0
+            return count
+        if self.distant:
+            return self._post(lambda: self._reply("recalled", self._take_tokens()))
+        self.unaccounted -= self.tokens
+        return self._take_tokens()
+
+    def ping(self):
+        self._post(self.orders.append, ("ping", None))
+
+    def mount(self, subsystem):
+        self._post(self.orders.append, ("mount", subsystem))
+
+    def unmount(self, subsystem):
+        self._post(self.orders.append, ("unmount", subsystem))
+
+    def stop(self):
+        self._post(self.orders.append, ("stop", None))
+
+    def interrupt(self, task):
+        assert task.future is None, "only a call that has ended is interrupted"
+        self._post(self.asked_to_stop.add, task.id)
+
+    def request_stack(self):
+        pass
+
+    def kill(self):
+        self._post(self.die, Exit(signal=9))
+
+    # What happens to it.
+
+    def step(self):
+        """Says whether there was anything to do."""
+        random = self.world.random
+        if self.exit is not None:
+            return False
+        if self.network and (random.random() < 0.6 or not (self.orders or self.running)):
+            action, arguments = self.network.popleft()
+            action(*arguments)
+            return True
+        free = self.worker.multitask or not self.running
+        if self.orders and free and (random.random() < 0.7 or not self.running):
+            kind, subject = self.orders.popleft()
+            getattr(self, f"_on_{kind}")(subject)
+            return True
+        return bool(self.running) and self._work(random.choice(list(self.running.values())))
+
+    def die(self, exit):
+        if self.exit is None:
+            self.exit = exit
+            self.running.clear()
+            self.signs = self.world.random.sample(["channel", "exit"], 2)
+
+    def vanish(self):
+        """Its machine is lost, with whatever was on the way, and nobody can say what had begun."""
+        self.die(Exit(trouble="was lost with its node"))
+        self.replies.clear()
+        self.unaccounted = 0
+
+    def _post(self, action, *arguments):
+        if self.distant:
+            self.network.append((action, arguments))
+        else:
+            action(*arguments)
+
+    def _receive_tasks(self, calls):
+        self.tokens += len(calls)
+        self.orders += [("run", call) for call in calls]
+
+    def _take_tokens(self):
+        count, self.tokens = self.tokens, 0
+        return count
+
+    def _reply(self, *reply):
+        self.replies.append(reply)
+
+    def _on_run(self, call):
+        if self.tokens:
+            self.tokens -= 1
+            self.unaccounted -= 1
+            self.begun += 1
+            self.world.checks.on_begin(call, self)
+            call.began_at = self.world.now
+            self.running[call.task.id] = call
+
+    def _on_ping(self, _):
+        self._reply("pong")
+
+    def _on_mount(self, subsystem):
+        if self.world.by_mischance("failed_mount"):
+            self._reply("mounted", ImportError("broken"))
+        elif self.world.by_mischance("deadly_mount"):
+            self.die(Exit(signal=11))
+        else:
+            self.mounted.add(subsystem)
+            self._reply("mounted", None)
+
+    def _on_unmount(self, subsystem):
+        self.mounted.discard(subsystem)
+        self._reply("mounted", None)
+
+    def _on_stop(self, _):
+        self.die(Exit(code=0))
+
+    def _work(self, call):
+        world = self.world
+        asked = call.task.id in self.asked_to_stop
+        if world.stormy and (call.nature == "stubborn" or (call.nature == "endless" and not asked)):
+            return False
+        if call.nature == "poison" and world.stormy:
+            self.die(Exit(signal=11))
+        elif call.nature == "stream" and not asked and world.random.random() < 0.6:
+            self._reply("item", call)
+        else:
+            del self.running[call.task.id]
+            if world.by_mischance("heavy"):
+                self._reply("heavy")
+            self._reply("result", call, call.began_at, 1e-6 if call.quick else 0.01)
+        return True

@@ -1,0 +1,280 @@
+"""The core that ships, in a world where one seed decides everything that happens."""
+
+from concurrent.futures import Future
+from math import inf
+from random import Random
+
+from simulation.checks import Checks
+from simulation.process import Process
+from yatta._core.core import Core
+from yatta._core.pool import Pool
+from yatta._core.port import Exit
+from yatta._core.task import Policy, Route, Subsystem, Task
+from yatta._errors import MountError, QueueFullError
+
+STEPS = 250
+MISCHANCES = ("failed_spawn", "failed_mount", "deadly_mount", "heavy")
+NATURES = ("plain", "stream", "endless", "stubborn", "poison")
+
+
+class Call:
+    """A caller's future, and what really happened to its task."""
+
+    def __init__(self, world, nature, quick, retries):
+        self.world, self.nature, self.quick, self.retries = world, nature, quick, retries
+        self.outcomes, self.begins, self.items = [], 0, 0
+        self.process, self.promised_unstarted = None, False
+
+    def done(self):
+        return self.outcomes == ["cancelled"]
+
+    def set_result(self, outcome):
+        self.outcomes.append(outcome)
+        self.world.checks.on_outcome(self, outcome)
+
+    set_exception = set_result
+
+
+class World:
+    def __init__(self, seed):
+        self.random = random = Random(seed)
+        self.now, self.wakes_at = 0.0, inf
+        self.deferred = self.draining = self.paused = self.closed = False
+        self.stormy = True
+        self.distant = random.random() < 0.25
+        self.checks = Checks(self)
+        self.processes, self.open_calls, self.routes, self.pending = [], [], [], []
+        self.names, self.removed = 0, set()
+        # Each world has its own few kinds of trouble, since all at once would mask each other.
+        self.odds = {name: random.choice([0, 0, 0, 0.1, 0.5]) for name in MISCHANCES}
+        self.natures = [20, *(random.choice([0, 0, 1, 4]) for _ in NATURES[1:])]
+        self.actions = {
+            self.call: 12, self.step_process: 40, self.deliver: 20, self.run_deferred: 8,
+            self.pass_time: 4, self.drain: 1,
+            **{
+                action: random.choice([0, weight])
+                for action, weight in {
+                    self.cancel: 4, self.crash: 1.5, self.garble: 0.3, self.register: 0.7,
+                    self.unregister: 0.5, self.pause: 0.3, self.shut_down: 0.1,
+                }.items()
+            },
+        }  # fmt: skip
+        self.core = Core(
+            self, max_queue=random.choice([5, 1000]), mount_timeout_s=5, drain_timeout_s=2
+        )
+        self.shared = self._new_pool()
+        self._add(self.shared, permanent=True)
+
+    def run(self):
+        self.register()
+        self.stormy = False
+        self._settle()
+        self.stormy = True
+        actions, weights = list(self.actions), list(self.actions.values())
+        for action in self.random.choices(actions, weights, k=STEPS):
+            action()
+            self._after_step()
+        self.stormy = False
+        self._settle()
+        self.checks.when_calm()
+        self.shut_down()
+        self._settle()
+        self.checks.when_calm()
+        assert not self.core.pools, "a shutdown ends"
+
+    def by_mischance(self, name):
+        return self.stormy and self.random.random() < self.odds[name]
+
+    # The core's port.
+
+    def spawn(self, worker):
+        self.processes.append(process := Process(self, worker, len(self.processes) + 1))
+        if self.by_mischance("failed_spawn"):
+            process.die(Exit(trouble="could not be started"))
+        return process
+
+    def wake_at(self, when):
+        self.wakes_at = when
+
+    def defer(self):
+        self.deferred = True
+
+    def idle(self):
+        self.draining = False
+
+    def report(self, incident):
+        pass
+
+    # What callers do.
+
+    def call(self):
+        random = self.random
+        if self.paused or not self.routes:
+            return
+        route = random.choice(self.routes)
+        for _ in range(random.choice([1, 1, 1, 6])):
+            (nature,) = random.choices(NATURES, self.natures)
+            call = Call(self, nature, route.handler == "quick", random.choice([0, 0, 0, 2]))
+            own_route = Route(route.subsystem, "stream") if nature == "stream" else route
+            call.task = Task(own_route, b"", call, random.choice([0, 5, 300, 30_000]), call.retries)
+            call.task.patient = random.random() < 0.1
+            if random.random() < 0.15:
+                call.task.lane = random.choice(list(route.subsystem.lanes.values()))
+            try:
+                self.core.scheduler.accept(call.task, self.now)
+            except (QueueFullError, MountError):
+                return
+            self.open_calls.append(call)
+
+    def cancel(self):
+        if self.open_calls:
+            call = self.random.choice(self.open_calls)
+            call.outcomes.append("cancelled")
+            self.core.cancel(call.task, self.now)
+
+    def pause(self):
+        self.paused = not self.paused
+
+    def drain(self):
+        self.draining = bool(self.core.scheduler.active)
+
+    def register(self):
+        if not self.closed and len(self.core.pools) < 4:
+            self._add(self.random.choice([self.shared, self._new_pool()]))
+
+    def unregister(self):
+        """Or cancel a registration, which comes to the same."""
+        hosted = [each for pool in self.core.pools for each in pool.subsystems if each.spec]
+        if hosted:
+            self._remove(self.random.choice(hosted))
+
+    def shut_down(self):
+        self.closed, self.routes = True, []
+        self.core.shutdown(self.now)
+
+    # What the world does.
+
+    def step_process(self):
+        if self.processes:
+            self.random.choice(self.processes).step()
+
+    def crash(self):
+        if self.processes:
+            process = self.random.choice(self.processes)
+            if process.distant and self.random.random() < 0.5:
+                process.vanish()
+            else:
+                process.die(Exit(signal=9))
+
+    def garble(self):
+        if self.processes:
+            self.core.garbled(self.random.choice(self.processes).worker, "nonsense", self.now)
+            self.core.dispatch(self.now)
+
+    def deliver(self):
+        if speaking := [each for each in self.processes if each.replies or each.signs]:
+            self._hear(self.random.choice(speaking))
+
+    def run_deferred(self):
+        if self.deferred:
+            self.deferred = False
+            self.core.dispatch(self.now)
+
+    def pass_time(self):
+        self.now += self.random.choice([0.001, 0.001, 0.007, 0.007, 0.1, 0.6, 3])
+        if self.wakes_at <= self.now and self.random.random() < 0.8:  # else the loop is late
+            self._tick()
+
+    def _tick(self):
+        self.now, self.wakes_at = max(self.now, self.wakes_at), inf
+        self.core.tick(self.now)
+
+    def _hear(self, process):
+        worker = process.worker
+        if process.replies:
+            for _ in range(self.random.randint(1, len(process.replies))):
+                self._on_reply(process, *process.replies.popleft())
+            self.core.heard(worker, self.now)
+            self.core.dispatch(self.now)
+        elif process.signs.pop(0) == "channel":
+            self.core.channel_closed(worker, self.now)
+        else:
+            process.buried = True
+            self.core.exited(worker, process.exit, self.now)
+        if process.buried and not process.signs:
+            self.processes.remove(process)
+
+    def _on_reply(self, process, kind, subject=None, *times):
+        core, worker = self.core, process.worker
+        if kind == "result":
+            assert subject.task.worker is worker, "a reply is for a task that its worker holds"
+            if core.scheduler.finish(worker, subject.task, *times):
+                core.scheduler.settle(subject.task, "ok", subject)
+        elif kind == "item":
+            subject.task.retries = 0
+            subject.items += 1
+        elif kind == "recalled":
+            process.unaccounted = max(process.unaccounted - subject, 0)
+            core.recalled(worker, subject, self.now)
+        elif kind == "mounted":
+            core.mounted(worker, (), subject, self.now)
+        else:
+            getattr(core, kind)(worker)
+
+    def _settle(self):
+        """Let everything that can happen do so, with time passing only when nothing else can."""
+        for _ in range(5000):
+            busy = self.deferred
+            self.run_deferred()
+            for process in list(self.processes):
+                while process.step():
+                    busy = True
+                if process.replies or process.signs:
+                    busy = True
+                    self._hear(process)
+            busy |= self._after_step()
+            if not busy:
+                if self.wakes_at == inf:
+                    return
+                self._tick()
+        raise AssertionError("it comes to rest")
+
+    def _after_step(self):
+        ended = [entry for entry in self.pending if entry[1].done()]
+        for entry in ended:
+            self.pending.remove(entry)
+            subsystem, done, is_arrival = entry
+            if not is_arrival or self.closed or subsystem in self.removed:
+                continue
+            if done.exception():
+                self._remove(subsystem)
+            else:
+                self.routes += [Route(subsystem, "quick"), Route(subsystem, "slow")]
+                self.routes[-2].cost_s = 1e-5
+        self.checks.after_step()
+        return bool(ended)
+
+    def _new_pool(self):
+        choice = self.random.choice
+        size, concurrency, most = choice([1, 1, 2, 3]), choice([1, 1, 3]), choice([0, 0, 0, 1, 4])
+        return Pool("w", "dedicated", size, concurrency, max_tasks=most)
+
+    def _add(self, pool, permanent=False):
+        choice = self.random.choice
+        policy = Policy(
+            on_timeout=choice(["interrupt", "kill", "abandon"]),
+            kill_grace_ms=choice([0, 500]),
+            on_crash=choice(["reject", "requeue"]),
+            max_concurrency=choice([1, 2, 2**30, 2**30]),
+        )
+        self.names += 1
+        subsystem, done = Subsystem(f"s{self.names}", policy, pool, not permanent), Future()
+        self.pending.append((subsystem, done, True))
+        self.core.add(subsystem, done, self.now)
+
+    def _remove(self, subsystem):
+        self.removed.add(subsystem)
+        done = Future()
+        self.routes = [route for route in self.routes if route.subsystem is not subsystem]
+        self.pending.append((subsystem, done, False))
+        self.core.remove(subsystem, done, self.now)

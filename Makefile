@@ -8,11 +8,18 @@ PYTEST := $(BIN)/python -m pytest -q -n 3
 # Without cached bytecode, every worker template would compile Yatta again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: test lint format demo bench faults soak
+.PHONY: test lint format demo bench faults soak test-ray bench-ray
 
 test: $(VENV)/.has-dev
 	$(PYTEST)
 	_YATTA_PORTABLE=1 $(PYTEST) tests/runtime tests/behaviour
+
+# Ray contacts outside addresses by default, so it runs only where there is nothing but loopback.
+test-ray: $(VENV)/.has-test-ray
+	$(BIN)/python tests/cluster/isolate.py -m pytest -q tests/cluster tests/behaviour $(ARGS)
+
+bench-ray: $(VENV)/.has-test-ray
+	@$(BIN)/python tests/cluster/isolate.py -m benchmarks.on_ray
 
 # The long checks, at full size. For one of them: make soak ARGS=tests/simulation
 soak: $(VENV)/.has-dev

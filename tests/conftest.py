@@ -14,11 +14,17 @@ from hypothesis import settings
 import yatta
 from support.door import Door
 
+ON_RAY = "YATTA_RAY_ISOLATED" in os.environ  # then the same tests run on the other launcher
+collect_ignore = [] if ON_RAY else ["cluster"]
+
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
 
 
-def pytest_configure():
+def pytest_configure(config):
+    if ON_RAY:  # Ray's own, which say nothing about Yatta
+        for kind in ("ResourceWarning", "FutureWarning", "DeprecationWarning"):
+            config.addinivalue_line("filterwarnings", f"ignore::{kind}")
     if sys.platform == "linux":
         ctypes.CDLL(None).prctl(36, 1, 0, 0, 0)  # a subreaper, so that orphans cannot hide
     uvloop.new_event_loop().close()  # libuv keeps a pipe from its first loop for ever
@@ -29,8 +35,14 @@ def descriptors():
     return set(os.listdir("/dev/fd"))
 
 
-@pytest.fixture
-def leak_check():
+@pytest.fixture(autouse=True)
+def leak_check(request):
+    """First to be set up, so that it is the last to be torn down."""
+    if ON_RAY:
+        cluster = request.getfixturevalue("cluster")
+        yield
+        cluster.check_nothing_is_left()
+        return
     elders, before = set(psutil.Process().children(recursive=True)), descriptors()
     yield
     strays = set(psutil.Process().children(recursive=True)) - elders
@@ -41,9 +53,12 @@ def leak_check():
     assert len(descriptors()) <= len(before)
 
 
-@pytest.fixture(autouse=True)
-def _checked_for_leaks(leak_check):
-    """First to be set up, so that it is the last to be torn down."""
+@pytest.fixture(scope="session")
+def cluster():
+    from cluster.nodes import Nodes
+
+    with Nodes() as nodes:
+        yield nodes
 
 
 @pytest.fixture
@@ -53,7 +68,8 @@ def anyio_backend():
 
 @pytest.fixture
 def launch_options():
-    return {}
+    # Two cores that also run a whole cluster can keep a healthy node silent for seconds.
+    return {"launcher": yatta.ray.Launcher(node_timeout_ms=30_000)} if ON_RAY else {}
 
 
 @pytest.fixture

@@ -16,7 +16,7 @@ MAY_IMPORT = {
     "_executor": {"runtime", "_core", "_wire", "_worker"},
     "testing": {"runtime", "_launch", "_wire", "_worker"},
     "prometheus": {"runtime"},
-    "ray": {"_launch", "_wire"},
+    "ray": {"runtime", "_launch", "_wire"},
     "_desk": {"_wire"},
     "__main__": {"_cli"},
     "_cli": {"_server", "runtime"},

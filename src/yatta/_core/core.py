@@ -52,7 +52,6 @@ class Core:
         self._end_early(subsystem.tasks(), "cancelled", closed, now)
         self._mounter.withdraw(subsystem, closed(), now)
         self._mounter.leaving.append((subsystem, done))
-        self._forget_finished_pools()
         self.dispatch(now)
 
     def shutdown(self, now: float) -> None:
@@ -136,6 +135,7 @@ class Core:
             self._timers.ring(now)
         if self._mounter.arriving or self._mounter.leaving:
             self._mounter.announce(now)
+            self._forget_finished_pools()
         for pool in self.pools:
             while pool.spent:  # their tasks may be long, so their successors start now
                 self._supervisor.retire(pool.spent.pop(), now)

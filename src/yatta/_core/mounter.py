@@ -73,7 +73,7 @@ class Mounter:
             self._timers.clear(worker)
             if worker.state is STARTING:
                 worker.ready_at = now
-                worker.slot.failed_starts = 0
+                worker.slot.proven, worker.slot.failed_starts = True, 0
                 pool.outage = worker.slot.outage = None
             worker.move(CAUGHT_UP)
 
@@ -118,14 +118,17 @@ class Mounter:
     def announce(self, now: float) -> None:
         """Tell those who wait. A worker that is busy with a task is not waited for."""
         for subsystem, (done, slots) in list(self.arriving.items()):
-            awaited = {each.slot for each in subsystem.pool.workers if _catching_up(each)}
-            if slots and all(slot in slots or slot.outage for slot in awaited):
+            pool = subsystem.pool
+            # A new pool must reach its full size, but an old one can do without a lost slot.
+            unproven = [slot for slot in pool.slots if not slot.proven]
+            behind = [each.slot for each in pool.workers if _catching_up(each)]
+            if outage := next((each.outage for each in unproven if each.outage), pool.outage):
+                failure = reports.failed_mount(subsystem, str(outage), outage.__cause__)
+                self.withdraw(subsystem, failure, now)
+            elif slots and not unproven and all(slot in slots or slot.outage for slot in behind):
                 del self.arriving[subsystem]
                 self._timers.clear(subsystem)
                 _resolve(done)
-            elif outage := subsystem.pool.outage:
-                failure = reports.failed_mount(subsystem, str(outage), outage.__cause__)
-                self.withdraw(subsystem, failure, now)
         for subsystem, done in list(self.leaving):
             pool = subsystem.pool
             if not any(

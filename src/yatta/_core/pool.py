@@ -23,6 +23,7 @@ class Slot:
     turns: deque[Lane] = field(default_factory=deque)  # with tasks for this slot alone
     owes_turn: bool = False  # its last tasks were its own, so the shared lanes come next
     outage: BaseException | None = None  # why its worker cannot be started
+    proven: bool = False  # whether any worker of it was ever ready
     starts: int = 0
     failed_starts: int = 0  # in a row
     early_deaths: int = 0  # in a row, with no task to blame

@@ -57,6 +57,8 @@ class Supervisor:
                 self._scheduler.recall(worker, now)
             worker.slot.retirees.append(worker)
             self.start(worker.pool, worker.slot, now)
+            if not worker.tasks:
+                self.dismiss(worker, now)
 
     def dismiss(self, worker: Worker, now: float, seconds: float = TEARDOWN_S) -> None:
         if worker.move(DISMISSED):

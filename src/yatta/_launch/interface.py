@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Hashable, Mapping
 from dataclasses import dataclass, field
 from typing import Protocol
 
@@ -76,7 +76,12 @@ class Process(Protocol):
 
 class Launcher(Protocol):
     async def start(self) -> None: ...
-    def spawn(self, needs: Needs, watcher: Watcher) -> Process: ...
+
+    def locate(self, file: str) -> str:
+        """Where workers will find this file of the host's."""
+
+    def spawn(self, needs: Needs, watcher: Watcher, slot: Hashable) -> Process:
+        """The workers of one slot follow each other, and may share what they need."""
 
     async def close(self) -> None:
         """Release everything. Every worker has exited."""

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import os
+from collections.abc import Hashable
 from contextlib import suppress
 from weakref import WeakSet
 
@@ -38,7 +39,10 @@ class LocalLauncher:
     async def start(self) -> None:
         pass
 
-    def spawn(self, needs: Needs, watcher: Watcher) -> Process:
+    def locate(self, file: str) -> str:
+        return file
+
+    def spawn(self, needs: Needs, watcher: Watcher, slot: Hashable) -> Process:
         try:
             template = self._template(frozenset(needs.env.items()))
             process = LocalProcess(self._loop, watcher, self._origin.max_body_bytes)

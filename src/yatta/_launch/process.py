@@ -90,6 +90,13 @@ class LocalProcess:
             self._watcher.on_channel_closed()
             self._await_status()
 
+    def listen(self, wanted: bool) -> None:
+        """While nobody listens, the worker waits as soon as its pipe is full."""
+        if not wanted:
+            self._unwatch(self._replies)
+        elif not (self.ended or self._timer or self._replies in self._watched):
+            self._watch(self._replies, self.poll)
+
     def interrupt(self, task_id: int) -> None:
         if not self.ended:
             os.pwrite(self._notebook.fileno(), INTERRUPT_TARGET.pack(task_id), 0)

@@ -1,0 +1,43 @@
+"""The same runtime, with its workers on a Ray cluster."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from importlib.util import find_spec
+from typing import Any
+
+from yatta._launch.interface import Launcher as _Interface
+from yatta._launch.interface import LauncherChoice, Origin
+from yatta.runtime import _checks as _check
+
+__all__ = ["Launcher"]
+
+
+class Launcher(LauncherChoice):
+    """For `create_runtime(launcher=...)`. It joins a cluster at `start`, and never starts one.
+
+    A process that has already joined a cluster stays on it, whatever `address` says. A node that is
+    silent for `node_timeout_ms` is given up.
+    """
+
+    def __init__(
+        self,
+        address: str = "auto",
+        *,
+        runtime_env: Mapping[str, Any] | None = None,
+        node_timeout_ms: float = 4_000,
+    ) -> None:
+        _check.text("address", address, '"auto", or the host and port of a cluster\'s head')
+        _check.duration("node_timeout_ms", node_timeout_ms, zero=False)
+        if not isinstance(runtime_env, Mapping | None):
+            raise TypeError(f"runtime_env must be a mapping, not {type(runtime_env).__name__}")
+        if find_spec("ray") is None:
+            raise ModuleNotFoundError('This needs Ray. Install Yatta with its "ray" extra.')
+        self._address = address
+        self._runtime_env = dict(runtime_env or {})
+        self._node_timeout_s = node_timeout_ms / 1000
+
+    def _open(self, origin: Origin) -> _Interface:
+        from yatta.ray._launcher import RayLauncher
+
+        return RayLauncher(origin, self._address, self._runtime_env, self._node_timeout_s)

@@ -7,7 +7,7 @@ import logging
 import pickle
 import sys
 from collections.abc import Callable
-from dataclasses import astuple
+from dataclasses import astuple, replace
 from math import inf
 from time import monotonic, time
 
@@ -48,7 +48,7 @@ class Driver:
         self._loop = asyncio.get_running_loop()
         self._settings = settings
         self._launcher = launcher
-        self._script = script
+        self._script = script and replace(script, file=launcher.locate(script.file))
         self._incidents = history.incidents
         self._argv = list(sys.argv)
         self._on_worker_gone = on_worker_gone
@@ -59,7 +59,7 @@ class Driver:
     def spawn(self, worker: Worker) -> WorkerLink:
         pool = worker.pool
         link = WorkerLink(self.core, worker, self._dispatch, self._on_worker_gone)
-        link.process = self._launcher.spawn(pool.spec, link)
+        link.process = self._launcher.spawn(pool.spec, link, worker.slot)
         memory_mb = self._settings.max_worker_memory_mb
         spec = WorkerSpec(
             worker.id,

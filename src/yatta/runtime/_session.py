@@ -6,6 +6,7 @@ import asyncio
 import os
 import sys
 from collections.abc import Iterable
+from dataclasses import replace
 from time import monotonic
 
 from yatta._core import task as core
@@ -53,7 +54,7 @@ class Session:
     def begin_mounts(self, definitions: Iterable[Subsystem]) -> list[asyncio.Future[None]]:
         settings, most = self.settings, self.settings.max_tasks_per_worker
         for pool in (
-            Pool("cpu", "cpu-pool", settings.cpu_workers, 1, Needs(), most),
+            Pool("cpu", "cpu-pool", settings.cpu_workers, 1, Needs(resources={"CPU": 1}), most),
             Pool("io", "io-pool", settings.io_workers, settings.io_concurrency, Needs(), most),
         ):
             if pool.slots:
@@ -144,6 +145,8 @@ class Session:
 
     def _prepare(self, definition: Subsystem) -> core.Subsystem:
         spec = mount_spec(definition, self._origin)
+        if spec.file is not None:
+            spec = replace(spec, file=self.launcher.locate(spec.file))
         if definition.workload == "dedicated":
             size, concurrency = definition.workers, definition.concurrency
             most = definition.max_tasks_per_worker or self.settings.max_tasks_per_worker

@@ -7,6 +7,7 @@ import os
 import pickle
 import select
 import threading
+from collections.abc import Hashable
 from contextlib import suppress
 
 from yatta._launch.interface import LauncherChoice, Needs, Origin, Watcher
@@ -45,7 +46,10 @@ class ThreadLauncher:
     async def start(self) -> None:
         pass
 
-    def spawn(self, needs: Needs, watcher: Watcher) -> ThreadProcess:
+    def locate(self, file: str) -> str:
+        return file
+
+    def spawn(self, needs: Needs, watcher: Watcher, slot: Hashable) -> ThreadProcess:
         process = ThreadProcess(asyncio.get_running_loop(), watcher, self._max_body_bytes)
         self._processes.append(process)
         process.start()

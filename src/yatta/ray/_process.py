@@ -1,0 +1,88 @@
+"""The host's side of one worker on another node."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
+
+from yatta._launch.interface import Watcher
+from yatta._wire.frames import Frame
+from yatta._wire.parcels import Parcel
+
+if TYPE_CHECKING:
+    from yatta.ray._line import Line
+
+
+class RemoteProcess:
+    lag_s = 0.01
+
+    def __init__(self, line: Line, number: int, watcher: Watcher) -> None:
+        self.pid: int | None = None
+        self.last_usage: tuple[int, float] | None = None
+        self._line = line
+        self._number = number
+        self._watcher = watcher
+        self._sent = 0
+        self._unbegun: int | None = None  # known only once it has ended
+
+    # For the runtime.
+
+    def send(self, frame: bytes, tasks: int = 0) -> None:
+        self._sent += tasks
+        self._order("send", frame, tasks)
+
+    def send_parcel(self, parcel: Parcel) -> bool:
+        return False  # in the frame, which Ray moves through its object store if it is large
+
+    def receive_parcel(self) -> None:
+        return None
+
+    def recall(self) -> int | None:
+        if self._unbegun is None:
+            self._order("recall")
+            return None
+        count, self._unbegun = self._unbegun, 0
+        return count
+
+    def usage(self) -> tuple[int, float] | None:
+        return self.last_usage
+
+    def poll(self) -> None:
+        pass
+
+    def interrupt(self, task_id: int) -> None:
+        self._order("interrupt", task_id)
+
+    def request_stack(self) -> None:
+        self._order("request_stack")
+
+    def kill(self) -> None:
+        self._order("kill")
+        self._line.give_up_unless_placed()
+
+    # For the line.
+
+    def on_frames(self, frames: list[Frame], pid: int | None) -> None:
+        self.pid = pid
+        self._watcher.on_frames(frames)
+
+    def on_recalled(self, count: int) -> None:
+        self._watcher.on_recalled(count)
+
+    def on_garbage(self, what: str) -> None:
+        self._watcher.on_garbage(what)
+
+    def on_channel_closed(self) -> None:
+        self._watcher.on_channel_closed()
+
+    def on_exit(self, accounted: int, *how: Any) -> None:
+        self._unbegun = self._sent - accounted
+        self._line.forget(self._number)
+        self._watcher.on_exit(*how)
+
+    def on_lost(self, trouble: str) -> None:
+        """Nobody can say what had begun, so all that was sent counts as having done so."""
+        self.on_exit(self._sent, None, None, None, trouble)
+
+    def _order(self, *order: Any) -> None:
+        if self._unbegun is None:
+            self._line.post((self._number, *order))

@@ -1,0 +1,150 @@
+"""What is particular to a cluster. The tests in `behaviour` run on one too."""
+
+import asyncio
+import re
+import shutil
+import signal
+import subprocess
+import sys
+
+import numpy
+import psutil
+import pytest
+import ray
+from ray._private.internal_api import memory_summary
+
+import yatta
+from cluster.nodes import actors_and_workers, processes_of
+from support import jobs
+from support.door import ready_pids, until
+from support.scripts import environment, run_script, running_script, write
+
+
+def needing(resources, **options):
+    return yatta.define_subsystem(
+        "jobs", jobs, workload="dedicated", resources=resources, **options
+    )
+
+
+async def test_workers_spread_over_the_nodes_and_report_their_usage(start):
+    runtime = await start(cpu_workers=2)
+    assert len(set(await runtime.broadcast(jobs.getenv, "RAY_RAYLET_PID"))) == 2
+    await until(lambda: all(each.memory_bytes for each in runtime.get_metrics().workers))
+
+
+async def test_a_subsystem_gets_its_resources_and_its_successors_inherit_them(start, cluster):
+    runtime = await start(needing({"licence": 1}, max_tasks_per_worker=1), cpu_workers=0)
+    assert len({await runtime.run(jobs.pid) for _ in range(3)}) == 3
+    await until(lambda: "licence" not in ray.available_resources())
+
+
+@pytest.mark.parametrize(
+    ("subsystem", "cpu_workers", "message"),
+    [
+        (needing({"GPU": 1}), 0, "needs 1 of 'GPU', and the cluster has 0"),
+        (needing({"licence": 1}, workers=2), 0, "'licence', and the cluster has 1, with 0 free"),
+        (needing({"CPU": 3}), 0, "no single node has {'CPU': 3}"),
+    ],
+)
+async def test_what_cannot_be_placed_says_what_is_missing(start, subsystem, cpu_workers, message):
+    with pytest.raises(yatta.MountError, match=message):
+        await start(subsystem, cpu_workers=cpu_workers)
+
+
+async def test_a_large_array_goes_through_the_object_store(start):
+    runtime = await start()
+    array = numpy.arange(4_000_000.0)
+    assert (await runtime.run(jobs.echo, array) == array).all()
+    stored = re.compile(r"Objects consumed by Ray tasks: [1-9]\d+ MiB")
+    await until(lambda: stored.search(memory_summary(stats_only=True)))
+
+
+@pytest.mark.parametrize("harm", [signal.SIGKILL, signal.SIGSTOP], ids=["killed", "frozen"])
+async def test_a_lost_node_fails_its_tasks_and_its_workers_move(start, cluster, door, harm):
+    seat = f"seat{harm.value}"
+    with cluster.extra(**{seat: 2}) as doomed:
+        subsystem = needing({seat: 1}, workers=2, on_crash="requeue", timeout_ms=0)
+        runtime = await start(subsystem, cpu_workers=0, launcher=yatta.ray.Launcher())
+        with cluster.extra(**{seat: 2}):
+            held, visitor = runtime.submit(jobs.hold, door.path), await door.arrival()
+            load = [runtime.submit(jobs.echo, n) for n in range(20_000)]
+            await load[1000]
+            victims = processes_of(doomed)
+            for process in victims:
+                process.send_signal(harm)
+            began = asyncio.get_running_loop().time()
+
+            with pytest.raises(yatta.WorkerCrashError, match="was lost on node") as caught:
+                await held
+            print(f"rejected after {asyncio.get_running_loop().time() - began:.1f} s")
+            assert (caught.value.started, caught.value.signal) == (True, None)
+            for n, outcome in enumerate(await asyncio.gather(*load, return_exceptions=True)):
+                assert outcome == n or (type(outcome) is yatta.WorkerCrashError and outcome.started)
+            await until(lambda: len(ready_pids(runtime) - {each.pid for each in victims}) == 2)
+
+            if harm == signal.SIGSTOP:
+                late = [each for each in victims if each in actors_and_workers()]
+                visitor.release()
+                for process in victims:
+                    process.resume()
+                assert not (await asyncio.to_thread(psutil.wait_procs, late, 60))[1]
+            (hold,) = (each for each in runtime.get_metrics().handlers if each.handler == "hold")
+            assert (hold.outcomes["crash"], hold.outcomes["ok"]) == (1, 0)
+            await runtime.shutdown()
+
+
+HOST = """
+    import asyncio, os, signal, sys, yatta
+    from support import jobs
+
+    def where():
+        return os.getcwd(), yatta.current_task().remaining_ms
+
+    async def main(address, door=None):
+        stop = asyncio.Event()
+        asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, stop.set)
+        here = os.path.dirname(__file__)
+        launcher = yatta.ray.Launcher(address, runtime_env={"working_dir": here})
+        shipped = yatta.define_subsystem("shipped", f"{here}/odd.folder/shipped.py")
+        options = {"cpu_workers": 1, "io_workers": 0, "subsystems": [shipped]}
+        async with yatta.create_runtime(launcher=launcher, **options) as runtime:
+            if door:
+                await runtime.run(jobs.stick_in_c, door)
+            folder, remaining_ms = await runtime.run(where)
+            print(folder != here, 1 < remaining_ms < 31_000)
+            print((await runtime.execute("shipped", "file")).startswith(here))
+            os.kill(os.getpid(), signal.SIGTERM)
+            await stop.wait()
+
+    if __name__ == "__main__":
+        asyncio.run(main(*sys.argv[1:]))
+"""
+
+
+@pytest.fixture
+def project(tmp_path):
+    source = "import os\ndef file(): return os.path.abspath(__file__)"
+    write(tmp_path, source, "odd.folder/shipped.py")
+    return tmp_path
+
+
+def test_code_is_shipped_clocks_may_differ_and_signals_stay_the_hosts(cluster, project):
+    other_clock = ["unshare", "--time", "--fork", "--monotonic=1000000"]
+    if not shutil.which("unshare") or subprocess.call([*other_clock, "true"]):
+        pytest.skip("no time namespace can be made here")
+    command = [*other_clock, sys.executable, write(project, HOST), cluster.address]
+    result = subprocess.run(command, env=environment(), capture_output=True, text=True, check=False)
+    assert (result.returncode, result.stdout) == (0, "True True\nFalse\n"), result.stderr
+
+
+async def test_a_killed_host_leaves_no_actor_or_worker(cluster, project, door):
+    async with running_script(project, HOST, cluster.address, door.path) as host:
+        visitor = await door.arrival()
+        host.kill()
+    assert await visitor.leaves() == b""
+
+
+def test_it_never_starts_a_cluster(project):
+    result = run_script(project, HOST, "local")
+    assert "MountError" in result.stderr
+    assert "Yatta never starts one" in result.stderr

@@ -1,38 +1,29 @@
 """Measure Yatta beside other process pools, in interleaved rounds."""
 
 import argparse
-import json
 import math
+import shutil
 import subprocess
 import sys
-from dataclasses import asdict
-from pathlib import Path
 
 from rich.console import Console
-from rich.progress import track
 
 from benchmarks.host import LOOPS, take_sample
-from benchmarks.pools import POOLS
+from benchmarks.publish import publish
 from benchmarks.report import Result, describe_machine, summarize, tabulate
-from benchmarks.rows import ROWS, WORKERS
+from benchmarks.row import Sample
+from benchmarks.rows import ROWS
 
 
 def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     add = parser.add_argument
     add("rows", nargs="*", metavar="ROW", help=f"any of: {', '.join(ROWS)} (default: all)")
-    add(
-        "--pools",
-        nargs="+",
-        choices=POOLS,
-        default=POOLS,
-        metavar="POOL",
-        help=f"any of: {', '.join(POOLS)} (default: all)",
-    )
+    add("--pools", nargs="+", default=[""], metavar="POOL", help="only names that start so")
     add("--rounds", type=int, default=5, help="samples of each pool (default: %(default)s)")
     add("--scale", type=float, default=1.0, help="multiplies each row's size (default: 1)")
     add("--loop", choices=LOOPS, default="uvloop", help="of every host (default: %(default)s)")
-    add("--json", type=Path, metavar="FILE", help="also write every sample and figure here")
+    add("--publish", action="store_true", help="write the figures into docs/performance.md")
     options = parser.parse_args()
 
     for row in options.rows:
@@ -42,22 +33,15 @@ def parse_arguments() -> argparse.Namespace:
         parser.error("--rounds must be at least 1")
     if not 0 < options.scale < math.inf:
         parser.error("--scale must be a number above 0")
-    if options.json:
-        try:
-            options.json.open("a").close()  # fail now, and not after minutes of measuring
-        except OSError as error:
-            parser.error(f"cannot write {str(options.json)!r}: {error.strerror}")
     return options
 
 
-def run_row(name: str, options: argparse.Namespace) -> Result:
+def run_row(name: str, pools: list[str], options: argparse.Namespace) -> Result:
     size = ROWS[name].size_at(options.scale)
-    samples: dict[str, list[float]] = {pool: [] for pool in options.pools}
-    pools = list(samples)
+    samples: dict[str, list[Sample]] = {pool: [] for pool in pools}
     # Each round starts one pool later, so that a drift in the machine's speed favours none.
     turns = [pools[(r + i) % len(pools)] for r in range(options.rounds) for i in range(len(pools))]
-    # A bar that redrew itself would compete with the pool for a core.
-    for pool in track(turns, name, auto_refresh=False, transient=True):
+    for pool in turns:
         try:
             samples[pool].append(take_sample(name, pool, size, options.loop))
         except subprocess.SubprocessError as error:
@@ -67,21 +51,19 @@ def run_row(name: str, options: argparse.Namespace) -> Result:
 
 def main() -> None:
     options = parse_arguments()
-    machine = describe_machine()
+    setting = f"{describe_machine()}; hosts on {options.loop}; {options.rounds} rounds"
     console = Console(highlight=False)
-    console.print(
-        f"Python {machine['python']} on {options.loop}; "
-        f"cores: {machine['cores']}, workers: {WORKERS}, rounds: {options.rounds}"
-    )
-    rows: dict[str, object] = {}
-    method = {"loop": options.loop, "workers": WORKERS, "rounds": options.rounds}
+    console.print(setting)
+    results = []
     for name in options.rows or ROWS:
-        result = run_row(name, options)
-        console.print(tabulate(result))
-        rows[name] = asdict(result)
-        if options.json:  # after each row, so that a later failure loses nothing
-            report = {"machine": machine, "method": method, "rows": rows}
-            options.json.write_text(json.dumps(report, indent=2) + "\n")
+        row = ROWS[name]
+        if row.needs and not shutil.which(row.needs):
+            console.print(f"Skipped the row {name!r}, which needs {row.needs} on PATH.")
+        elif pools := [each for each in row.contenders if each.startswith(tuple(options.pools))]:
+            results.append(run_row(name, pools, options))
+            console.print(tabulate(results[-1]))
+    if options.publish:
+        publish(results, setting)
 
 
 if __name__ == "__main__":

@@ -1,30 +1,22 @@
 """Takes one sample in a process of its own.
 
 Some pools poll while they are idle, and all leave threads and garbage behind. So only one pool
-exists at a time, and each starts from a fresh interpreter.
+exists at a time, and each starts from a fresh interpreter. A worker that is spawned imports this
+module again, so it loads little until it is run.
 """
 
-import asyncio
+import json
 import os
 import signal
 import subprocess
 import sys
-from collections.abc import Callable
 from pathlib import Path
 
-import uvloop
-
-from benchmarks.pools import POOLS
-from benchmarks.rows import ROWS
-
-LOOPS: dict[str, Callable[[], asyncio.AbstractEventLoop]] = {
-    "uvloop": uvloop.new_event_loop,
-    "asyncio": asyncio.new_event_loop,
-}
-SAMPLE_TIMEOUT_S = 300
+LOOPS = ("uvloop", "asyncio")
+SAMPLE_TIMEOUT_S = 120
 
 
-def take_sample(row: str, pool: str, size: int, loop: str) -> float:
+def take_sample(row: str, pool: str, size: int, loop: str) -> dict[str, float]:
     """Raises `subprocess.SubprocessError` if the host fails or hangs."""
     command = [sys.executable, "-m", "benchmarks.host", row, pool, str(size), loop]
     root = Path(__file__).parent.parent
@@ -36,14 +28,21 @@ def take_sample(row: str, pool: str, size: int, loop: str) -> float:
             raise
     if host.returncode:
         raise subprocess.CalledProcessError(host.returncode, command)
-    return float(output)
+    return dict(json.loads(output))
 
 
-async def measure(row: str, pool: str, size: int) -> float:
-    return await ROWS[row].measure(POOLS[pool], size)
+def main(row: str, pool: str, size: str, loop: str) -> None:
+    import asyncio
+    import importlib
+
+    from benchmarks.rows import ROWS
+
+    async def measure() -> None:
+        print(json.dumps(await ROWS[row].contenders[pool](int(size))))
+
+    with asyncio.Runner(loop_factory=importlib.import_module(loop).new_event_loop) as runner:
+        runner.run(measure())
 
 
 if __name__ == "__main__":
-    row, pool, size, loop = sys.argv[1:]
-    with asyncio.Runner(loop_factory=LOOPS[loop]) as runner:
-        print(runner.run(measure(row, pool, int(size))))
+    main(*sys.argv[1:])

@@ -17,24 +17,45 @@ OpenPool = Callable[[int], AbstractAsyncContextManager[Submit]]  # (workers)
 
 
 @asynccontextmanager
-async def open_yatta(workers: int) -> AsyncIterator[Submit]:
+async def open_yatta(workers: int, **options: Any) -> AsyncIterator[Submit]:
     import yatta
 
-    async with yatta.create_runtime(cpu_workers=workers, io_workers=0) as runtime:
+    async with yatta.create_runtime(cpu_workers=workers, io_workers=0, **options) as runtime:
         yield runtime.submit
 
 
 @asynccontextmanager
-async def open_executor(workers: int) -> AsyncIterator[Submit]:
+async def open_io_pool(workers: int) -> AsyncIterator[Submit]:
+    import yatta
+
+    async with yatta.create_runtime(cpu_workers=0, io_workers=workers) as runtime:
+        yield runtime.submit
+
+
+@asynccontextmanager
+async def open_by_name(workers: int) -> AsyncIterator[Submit]:
+    import yatta
+
+    mounted = [yatta.define_subsystem("tasks", tasks)]
+    async with yatta.create_runtime(
+        cpu_workers=workers, io_workers=0, subsystems=mounted
+    ) as runtime:
+        yield lambda function, value: runtime.execute("tasks", function.__name__, value)
+
+
+@asynccontextmanager
+async def open_executor(workers: int, **options: Any) -> AsyncIterator[Submit]:
     from concurrent.futures import ProcessPoolExecutor
 
-    with ProcessPoolExecutor(workers) as executor:
+    with ProcessPoolExecutor(workers, **options) as executor:
         yield partial(asyncio.get_running_loop().run_in_executor, executor)
 
 
 @asynccontextmanager
-async def open_multiprocessing(workers: int) -> AsyncIterator[Submit]:
-    from multiprocessing import Pool
+async def open_multiprocessing(
+    workers: int, method: str | None = None, **options: Any
+) -> AsyncIterator[Submit]:
+    from multiprocessing import get_context
 
     loop = asyncio.get_running_loop()
 
@@ -48,15 +69,20 @@ async def open_multiprocessing(workers: int) -> AsyncIterator[Submit]:
         )
         return future
 
-    with Pool(workers) as pool:
+    with get_context(method).Pool(workers, **options) as pool:
         yield submit
 
 
 @asynccontextmanager
-async def open_pebble(workers: int) -> AsyncIterator[Submit]:
+async def open_pebble(
+    workers: int, method: str | None = None, **options: Any
+) -> AsyncIterator[Submit]:
+    from multiprocessing import get_context
+
     from pebble import ProcessPool
 
-    with ProcessPool(workers) as pool:
+    context: Any = get_context(method)
+    with ProcessPool(workers, context=context, **options) as pool:
         yield lambda function, *args: asyncio.wrap_future(pool.schedule(function, args))
 
 
@@ -68,6 +94,14 @@ async def open_loky(workers: int) -> AsyncIterator[Submit]:
     loky.set_loky_pickler("pickle")
     with loky.ProcessPoolExecutor(workers) as executor:
         yield partial(asyncio.get_running_loop().run_in_executor, executor)
+
+
+@asynccontextmanager
+async def open_reusable_loky(workers: int) -> AsyncIterator[Submit]:
+    """Its documented way to outlive a crash."""
+    from loky import get_reusable_executor
+
+    yield lambda *call: asyncio.wrap_future(get_reusable_executor(workers).submit(*call))
 
 
 @asynccontextmanager

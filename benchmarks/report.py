@@ -2,69 +2,75 @@
 
 import os
 import platform
-import statistics
 from dataclasses import dataclass
 from importlib.metadata import version
+from statistics import median
 
 from rich import box
+from rich.markup import escape
 from rich.table import Column, Table
 
 from benchmarks.pools import SUBJECT
-from benchmarks.rows import Row
+from benchmarks.row import Row, Sample
 
-DISTRIBUTIONS = ("yatta-runtime", "uvloop", "pebble", "loky", "anyio", "aiomultiprocess")
+DISTRIBUTIONS = ("uvloop", "pebble", "loky", "anyio", "aiomultiprocess", "numpy")
 
 
 @dataclass(frozen=True)
 class Figure:
-    pool: str
+    name: str
     median: float
-    times_best_peer: float | None  # above 1 is better, whatever the unit
-    samples: list[float]
+    least: float
+    most: float
+    ratio: float | None  # to the baseline; above 1 is better, whatever the unit
+    also: dict[str, float]
 
 
 @dataclass(frozen=True)
 class Result:
     title: str
     unit: str
-    best_peer: str | None
+    baseline: str | None
     figures: list[Figure]  # best first
 
 
-def summarize(row: Row, size: int, samples: dict[str, list[float]]) -> Result:
-    medians = {pool: statistics.median(values) for pool, values in samples.items()}
+def summarize(row: Row, size: int, samples: dict[str, list[Sample]]) -> Result:
+    unit, *others = next(iter(samples.values()))[0]
+    values = {name: [each[unit] for each in some] for name, some in samples.items()}
+    medians = {name: median(some) for name, some in values.items()}
     ranking = sorted(medians, key=medians.__getitem__, reverse=row.higher_is_better)
-    best_peer = next((pool for pool in ranking if pool != SUBJECT), None)
+    peers = (name for name in ranking if not name.startswith((SUBJECT, "(")))
+    baseline = row.baseline if row.baseline in medians else next(peers, None)
 
-    def times_best_peer(pool: str) -> float | None:
-        if best_peer is None:
-            return None
-        ratio = medians[pool] / medians[best_peer]
-        return ratio if row.higher_is_better else 1 / ratio
+    def figure(name: str) -> Figure:
+        exponent = 1 if row.higher_is_better else -1
+        ratio = (medians[name] / medians[baseline]) ** exponent if baseline else None
+        also = {other: median(each[other] for each in samples[name]) for other in others}
+        return Figure(name, medians[name], min(values[name]), max(values[name]), ratio, also)
 
-    figures = [Figure(p, medians[p], times_best_peer(p), samples[p]) for p in ranking]
-    return Result(row.title.format(size=size), row.unit, best_peer, figures)
+    return Result(row.title.format(size=size), unit, baseline, list(map(figure, ranking)))
+
+
+def number(value: float) -> str:
+    return f"{value:,.0f}" if value >= 100 else f"{value:.3g}"
 
 
 def tabulate(result: Result) -> Table:
-    headings = (f"median {result.unit}", "min", "max", "vs best peer")
+    headings = (result.unit, "min", "max", "ratio", *result.figures[0].also)
     columns = (Column(heading, justify="right") for heading in headings)
-    table = Table("pool", *columns, title=result.title, box=box.SIMPLE_HEAD)
+    table = Table("", *columns, title=result.title, box=box.SIMPLE_HEAD)
     for figure in result.figures:
-        values = (figure.median, min(figure.samples), max(figure.samples))
         table.add_row(
-            figure.pool,
-            *(f"{value:,.0f}" if value >= 100 else f"{value:.3g}" for value in values),
-            "-" if figure.times_best_peer is None else f"{figure.times_best_peer:.2f}x",
-            style="bold" if figure.pool == SUBJECT else None,
+            escape(figure.name),
+            *map(number, (figure.median, figure.least, figure.most)),
+            "" if figure.ratio is None else f"{figure.ratio:.2f}x",
+            *map(number, figure.also.values()),
+            style="bold" if figure.name.startswith(SUBJECT) else None,
         )
     return table
 
 
-def describe_machine() -> dict[str, object]:
-    return {
-        "python": platform.python_version(),
-        "platform": platform.platform(),
-        "cores": os.cpu_count(),
-        "versions": {name: version(name) for name in DISTRIBUTIONS},
-    }
+def describe_machine() -> str:
+    libraries = ", ".join(f"{name} {version(name)}" for name in DISTRIBUTIONS)
+    system = f"{platform.system()} {platform.machine()}, {os.cpu_count()} cores"
+    return f"{system}, Python {platform.python_version()}, {libraries}"

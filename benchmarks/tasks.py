@@ -1,6 +1,9 @@
 """What the workers run. It imports next to nothing, so that no pool pays for another's code."""
 
-from collections.abc import Callable
+import os
+import signal
+import time
+from collections.abc import Callable, Iterator
 from typing import TypeVar
 
 T = TypeVar("T")
@@ -8,6 +11,35 @@ T = TypeVar("T")
 
 def increment(number: int) -> int:
     return number + 1
+
+
+async def increment_async(number: int) -> int:
+    return number + 1
+
+
+def echo(value: T) -> T:
+    return value
+
+
+def burn(seconds: float) -> None:
+    until = time.process_time() + seconds
+    while time.process_time() < until:
+        pass
+
+
+def segfault() -> None:
+    os.kill(os.getpid(), signal.SIGSEGV)
+
+
+def count(stop: int) -> Iterator[int]:
+    yield from range(stop)
+
+
+def use_numpy() -> int:
+    import numpy
+
+    numpy.ones(10).sum()
+    return os.getpid()
 
 
 async def as_coroutine(function: Callable[..., T], *args: object) -> T:

@@ -1,0 +1,92 @@
+"""Streams, `map` and the executor."""
+
+from collections.abc import Callable
+from concurrent.futures import Executor, ProcessPoolExecutor
+from functools import partial
+from multiprocessing import Pool
+from time import perf_counter
+
+from benchmarks import tasks
+from benchmarks.pools import SUBJECT
+from benchmarks.row import WORKERS, Row, Sample, verify
+
+
+async def stream(items: int) -> Sample:
+    import yatta
+
+    async with yatta.create_runtime(cpu_workers=WORKERS, io_workers=0) as runtime:
+        await runtime.broadcast(tasks.increment, 1)
+        began = perf_counter()
+        async with runtime.stream(tasks.count, items) as numbers:
+            verify([number async for number in numbers] == list(range(items)))
+        return {"items/s": items / (perf_counter() - began)}
+
+
+async def runtime_map(items: int) -> Sample:
+    import yatta
+
+    async with yatta.create_runtime(cpu_workers=WORKERS, io_workers=0) as runtime:
+        began, total = perf_counter(), 0
+        async with runtime.map(tasks.increment, range(items)) as results:
+            async for result in results:
+                total += result
+        return _items_per_second(items, total, began)
+
+
+async def executor_map(chunksize: int, items: int) -> Sample:
+    with yatta_executor(WORKERS) as pool:
+        pool.submit(tasks.increment, 1).result()
+        began = perf_counter()
+        total = sum(pool.map(tasks.increment, range(items), chunksize=chunksize))
+        return _items_per_second(items, total, began)
+
+
+async def imap(chunksize: int, items: int) -> Sample:
+    items = min(items, 20_000 * chunksize)  # or one by one it would take minutes
+    with Pool(WORKERS) as pool:
+        began = perf_counter()
+        return _items_per_second(
+            items, sum(pool.imap(tasks.increment, range(items), chunksize)), began
+        )
+
+
+def _items_per_second(items: int, total: int, began: float) -> Sample:
+    verify(total == items * (items + 1) // 2)
+    return {"items/s": items / (perf_counter() - began)}
+
+
+def yatta_executor(workers: int) -> Executor:
+    import yatta
+
+    return yatta.Executor(workers)
+
+
+async def executor_burst(make: Callable[[int], Executor], calls: int) -> Sample:
+    with make(WORKERS) as pool:
+        for count in (calls // 5, calls):
+            began = perf_counter()
+            futures = [pool.submit(tasks.increment, n) for n in range(count)]
+            verify([each.result() for each in futures] == list(range(1, count + 1)))
+        return {"calls/s": calls / (perf_counter() - began)}
+
+
+ROWS = {
+    "stream": Row("a stream of small items", 100_000, {SUBJECT: stream}),
+    "map": Row(
+        "a map over {size:,} trivial items",
+        1_000_000,
+        {
+            SUBJECT: runtime_map,
+            "yatta.Executor, chunks of 10000": partial(executor_map, 10_000),
+            **{f"imap, chunks of {size}": partial(imap, size) for size in (1, 1_000, 10_000)},
+        },
+    ),
+    "executor": Row(
+        "a burst of {size:,} calls to an Executor",
+        10_000,
+        {
+            SUBJECT: partial(executor_burst, yatta_executor),
+            "ProcessPoolExecutor": partial(executor_burst, ProcessPoolExecutor),
+        },
+    ),
+}

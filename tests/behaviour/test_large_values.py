@@ -41,7 +41,7 @@ async def test_a_retry_gets_the_arguments_as_they_were(start, tmp_path):
 
 
 async def test_more_large_calls_than_descriptors_can_wait(start):
-    runtime = await start()
+    runtime = await start(task_timeout_ms=0)
     values = [bytes([n % 256]) * 300_000 for n in range(300)]
     assert await asyncio.gather(*(runtime.submit(jobs.echo, each) for each in values)) == values
 

@@ -1,7 +1,6 @@
 """What is particular to a cluster. The tests in `behaviour` run on one too."""
 
 import asyncio
-import re
 import shutil
 import signal
 import subprocess
@@ -11,7 +10,6 @@ import numpy
 import psutil
 import pytest
 import ray
-from ray._private.internal_api import memory_summary
 
 import yatta
 from cluster.nodes import actors_and_workers, processes_of
@@ -51,12 +49,15 @@ async def test_what_cannot_be_placed_says_what_is_missing(start, subsystem, cpu_
         await start(subsystem, cpu_workers=cpu_workers)
 
 
+def touched_in_store():
+    return sum(each.rss for each in psutil.Process().memory_maps() if "plasma" in each.path)
+
+
 async def test_a_large_array_goes_through_the_object_store(start):
     runtime = await start()
-    array = numpy.arange(4_000_000.0)
+    array, before = numpy.arange(4_000_000.0), touched_in_store()
     assert (await runtime.run(jobs.echo, array) == array).all()
-    stored = re.compile(r"Objects consumed by Ray tasks: [1-9]\d+ MiB")
-    await until(lambda: stored.search(memory_summary(stats_only=True)))
+    assert touched_in_store() - before > array.nbytes / 2
 
 
 @pytest.mark.parametrize("harm", [signal.SIGKILL, signal.SIGSTOP], ids=["killed", "frozen"])

@@ -61,7 +61,9 @@ def test_the_wheel_is_typed_and_complete_and_runs(tmp_path):
         str(file.relative_to(ROOT / "src")) for file in ROOT.glob("src/yatta/**/*.template")
     }
     assert "yatta/_cli/scaffold/.gitignore.template" in templates
-    assert shipped == {"yatta/py.typed", *modules, *templates}
+    page = {str(file.relative_to(ROOT / "src")) for file in ROOT.glob("src/yatta/_admin/page/*")}
+    assert "yatta/_admin/page/page.html" in page
+    assert shipped == {"yatta/py.typed", *modules, *templates, *page}
     install_and_call(wheel, tmp_path)
 
     site = tmp_path / "site"
@@ -74,7 +76,8 @@ def test_the_server_comes_with_the_plain_install_and_loads_only_when_used():
     required = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["dependencies"]
     assert parts <= {each.partition(">")[0] for each in required}
     code = "import sys, yatta; yatta.asgi, yatta.db; print(*sys.modules)"
-    assert not parts & set(run(sys.executable, "-c", code, cwd=ROOT).split())
+    observers = {"opentelemetry", "prometheus_client", "yatta._admin"}
+    assert not (parts | observers) & set(run(sys.executable, "-c", code, cwd=ROOT).split())
 
 
 @pytest.mark.skipif(not shutil.which("git"), reason="git is not installed")

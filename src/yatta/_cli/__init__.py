@@ -7,6 +7,7 @@ import sys
 import click
 
 from yatta._cli.init import init
+from yatta._cli.status import status
 from yatta._server import supervisor
 from yatta._server.plan import Plan, ServeError
 from yatta.runtime._cores import usable_cores
@@ -59,6 +60,14 @@ def _process_count(context: click.Context, option: click.Parameter, value: str) 
     metavar="MS",
     help="How long to go on accepting after readiness has failed.",
 )
+@click.option(
+    "--admin-port",
+    type=click.IntRange(0, 65535),
+    metavar="PORT",
+    help="Serve a status page, /status and /metrics on this port.",
+)
+@click.option("--admin-host", default="127.0.0.1", help="The admin port asks for no password.")
+@click.option("--log-format", default="text", type=click.Choice(["text", "json"]))
 def serve(**options: object) -> None:
     """Serve the ASGI app APP (default: main:app).
 
@@ -71,3 +80,4 @@ def serve(**options: object) -> None:
 
 
 main.add_command(init)
+main.add_command(status)

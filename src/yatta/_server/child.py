@@ -14,40 +14,41 @@ from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import asdict
 
-from yatta._server.plan import BOOTED, SERVE, SIGNALLED, SIGNALS, Plan
+from yatta._admin.ledger import Ledger
+from yatta._server.feed import Feed
+from yatta._server.logs import log_event
+from yatta._server.plan import BOOTED, DRAINED, RETIRE, SERVE, SIGNALLED, SIGNALS, Plan
 from yatta.runtime._cores import MEMBERS_VARIABLE
-
-_log = logging.getLogger("yatta.serve")
 
 # Not `-m`, which would put the app's folder ahead of the modules that the member itself needs.
 _BOOT = "from yatta._server.member import main; main()"
 
 
 class Child:
-    def __init__(self, plan: Plan, on_signalled: Callable[[Child], None]) -> None:
+    def __init__(
+        self, plan: Plan, slot: int, ledger: Ledger, on_signalled: Callable[[Child], None]
+    ) -> None:
         self._loop = loop = asyncio.get_running_loop()
         self._plan = plan
+        self._ledger = ledger
         self._on_signalled = on_signalled
         self._kill_timer: asyncio.TimerHandle | None = None
+        self._dismissed_at: float | None = None
+        self.slot = slot
         self.started_at = loop.time()
         self.serving = False
         self.booted: asyncio.Future[bool] = loop.create_future()
         self.exited: asyncio.Future[int] = loop.create_future()
         self._control, theirs = socket.socketpair()
-        command = [
-            sys.executable,
-            "-P",
-            "-c",
-            _BOOT,
-            str(theirs.fileno()),
-            json.dumps(asdict(plan)),
-        ]
+        reports, their_reports = socket.socketpair()
+        descriptors = [theirs.fileno(), their_reports.fileno()]
+        command = [sys.executable, "-P", "-c", _BOOT, *map(str, descriptors)]
         mask = signal.pthread_sigmask(signal.SIG_BLOCK, SIGNALS)  # until it has its own handlers
         try:
-            with theirs:
+            with theirs, their_reports:
                 self._popen = subprocess.Popen(
-                    command,
-                    pass_fds=[theirs.fileno()],
+                    [*command, json.dumps(asdict(plan))],
+                    pass_fds=descriptors,
                     env=os.environ | {MEMBERS_VARIABLE: str(plan.processes)},
                     start_new_session=True,
                 )
@@ -55,6 +56,13 @@ class Child:
             signal.pthread_sigmask(signal.SIG_SETMASK, mask)
         self.pid = self._popen.pid
         loop.add_reader(self._control, self._read)
+        self.feed = Feed(reports, lambda report: ledger.record(self.pid, report))
+
+    @property
+    def state(self) -> str:
+        if not self.serving:
+            return "starting"
+        return "serving" if self._dismissed_at is None else "draining"
 
     def serve(self, listener: socket.socket) -> None:
         self.serving = True
@@ -69,6 +77,9 @@ class Child:
                 self._control.send(order)
             if self._kill_timer is None:
                 self._kill_timer = self._loop.call_later(self._plan.longest_stop_s, self._give_up)
+                self._dismissed_at = self._loop.time()
+                why = "it has a successor" if order == RETIRE else "the service is stopping"
+                log_event("drain_begun", f"Member {self.pid} is draining: {why}.", member=self.pid)
 
     def kill(self) -> None:
         if not self.exited.done():
@@ -80,8 +91,11 @@ class Child:
         self._popen.returncode = os.waitstatus_to_exitcode(status)
         if self._kill_timer is not None:
             self._kill_timer.cancel()
+        self._hear()  # its exit may be noticed before its last words
         self._loop.remove_reader(self._control)
         self._control.close()
+        self.feed.close()
+        self._ledger.close(self.pid)
         if not self.booted.done():
             self.booted.set_result(False)
         self.exited.set_result(self._popen.returncode)
@@ -92,16 +106,25 @@ class Child:
         return f"Member {self.pid} {how}"
 
     def _give_up(self) -> None:
-        _log.error("Member %d did not stop in time. Is its loop blocked? Killing it.", self.pid)
+        message = f"Member {self.pid} did not stop in time. Is its loop blocked? Killing it."
+        log_event("member_kill", message, level=logging.ERROR, member=self.pid)
         self.kill()
 
     def _read(self) -> None:
-        news = b""
-        with suppress(OSError):
-            news = self._control.recv(256)
+        news = self._hear()
         if not news:
             self._loop.remove_reader(self._control)
         if BOOTED in news and not self.booted.done():
             self.booted.set_result(True)
         if SIGNALLED in news:
             self._on_signalled(self)
+
+    def _hear(self) -> bytes:
+        news = b""
+        with suppress(OSError):
+            news = self._control.recv(256, socket.MSG_DONTWAIT)
+        if DRAINED in news and self._dismissed_at is not None:
+            seconds = self._loop.time() - self._dismissed_at
+            message = f"Member {self.pid} ended its drain after {seconds:.1f} s."
+            log_event("drain_ended", message, member=self.pid)
+        return news

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import asyncio
 import json
+import logging
 import os
 import signal
 import socket
 import sys
 import threading
 import time
-import traceback
 from contextlib import suppress
 from typing import Any, NoReturn
 
@@ -20,38 +20,47 @@ from uvicorn.importer import ImportFromStringError, import_from_string
 from yatta._platform import exit_without_waiting
 from yatta._server import plan as orders
 from yatta._server.http import HttpServer
-from yatta._server.plan import BOOT_FAILED, SIGNALS, Plan, ServeError, configure_logging
+from yatta._server.logs import configure_logging
+from yatta._server.plan import BOOT_FAILED, SIGNALS, Plan, ServeError
+from yatta._server.reporter import Reporter
 from yatta.asgi._service import Service
+
+_log = logging.getLogger("yatta.serve")
 
 
 class Member:
-    def __init__(self, control: socket.socket, plan: Plan) -> None:
+    def __init__(self, control: socket.socket, reports: socket.socket, plan: Plan) -> None:
         self._control = control
         self._plan = plan
         self._service = Service()
         self._loop = uvloop.new_event_loop()
         self._listener: asyncio.Future[socket.socket] = self._loop.create_future()
         self._dismissal: asyncio.Future[tuple[bytes, float]] = self._loop.create_future()
+        self._reporter = Reporter(reports, self._service, self._loop)
 
     def run(self) -> int:
         for number in (signal.SIGINT, signal.SIGTERM):
             signal.signal(number, lambda *_: self._tell(orders.SIGNALLED))
         signal.signal(signal.SIGHUP, lambda *_: None)
         threading.Thread(target=self._listen, name="yatta-orders", daemon=True).start()
+        watched = self._plan.admin_port is not None
+        if watched:
+            self._reporter.start()
         signal.pthread_sigmask(signal.SIG_UNBLOCK, SIGNALS)
         asyncio.set_event_loop(self._loop)
-        return self._loop.run_until_complete(self._live())
+        try:
+            return self._loop.run_until_complete(self._live())
+        finally:
+            if watched:
+                self._reporter.send()
 
     async def _live(self) -> int:
         try:
             app = _load(self._plan.app)
-        except ServeError as error:
-            sys.stderr.write(f"Error: {error}\n")
+        except Exception as error:
+            self._explain(error)
             return BOOT_FAILED
-        except Exception:
-            traceback.print_exc()
-            return BOOT_FAILED
-        configure_logging()
+        configure_logging(self._plan.log_format)
         server = HttpServer(app, self._service)
         if not await server.start_app():
             return BOOT_FAILED
@@ -66,7 +75,18 @@ class Member:
         await server.stop_accepting(has_successor=order == orders.RETIRE)
         await server.drain(until)
         await server.stop_app(until)
+        self._tell(orders.DRAINED)
         return 0
+
+    def _explain(self, error: Exception) -> None:
+        configure_logging(self._plan.log_format)
+        event = {"event": "failed_boot"}
+        if not isinstance(error, ServeError):
+            _log.error("The app could not be imported.", exc_info=error, extra=event)
+        elif self._plan.log_format == "json":
+            _log.error("%s", error, extra=event)
+        else:
+            sys.stderr.write(f"Error: {error}\n")
 
     def _listen(self) -> None:
         """On a thread, so that a blocked loop neither delays the clock nor makes an orphan."""
@@ -115,7 +135,9 @@ def _load(name: str) -> Any:
 
 
 def main() -> NoReturn:
-    control, plan = socket.socket(fileno=int(sys.argv[1])), Plan(**json.loads(sys.argv[2]))
+    control, reports = (socket.socket(fileno=int(each)) for each in sys.argv[1:3])
+    plan = Plan(**json.loads(sys.argv[3]))
     control.set_inheritable(False)
+    reports.set_inheritable(False)
     del sys.argv[1:]
-    exit_without_waiting(Member(control, plan).run())
+    exit_without_waiting(Member(control, reports, plan).run())

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import logging
 import signal
 from dataclasses import dataclass
 
@@ -13,11 +12,14 @@ STOP = b"T"  # the whole service is stopping
 # From a member:
 BOOTED = b"b"
 SIGNALLED = b"s"  # someone asked it to end; the supervisor decides what that means
+DRAINED = b"d"
 
 SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 BOOT_FAILED = 3  # the exit code of a member that has already said why
 APP_SHUTDOWN_S = 1.0  # the least that the app's own shutdown gets, however late it begins
 RUNTIME_SHUTDOWN_S = 5.0
+LOOP_PATIENCE_S = 0.5  # a loop that takes longer to answer is reported as blocked
+REPORT_PATIENCE_S = 1.0  # and a member that takes longer is shown as it last was
 
 
 @dataclass(frozen=True)
@@ -29,6 +31,9 @@ class Plan:
     reload: bool
     drain_timeout_ms: int
     pre_stop_ms: int
+    admin_host: str
+    admin_port: int | None
+    log_format: str
 
     @property
     def longest_stop_s(self) -> float:
@@ -39,10 +44,3 @@ class Plan:
 
 class ServeError(Exception):
     """A mistake that one line can explain."""
-
-
-def configure_logging() -> None:
-    """Does nothing to the handlers of an app that has set up its own."""
-    logging.basicConfig(format="%(asctime)s %(levelname)s %(name)s[%(process)d] %(message)s")
-    if logging.getLogger("yatta").level == logging.NOTSET:
-        logging.getLogger("yatta").setLevel(logging.INFO)

@@ -12,11 +12,14 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
+from yatta._admin.web import AdminServer
 from yatta._platform import adopt_orphans
 from yatta._server import reload
 from yatta._server.child import Child
-from yatta._server.plan import BOOT_FAILED, RETIRE, SIGNALS, STOP, Plan, configure_logging
-from yatta._server.port import Port
+from yatta._server.logs import configure_logging, log_event
+from yatta._server.plan import BOOT_FAILED, RETIRE, SIGNALS, STOP, Plan
+from yatta._server.port import Port, open_admin_port, url_of
+from yatta._server.status import Status
 
 _log = logging.getLogger("yatta.serve")
 
@@ -45,7 +48,7 @@ class Slot:
 
 def serve(plan: Plan) -> int:
     """Run the service until it is told to stop. Returns the exit code."""
-    configure_logging()
+    configure_logging(plan.log_format)
     return asyncio.run(Supervisor(plan).run())
 
 
@@ -59,9 +62,11 @@ class Supervisor:
         self._stop = asyncio.Event()
         self._restart = asyncio.Event()
         self._exit_code = 0
+        self._status = Status(plan.app, self._port.url, self._children.values())
 
     async def run(self) -> int:
         loop = asyncio.get_running_loop()
+        admin = self._open_admin()
         adopt_orphans()
         loop.add_signal_handler(signal.SIGCHLD, self._reap)
         loop.add_signal_handler(signal.SIGINT, self._stop.set)
@@ -72,6 +77,8 @@ class Supervisor:
             self._spawn(reload.watch(self._restart.set))
         await self._stop.wait()
         await self._wind_down()
+        if admin is not None:  # last, so that a drain can be watched
+            await admin.close()
         # Closing the loop would restore the defaults, and a late signal must not end us.
         signal.pthread_sigmask(signal.SIG_BLOCK, SIGNALS)
         for number in SIGNALS:
@@ -79,14 +86,25 @@ class Supervisor:
             signal.signal(number, signal.SIG_IGN)
         return self._exit_code
 
+    def _open_admin(self) -> AdminServer | None:
+        if self._plan.admin_port is None:
+            return None
+        listener = open_admin_port(self._plan.admin_host, self._plan.admin_port)
+        admin = AdminServer(listener, self._status.gather)
+        admin.open()
+        url = url_of(*listener.getsockname()[:2])
+        log_event("admin", f"The status page is at {url}/", url=url)
+        return admin
+
     async def _live(self) -> None:
         # One goes first, so that a broken app prints one traceback.
         first, *others = self._slots
         if not (await self._fill(first) and all(await asyncio.gather(*map(self._fill, others)))):
             self._fail()
             return
-        count = len(self._slots)
-        _log.info("Serving %s on %s with %d member(s).", self._plan.app, self._port.url, count)
+        self._status.state = "serving"
+        app, url, count = self._plan.app, self._port.url, len(self._slots)
+        log_event("serving", f"Serving {app} on {url} with {count} member(s).", url=url)
         rolling = None
         while await self._restart.wait():
             self._restart.clear()
@@ -95,32 +113,36 @@ class Supervisor:
             rolling = self._spawn(self._roll())
 
     async def _roll(self) -> None:
-        _log.info("Rolling restart begun.")
+        log_event("restart_begun", "Rolling restart begun.")
         for slot in self._slots:
             if not await self._fill(slot):
-                _log.error("Rolling restart abandoned: the members that are serving stay.")
+                message = "Rolling restart abandoned: the members that are serving stay."
+                log_event("restart_abandoned", message, level=logging.ERROR)
                 return
-        _log.info("Rolling restart complete.")
+        log_event("restart_complete", "Rolling restart complete.")
 
     async def _fill(self, slot: Slot) -> bool:
         """Boot a member and, once it is ready, give it the slot. Says whether that worked."""
+        ledger = self._status.ledger
         try:
-            child = Child(self._plan, self._on_signalled)
+            child = Child(self._plan, self._slots.index(slot), ledger, self._on_signalled)
         except OSError as error:
             _log.error("A member could not be started: %s", error)
             return False
         self._children[child.pid] = child
         try:
             if not await child.booted or child.exited.done():
+                cause = f"{child.obituary()} before it was ready."
+                ledger.note("failed_boot", child.pid, f"{cause} See the log.")
                 if child.exited.result() != BOOT_FAILED:
-                    _log.error("%s before it was ready.", child.obituary())
+                    log_event("failed_boot", cause, level=logging.ERROR, member=child.pid)
                 return False
             old = slot.member
             if old is None or old.started_at < child.started_at:  # else a newer one won the race
                 slot.listener = slot.listener or self._port.open()
                 slot.member = child
                 child.serve(slot.listener)
-                _log.info("Member %d is serving.", child.pid)
+                log_event("member_serving", f"Member {child.pid} is serving.", member=child.pid)
                 if old is not None:
                     old.dismiss(RETIRE)
         except OSError as error:
@@ -141,7 +163,7 @@ class Supervisor:
                     return
                 if slot.member is None:
                     slot.close()
-                    _log.info("Trying again in %g s.", slot.backoff_s)
+                    log_event("backoff", f"Trying again in {slot.backoff_s:g} s.")
         finally:
             vacancy.cancel()
 
@@ -162,17 +184,25 @@ class Supervisor:
         return True
 
     def _on_exit(self, child: Child) -> None:
-        for slot in self._slots:
-            if slot.member is child and not self._stop.is_set():
-                _log.error("%s. Replacing it.", child.obituary())
-                slot.member = None
-                if asyncio.get_running_loop().time() - child.started_at > STEADY_S:
-                    slot.backoff_s = 0.0
-                self._spawn(self._revive(slot))
+        if not child.serving:
+            return  # whoever was waiting for it to boot says so
+        slot, code = self._slots[child.slot], child.exited.result()
+        needed = slot.member is child and not self._stop.is_set()
+        message = f"{child.obituary()}.{' Replacing it.' if needed else ''}"
+        level = logging.ERROR if needed or code else logging.INFO
+        log_event("member_exit", message, level=level, member=child.pid, exit_code=code)
+        if needed or code:
+            self._status.ledger.note("member_exit", child.pid, f"{child.obituary()}.")
+        if needed:
+            slot.member = None
+            if asyncio.get_running_loop().time() - child.started_at > STEADY_S:
+                slot.backoff_s = 0.0
+            self._spawn(self._revive(slot))
 
     async def _wind_down(self) -> None:
+        self._status.state = "stopping"
         if not self._exit_code:
-            _log.info("Stopping.")
+            log_event("stopping", "Stopping.")
         for task in self._tasks:
             task.cancel()
         # Members hold their own copies, so the port closes when the last of them stops accepting.
@@ -187,7 +217,7 @@ class Supervisor:
                 while self._reap():
                     await asyncio.sleep(0.005)
         if not self._exit_code:
-            _log.info("Stopped.")
+            log_event("stopped", "Stopped.")
 
     def _spawn(self, work: Coroutine[Any, Any, Any]) -> asyncio.Task[Any]:
         task = asyncio.create_task(work)

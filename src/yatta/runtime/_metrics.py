@@ -1,17 +1,21 @@
-"""What has happened, and what is happening. Asking never touches a worker."""
+"""What has happened, and what is happening. Asking never touches a worker.
+
+Any thread may ask. So this changes nothing, and copies a collection before it walks through it.
+"""
 
 from __future__ import annotations
 
-from collections import deque
+from bisect import bisect_right
+from collections import Counter, deque
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from heapq import nsmallest
-from time import monotonic
+from time import monotonic, sleep
 from types import MappingProxyType
 from typing import TYPE_CHECKING
 
 from yatta._core.pool import Pool
-from yatta._core.tally import BOUNDS_S, Distribution, Tallies, Tally
+from yatta._core.tally import BOUNDS_S, MOST_SAMPLES, Tallies, Tally
 from yatta._core.worker import Worker
 from yatta.runtime._snapshots import in_slot_order
 
@@ -20,6 +24,7 @@ if TYPE_CHECKING:
 
 MOST_INCIDENTS = 50
 MOST_TASKS = 10  # of a many-task worker, the oldest
+_MOST_READINGS = 1000  # a signal handler may be asking, in the middle of the very fold it awaits
 
 
 @dataclass(frozen=True, slots=True)
@@ -76,41 +81,76 @@ class Metrics:
     incidents: tuple[Incident, ...]
 
 
+class Incidents(deque[Incident]):
+    """The latest, and how many there have ever been of each kind."""
+
+    def __init__(self) -> None:
+        super().__init__(maxlen=MOST_INCIDENTS)
+        self.counts = Counter[str]()
+
+    def append(self, incident: Incident, /) -> None:
+        self.counts[incident.kind] += 1
+        super().append(incident)
+
+
 @dataclass(frozen=True)
 class History:
     """Kept by the runtime, so that counts go on across a shutdown and a new start."""
 
     tallies: Tallies = field(default_factory=Tallies)
-    incidents: deque[Incident] = field(default_factory=lambda: deque(maxlen=MOST_INCIDENTS))
+    incidents: Incidents = field(default_factory=Incidents)
 
 
 def measure(history: History, pools: Iterable[Pool], active: int) -> Metrics:
     now, pools = monotonic(), list(pools)
     handlers = tuple(
         _of_handler(subsystem, handler, tally)
-        for subsystem, tallies in sorted(history.tallies.items())
-        for handler, tally in sorted(tallies.items())
+        for subsystem, tallies in sorted(history.tallies.copy().items())
+        for handler, tally in sorted(tallies.copy().items())
     )
-    workers = tuple(_of_worker(worker, now) for worker in in_slot_order(pools))
+    spawned = (worker for worker in in_slot_order(pools) if hasattr(worker, "link"))
+    workers = tuple(_of_worker(worker, now) for worker in spawned)
     queued = sum(pool.waiting for pool in pools)
     return Metrics(active, queued, handlers, workers, tuple(history.incidents))
 
 
 def _of_handler(subsystem: str, handler: str, tally: Tally) -> HandlerMetrics:
-    tally.fold()
     outcomes = MappingProxyType[str, int]({**tally.outcomes})  # type: ignore[dict-item]
-    return HandlerMetrics(subsystem, handler, outcomes, _of(tally.queued), _of(tally.ran))
+    return HandlerMetrics(subsystem, handler, outcomes, *_histograms(tally))
 
 
-def _of(times: Distribution) -> Histogram:
-    buckets = zip((bound * 1000 for bound in BOUNDS_S), times.at_most, strict=True)
-    return Histogram(times.at_most[-1], times.total_s * 1000, tuple(buckets))
+def _histograms(tally: Tally) -> tuple[Histogram, Histogram]:
+    """Reads again if the loop's thread was folding, when a sample can be in two places or none.
+
+    A fold begins when the waits are full, and empties them first. At any other time they are
+    at least as many as the runs.
+    """
+    for _ in range(_MOST_READINGS):
+        folded = _folded(tally)
+        waits, runs = tally.queued.samples.copy(), tally.ran.samples.copy()
+        if len(runs) <= len(waits) < MOST_SAMPLES and folded == _folded(tally):
+            break
+        sleep(0.0001)
+    return _histogram(*folded[0], waits), _histogram(*folded[1], runs)
+
+
+def _folded(tally: Tally) -> list[tuple[list[int], float]]:
+    return [(times.at_most.copy(), times.total_s) for times in (tally.queued, tally.ran)]
+
+
+def _histogram(at_most: list[int], total_s: float, samples: list[float]) -> Histogram:
+    samples.sort()
+    buckets = tuple(
+        (bound * 1000, count + bisect_right(samples, bound))
+        for bound, count in zip(BOUNDS_S, at_most, strict=True)
+    )
+    return Histogram(buckets[-1][1], (total_s + sum(samples)) * 1000, buckets)
 
 
 def _of_worker(worker: Worker, now: float) -> WorkerMetrics:
     link: WorkerLink = worker.link  # type: ignore[assignment]
     memory_bytes, cpu_s = link.process.usage() or (None, None)
-    running = list(worker.tasks.values())[: None if worker.multitask else 1]
+    running = list(worker.tasks.copy().values())[: None if worker.multitask else 1]
     tasks = tuple(
         RunningTask(
             task.route.subsystem.name,

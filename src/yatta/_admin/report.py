@@ -1,0 +1,108 @@
+"""The metrics of one process as plain JSON data, which can be sent, added up and shown."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Iterable
+from dataclasses import asdict
+from operator import add
+from typing import Any
+
+from yatta._core.tally import BOUNDS_S
+from yatta.runtime import Runtime
+from yatta.runtime._metrics import Histogram
+
+Data = dict[str, Any]
+
+BOUNDS_MS = [bound * 1000 for bound in BOUNDS_S[:-1]]  # JSON has no infinity: `count` stands for it
+TIMES = ("queue_time", "run_time")
+_LONGEST_TEXT = 16_000
+
+
+def describe(runtimes: Iterable[Runtime]) -> Data:
+    """Safe from any thread."""
+    handlers, workers, incidents = [], [], []
+    counts = Counter[str]()
+    active = queued = 0
+    for number, runtime in enumerate(dict.fromkeys(runtimes)):
+        metrics = runtime.get_metrics()
+        prefix = f"{number + 1}/" if number else ""  # each runtime has a cpu-0
+        active += metrics.active
+        queued += metrics.queued
+        counts.update(runtime._history.incidents.counts.copy())
+        handlers += [
+            {
+                "subsystem": _encodable(each.subsystem),
+                "handler": _encodable(each.handler),
+                "outcomes": dict(each.outcomes),
+                "queue_time": _histogram(each.queue_time),
+                "run_time": _histogram(each.run_time),
+            }
+            for each in metrics.handlers
+        ]
+        workers += [asdict(each) | {"id": prefix + _encodable(each.id)} for each in metrics.workers]
+        incidents += [
+            {
+                "time": each.time,
+                "kind": each.kind,
+                "worker_id": prefix + each.worker_id,
+                "cause": _shortened(each.cause),
+                "stack": each.stack and _shortened(each.stack),
+            }
+            for each in metrics.incidents
+        ]
+    return {
+        "active": active,
+        "queued": queued,
+        "handlers": total(handlers),
+        "workers": workers,
+        "incidents": incidents,
+        "incident_counts": dict(counts),
+    }
+
+
+def total(handlers: Iterable[Data]) -> list[Data]:
+    """Add up those that have the same names. The arguments are left as they were."""
+    totals: dict[tuple[str, str], Data] = {}
+    for each in handlers:
+        name = each["subsystem"], each["handler"]
+        totals[name] = _sum(totals[name], each) if name in totals else each
+    return [totals[name] for name in sorted(totals)]
+
+
+def quantile_ms(histogram: Data, share: float) -> float | None:
+    """The bound of the bucket that the quantile is in."""
+    if not histogram["count"]:
+        return None
+    pairs = zip(BOUNDS_MS, histogram["buckets"], strict=True)
+    return next((ms for ms, count in pairs if count >= share * histogram["count"]), BOUNDS_S[-1])
+
+
+def _sum(one: Data, other: Data) -> Data:
+    outcomes = {name: count + other["outcomes"][name] for name, count in one["outcomes"].items()}
+    times = {
+        time: {
+            "count": one[time]["count"] + other[time]["count"],
+            "sum_ms": one[time]["sum_ms"] + other[time]["sum_ms"],
+            "buckets": list(map(add, one[time]["buckets"], other[time]["buckets"])),
+        }
+        for time in TIMES
+    }
+    return one | {"outcomes": outcomes} | times
+
+
+def _histogram(histogram: Histogram) -> Data:
+    buckets = [count for _, count in histogram.buckets[:-1]]
+    # Whole numbers of 1/1024 ms add up exactly in any order, so a total can never dip.
+    sum_ms = round(histogram.sum_ms * 1024) / 1024
+    return {"count": histogram.count, "sum_ms": sum_ms, "buckets": buckets}
+
+
+def _encodable(name: str) -> str:
+    """One lone surrogate in a label would fail the whole scrape."""
+    return name.encode(errors="backslashreplace").decode()
+
+
+def _shortened(text: str) -> str:
+    half = _LONGEST_TEXT // 2  # the line that matters may be at either end
+    return text if len(text) <= _LONGEST_TEXT else f"{text[:half]}\n[...]\n{text[-half:]}"

@@ -1,0 +1,125 @@
+"""The admin port: three read-only paths."""
+
+from __future__ import annotations
+
+import asyncio
+import json
+import re
+import socket
+from base64 import b64encode
+from collections.abc import Awaitable, Callable, Iterable
+from contextlib import nullcontext
+from dataclasses import dataclass
+from hashlib import sha256
+from ipaddress import ip_address
+from pathlib import Path
+from typing import Any
+
+import uvicorn
+from prometheus_client import generate_latest
+from prometheus_client.core import Metric
+from prometheus_client.registry import Collector
+from starlette.requests import Request
+from starlette.responses import HTMLResponse, PlainTextResponse, Response
+from starlette.types import Receive, Scope, Send
+
+from yatta._admin import families
+from yatta._admin.report import Data
+
+_PAGE = Path(__file__).with_name("page")
+_HOST = re.compile(r"(?:\[([^\]]+)\]|([^:]+))(?::\d*)?")
+
+
+class AdminApp:
+    def __init__(self, get_status: Callable[[], Awaitable[Data]], *, loopback: bool) -> None:
+        self._get_status = get_status
+        self._loopback = loopback
+        html, style, *scripts = (
+            (_PAGE / name).read_text("utf-8")
+            for name in ("page.html", "page.css", "dom.js", "plots.js", "page.js")
+        )
+        script = "\n".join(scripts)
+        self._page = html.replace("/*style*/", style).replace("/*script*/", script)
+        self._headers = {
+            "cache-control": "no-store",
+            "x-content-type-options": "nosniff",
+            "content-security-policy": (
+                f"default-src 'none'; script-src {_hash(script)}; style-src {_hash(style)}; "
+                "connect-src 'self'; img-src data:; base-uri 'none'; form-action 'none'; "
+                "frame-ancestors 'none'; require-trusted-types-for 'script'"
+            ),
+        }
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        response = await self._answer(Request(scope))
+        response.headers.update(self._headers)
+        await response(scope, receive, send)
+
+    async def _answer(self, request: Request) -> Response:
+        # A web page can point a name of its own at 127.0.0.1, and then read from it.
+        if self._loopback and not _names_loopback(request.headers.get("host", "")):
+            return PlainTextResponse("Ask for this port as localhost or 127.0.0.1.\n", 403)
+        if request.method not in ("GET", "HEAD"):
+            return PlainTextResponse("This port is read-only.\n", 405, {"allow": "GET, HEAD"})
+        match request.scope["path"]:
+            case "/":
+                return HTMLResponse(self._page)
+            case "/status":
+                return Response(json.dumps(await self._get_status()), media_type="application/json")
+            case "/metrics":
+                body = generate_latest(_Snapshot(await self._get_status()))
+                return Response(body, media_type="text/plain; version=0.0.4")
+        return PlainTextResponse("There are /, /status and /metrics.\n", 404)
+
+
+class AdminServer(uvicorn.Server):
+    def __init__(self, listener: socket.socket, get_status: Callable[[], Awaitable[Data]]) -> None:
+        app = AdminApp(get_status, loopback=_is_loopback(listener.getsockname()[0]))
+        config = uvicorn.Config(
+            app,
+            lifespan="off",
+            ws="none",
+            log_config=None,
+            log_level="error",
+            access_log=False,
+            server_header=False,
+            proxy_headers=False,
+        )
+        super().__init__(config)
+        self._listener = listener
+
+    def capture_signals(self) -> Any:
+        return nullcontext()  # they are the supervisor's
+
+    def open(self) -> None:
+        self._serving = asyncio.create_task(self.serve([self._listener]))
+
+    async def close(self) -> None:
+        self.should_exit = self.force_exit = True  # no client may delay the service's exit
+        for connection in list(self.server_state.connections):
+            connection.transport.abort()
+        await asyncio.wait([self._serving], timeout=0.5)
+
+
+@dataclass
+class _Snapshot(Collector):
+    status: Data
+
+    def collect(self) -> Iterable[Metric]:
+        return families.of_service(self.status)
+
+
+def _names_loopback(header: str) -> bool:
+    found = _HOST.fullmatch(header.lower())
+    return found is not None and (found[2] == "localhost" or _is_loopback(found[1] or found[2]))
+
+
+def _is_loopback(address: str) -> bool:
+    try:
+        return ip_address(address.removeprefix("::ffff:")).is_loopback
+    except ValueError:
+        return False
+
+
+def _hash(source: str) -> str:
+    return f"'sha256-{b64encode(sha256(source.encode()).digest()).decode()}'"

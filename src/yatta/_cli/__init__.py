@@ -8,7 +8,6 @@ import click
 
 from yatta._cli.init import init
 from yatta._cli.status import status
-from yatta._server import supervisor
 from yatta._server.plan import Plan, ServeError
 from yatta.runtime._cores import usable_cores
 
@@ -73,6 +72,8 @@ def serve(**options: object) -> None:
 
     SIGINT and SIGTERM drain and stop it. SIGHUP restarts it onto new code, member by member.
     """
+    from yatta._server import supervisor  # only now, so that the other commands start quickly
+
     try:
         sys.exit(supervisor.serve(Plan(**options)))  # type: ignore[arg-type]
     except ServeError as error:

@@ -4,7 +4,8 @@ const POLL_MS = 1000;
 const PATIENCE_MS = 4000;
 const LONG_TASK_MS = 10_000;
 const RECENT_S = 300;
-const MOST_TASKS = 6;
+const MOST_TASKS = 5;
+const MOST_FAILING = 0.1;
 const OUTCOMES = { ok: "", error: "warn", timeout: "warn", crash: "bad", cancelled: "", refused: "warn" };
 const TONES = { serving: "good", ready: "good", starting: "quiet", mounting: "quiet", dying: "bad" };
 
@@ -25,12 +26,14 @@ function showVerdict(status) {
   const unready = count(status.members, isUnready);
   const recent = count(status.incidents, (each) => status.time - each.time < RECENT_S);
   const long = count(tasksOf(status), isLong);
+  const failing = failingShare();
   const vacant = status.state === "serving" && !status.members.some((each) => each.state === "serving");
   const findings = [
     status.state !== "serving" && badge(toneOf(status.state), `The service is ${status.state}`),
     vacant && badge("bad", "No member is serving"),
     stale && badge("bad", `${plural(stale, "member")} not answering`),
     unready && badge("bad", `${plural(unready, "member")} not ready`),
+    failing > MOST_FAILING && badge("bad", `${amount(failing * 100)}% of calls failing`),
     recent && badge("bad", `${plural(recent, "incident")} in ${duration(RECENT_S * 1000)}`),
     long && badge("warn", `${plural(long, "task")} running over ${duration(LONG_TASK_MS)}`),
   ].filter(Boolean);
@@ -62,8 +65,7 @@ function memberCard(member) {
   return el("section", `member ${member.stale || isUnready(member) ? "bad" : toneOf(member.state)}`, [
     el("div", "heading", [
       el("h2", "", `Member ${member.pid}`),
-      badge(toneOf(member.state), member.state),
-      member.stale && badge("bad", "stale"),
+      member.stale ? badge("bad", `${member.state}, stale`) : badge(toneOf(member.state), member.state),
       dim(`${amount(member.active)} active · ${amount(member.queued)} queued · up ${duration(member.uptime_ms)}`),
     ]),
     isUnready(member) && el("p", "toned", `Not ready: ${member.unready}.`),
@@ -79,6 +81,14 @@ function showTasks(status) {
   show(byId("tasks"), [table({ task: "left wide", worker: "left", member: "", age: "" }, rows, "Nothing is running.")]);
 }
 
+// A figure that may rest on one call claims no more than its bucket knows.
+function p95Bound({ buckets, count }, bounds) {
+  if (!count) return null;
+  const bound = bounds[buckets.findIndex((each) => each >= 0.95 * count)];
+  if (!bound) return `> ${duration(bounds.at(-1))}`;
+  return `≤ ${bound < 1 ? `${bound} ms` : duration(bound)}`;
+}
+
 function showHandlers({ handlers, bounds_ms }) {
   const outcomes = Object.entries(OUTCOMES);
   const columns = { handler: "left wide", ...Object.fromEntries(outcomes.map(([name]) => [name, ""])), "queue p95": "", "run p95": "" };
@@ -86,7 +96,7 @@ function showHandlers({ handlers, bounds_ms }) {
   const rows = handlers.map((each) => [
     nameOf(each),
     ...outcomes.map(([name, tone]) => cell(each.outcomes[name], tone)),
-    ...[each.queue_time, each.run_time].map((times) => duration(p95(countsOf(times), bounds_ms))),
+    ...[each.queue_time, each.run_time].map((times) => p95Bound(times, bounds_ms)),
   ]);
   show(byId("handlers"), [table(columns, rows, "No calls yet.")]);
 }
@@ -135,8 +145,8 @@ function showIncidents({ incidents, incident_counts, time }) {
 
 function showStatus(status) {
   byId("service").textContent = `${status.app} on ${status.url} · up ${duration(status.uptime_ms)}`;
-  showVerdict(status);
   showPlots(status);
+  showVerdict(status);
   show(byId("members"), status.members.map(memberCard));
   showTasks(status);
   showHandlers(status);

@@ -50,6 +50,13 @@ function remember(status) {
   previous = now;
 }
 
+// Of the calls that ended just now, the share that failed.
+function failingShare() {
+  const lately = points.slice(-10);
+  const [ok, failed] = ["ok", "failed"].map((key) => sum(lately.map((each) => each[key] ?? 0)));
+  return failed && failed / (ok + failed);
+}
+
 function svg(tag, attributes, children = []) {
   const node = document.createElementNS("http://www.w3.org/2000/svg", tag);
   for (const [name, value] of Object.entries(attributes)) node.setAttribute(name, value);
@@ -70,7 +77,7 @@ function stretchesOf(key) {
 
 function roundUp(value) {
   const power = 10 ** Math.floor(Math.log10(value));
-  return [1, 2, 5, 10].find((step) => step * power >= value) * power;
+  return [1, 2, 3, 4, 6, 8, 10].find((step) => step * power >= value) * power;
 }
 
 function plot(id, format, series) {

@@ -8,7 +8,7 @@ PYTEST := $(BIN)/python -m pytest -q -n 3
 # Without cached bytecode, every worker template would compile Yatta again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: test lint format demo bench faults soak test-ray bench-ray
+.PHONY: test test-page test-ray lint format demo bench bench-ray faults soak
 
 test: $(VENV)/.has-dev
 	$(PYTEST)
@@ -20,6 +20,10 @@ test-ray: $(VENV)/.has-test-ray
 
 bench-ray: $(VENV)/.has-test-ray
 	@$(BIN)/python tests/cluster/isolate.py -m benchmarks.on_ray
+
+# Needs `chromium` on PATH, or its path in CHROMIUM.
+test-page: $(VENV)/.has-page
+	$(BIN)/python -m pytest -q tests/page
 
 # The long checks, at full size. For one of them: make soak ARGS=tests/simulation
 soak: $(VENV)/.has-dev

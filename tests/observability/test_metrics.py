@@ -2,7 +2,6 @@
 
 import asyncio
 import sys
-import threading
 from contextlib import suppress
 from time import monotonic
 
@@ -13,7 +12,7 @@ import yatta
 from observability.watched import samples_in
 from support import jobs
 from support.door import until
-from yatta._core.tally import MOST_HANDLERS
+from yatta._core.tally import MOST_HANDLERS, MOST_SAMPLES
 from yatta.runtime._metrics import MOST_INCIDENTS, History, Incident, measure
 
 JOBS = yatta.define_subsystem("jobs", jobs)
@@ -151,25 +150,25 @@ async def test_the_collector_follows_the_conventions(start):
     assert samples["yatta_worker_restarts", runtime.get_metrics().workers[0].id] == 1
 
 
-def test_a_reader_on_another_thread_never_sees_half_of_a_fold():
-    history, done, seen = History(), threading.Event(), []
+def test_a_reader_never_sees_half_of_a_fold(monkeypatch):
+    """Reads before each line of a fold, as another thread might. It may wait, but not miscount."""
+    history, seen = History(), []
     tally = history.tallies.of("jobs", "echo")
+    for _ in range(MOST_SAMPLES - 1):
+        tally.time(1.0, 1.0)
+    monkeypatch.setattr("yatta.runtime._metrics.sleep", sys.exit)
 
-    def read():
-        while not done.is_set():
+    def read(*_):
+        with suppress(SystemExit):
             (each,) = measure(history, [], 0).handlers
             seen.extend([each.queue_time, each.run_time])
+        return read
 
-    interval, reader = sys.getswitchinterval(), threading.Thread(target=read)
-    sys.setswitchinterval(1e-6)
-    reader.start()
+    tracer = sys.gettrace()
+    sys.settrace(read)
     try:
-        while len(seen) < 2000 and reader.is_alive():
-            tally.time(1.0, 1.0)
+        tally.time(1.0, 1.0)
     finally:
-        done.set()
-        reader.join()
-        sys.setswitchinterval(interval)
+        sys.settrace(tracer)
+    assert {each.count for each in seen} == {MOST_SAMPLES - 1, MOST_SAMPLES}
     assert all(each.sum_ms == 1000 * each.count == 1000 * dict(each.buckets)[1000] for each in seen)
-    for counts in ([each.count for each in seen[first::2]] for first in (0, 1)):
-        assert counts == sorted(counts)

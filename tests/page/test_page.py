@@ -56,7 +56,7 @@ async def test_it_shows_work_as_it_happens(admin, page, door):
         client.send(f"/hold?door={door.path}")
     visitor = await door.arrival()
     await expect(page.locator("#tasks")).to_contain_text("jobs.hold")
-    await expect(page.locator(".member .badge.busy")).to_have_text("busy")
+    await expect(page.locator(".member td .badge")).to_have_text("busy")
     await expect(page.locator(".member .heading")).to_contain_text("2 active")
     for plot in ("throughput", "depth", "latency"):
         await expect(page.locator(f"#{plot} polyline").first).to_be_attached()

@@ -87,7 +87,12 @@ class Driver:
     def report(self, incident: Incident) -> None:
         self._incidents.append(metrics.Incident(time(), *astuple(incident)))
         cause = incident.cause.replace("\r", "\\r").replace("\n", "\\n")
-        _log.warning("%s%s", cause, f"\n{incident.stack}" if incident.stack else "")
+        _log.warning(
+            "%s%s",
+            cause,
+            f"\n{incident.stack}" if incident.stack else "",
+            extra={"event": incident.kind},
+        )
 
     def stop_timer(self) -> None:
         if self._timer is not None:

@@ -148,3 +148,9 @@ def test_a_database_in_stored_format_1_opens(migrate, tmp_path):
 def test_a_new_database_is_written_in_stored_format_1(migrate, tmp_path):
     migrate({"1.sql": NOTES})
     assert FORMAT_1.strip().partition(";")[0] + ";" in dump(tmp_path / "app.db")
+
+
+@pytest.mark.parametrize("space", ["\xa0", "\ufeff", "\v"])
+def test_a_trigger_stays_whole_after_an_odd_space(migrate, space):
+    trigger = "CREATE TRIGGER t AFTER DELETE ON notes BEGIN SELECT 1; END;"
+    assert migrate({"1.sql": NOTES + space + trigger}) == ["first"]

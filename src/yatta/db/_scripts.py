@@ -23,7 +23,8 @@ _UNDO = re.compile(r"[._-](down|undo|rollback)\.sql$")
 _TOKEN = re.compile(
     r"""'[^']*'?|"[^"]*"?|`[^`]*`?|\[[^]]*]?|--[^\n]*|/\*.*?(?:\*/|\Z)|;""", re.DOTALL
 )
-_PREAMBLE = re.compile(r"(?:\s+|--[^\n]*|/\*.*?\*/)*+", re.DOTALL)
+# Wider than SQLite's idea of a space: pasted text has no-break spaces, and joined files have BOMs.
+_PREAMBLE = re.compile(r"(?:[\s\ufeff]+|--[^\n]*|/\*.*?\*/)*+", re.DOTALL)
 
 
 @dataclass(frozen=True, order=True)
@@ -107,10 +108,9 @@ def split(script: str) -> Iterator[tuple[int, str]]:
     start = counted = 0
     line = 1
     for end in _statement_ends(script):
-        preamble = _PREAMBLE.match(script, start, end)
-        assert preamble is not None
-        line += script.count("\n", counted, preamble.end())
-        counted = preamble.end()
+        start = _past_preamble(script, start, end)
+        line += script.count("\n", counted, start)
+        counted = start
         if counted < end:
             yield line, script[counted:end]
         start = end
@@ -120,6 +120,8 @@ def _statement_ends(script: str) -> Iterator[int]:
     start, context = 0, ""
     for token in _TOKEN.finditer(script):
         if token[0] == ";":
+            if not context:  # after an odd space, SQLite would not recognise a trigger
+                start = _past_preamble(script, start, token.end())
             # Only inside a trigger does a bare semicolon leave a statement open. Standing in for
             # what came before spares SQLite from reading a long trigger again and again.
             if sqlite3.complete_statement(context + script[start : token.end()]):
@@ -129,3 +131,9 @@ def _statement_ends(script: str) -> Iterator[int]:
                 context = "CREATE TRIGGER t;"
             start = token.end()
     yield len(script)
+
+
+def _past_preamble(script: str, start: int, end: int) -> int:
+    preamble = _PREAMBLE.match(script, start, end)
+    assert preamble is not None
+    return preamble.end()

@@ -1,4 +1,4 @@
-"""Frames: a fixed header, then a body. A task's id is in the header, outside any pickle."""
+"""Frames: a header, a body and a seal. A task's id is in the header, outside any pickle."""
 
 from __future__ import annotations
 
@@ -49,6 +49,8 @@ EXITED: Final = 2
 # when the task began and how long it ran. Every moment is on the host's monotonic clock, and a RUN
 # has, in place of one, how far ahead of that clock the worker's own is.
 HEADER = Struct("<BQQdd")
+# Without it, a frame that was cut short would take the start of the next for its own end.
+SEAL = b"\xf7\xc1\xa5\xfd"
 SLACK_BYTES = 1 << 20  # what a frame may take beyond `max_payload_bytes`: tracebacks, names
 
 Frame = tuple[int, int, float, float, bytes]  # kind, task id, moment, duration, body
@@ -61,7 +63,7 @@ class ProtocolError(Exception):
 def encode(
     kind: int, body: bytes = b"", task_id: int = 0, at: float = 0.0, seconds: float = 0.0
 ) -> bytes:
-    return HEADER.pack(kind, task_id, len(body), at, seconds) + body
+    return b"".join((HEADER.pack(kind, task_id, len(body), at, seconds), body, SEAL))
 
 
 class Decoder:
@@ -86,6 +88,7 @@ class Decoder:
             self._chunks.clear()
 
         unpack, header_size, size, start = HEADER.unpack_from, HEADER.size, len(data), 0
+        seal_size = len(SEAL)
         while start < size:
             end = body = start + header_size
             if body <= size:
@@ -94,11 +97,15 @@ class Decoder:
                 if kind not in _KINDS or length > self._max_body_bytes or not sane:
                     self.error = ProtocolError(f"a bad frame (kind {kind}, {length} bytes)")
                     break
-                end += length
+                end += length + seal_size
             if end > size:
                 self._chunks.append(data[start:])
                 self._missing = end - size
                 break
-            frames.append((kind, task_id, at, seconds, data[body:end]))
+            seal = end - seal_size
+            if data[seal:end] != SEAL:
+                self.error = ProtocolError(f"a frame that was cut short or overrun (kind {kind})")
+                break
+            frames.append((kind, task_id, at, seconds, data[body:seal]))
             start = end
         return frames

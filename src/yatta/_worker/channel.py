@@ -10,7 +10,7 @@ import threading
 from io import FileIO
 
 from yatta._wire import parcels
-from yatta._wire.frames import HEADER, Decoder, Frame
+from yatta._wire.frames import HEADER, SEAL, Decoder, Frame
 from yatta._wire.parcels import Parcel
 from yatta._wire.specs import Order
 
@@ -33,7 +33,7 @@ class Channel:
     def receive_first(self) -> bytes:
         """The body of the first frame, and not a byte of the next."""
         length = HEADER.unpack(self._read_exactly(HEADER.size))[2]
-        return self._read_exactly(length)
+        return self._read_exactly(length + len(SEAL))[:length]
 
     def receive(self) -> list[Frame]:
         data = self.orders.read(_READ_BYTES)
@@ -59,7 +59,7 @@ class Channel:
         with self._sending:
             if type(body) is not bytes:
                 body = b"" if body.send(self._post) else bytes(body)  # type: ignore[union-attr]
-            frame = HEADER.pack(kind, task_id, len(body), at, seconds) + body
+            frame = b"".join((HEADER.pack(kind, task_id, len(body), at, seconds), body, SEAL))
             written = self._replies.write(frame)
             while written < len(frame):
                 written += self._replies.write(memoryview(frame)[written:])

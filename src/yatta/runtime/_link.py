@@ -112,6 +112,7 @@ class WorkerLink:
             return
         worker, scheduler = self._worker, self._core.scheduler
         held, finish, settle = worker.tasks.get, scheduler.finish, scheduler.settle
+        in_turn = not worker.multitask
         for kind, task_id, began_at, seconds, body in received:
             task = held(task_id)
             if task is None or (kind != RESULT and kind != RAISED):
@@ -119,6 +120,9 @@ class WorkerLink:
                     self.on_garbage(f"a frame that makes no sense (kind {kind}, task {task_id})")
                     return
                 continue
+            if in_turn and task_id != next(iter(worker.tasks)):
+                self.on_garbage(f"a reply for task {task_id}, out of turn")
+                return
             # Unpickling can run any code, even a `cancel`, so it comes before any bookkeeping.
             result, error = None, None
             packed = body or self.process.receive_parcel()

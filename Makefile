@@ -29,6 +29,14 @@ test-page: $(VENV)/.has-page
 soak: $(VENV)/.has-dev
 	YATTA_SOAK=1 $(BIN)/python -m pytest -q -s -k soak $(ARGS)
 
+# An input that fails is saved in build/. For a longer run: make fuzz ARGS=-max_total_time=3600
+fuzz: $(VENV)/.has-fuzz
+	@mkdir -p build
+	for target in frames migrations; do \
+		PYTHONPATH=tests $(BIN)/python -m fuzz $$target -max_total_time=120 -max_len=256 \
+			-artifact_prefix=build/ -print_final_stats=1 $(ARGS) || exit; \
+	done
+
 lint: $(VENV)/.has-dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .

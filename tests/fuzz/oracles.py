@@ -1,0 +1,51 @@
+"""What must hold for any input. Each is checked against a slow and obvious way to get it."""
+
+import re
+import sqlite3
+from itertools import pairwise
+
+from yatta._wire import frames
+from yatta.db._scripts import split
+
+_BLANK = re.compile(r"(?:\s|\ufeff|--[^\n]*|/\*.*?\*/)*+", re.DOTALL)
+
+
+def decode(stream, cuts, limit):
+    """The frames, and the error if there was one."""
+    decoder = frames.Decoder(limit)
+    edges = [0, *sorted(cuts), len(stream)]
+    found = [frame for start, end in pairwise(edges) for frame in decoder.feed(stream[start:end])]
+    return found, decoder.error and str(decoder.error)
+
+
+def check_decoding(stream, cuts, limit):
+    found, error = decode(stream, [], limit)
+    assert decode(stream, cuts, limit) == (found, error)
+    again = b"".join(frames.encode(kind, body, *fields) for kind, *fields, body in found)
+    assert stream.startswith(again)
+    assert all(len(frame[-1]) <= limit for frame in found)
+    rest = stream[len(again) :]
+    if len(rest) < frames.HEADER.size:
+        assert error is None
+    elif error is None:  # it may wait only for a body that it would accept
+        length = frames.HEADER.unpack_from(rest)[2]
+        assert len(rest) - len(frames.encode(frames.PING)) < length <= limit
+
+
+def check_splitting(script):
+    assert list(split(script)) == list(_split_slowly(script))
+
+
+def _split_slowly(script):
+    start = 0
+    for end in range(1, len(script) + 1):
+        if end == len(script) or _ends_a_statement(script[start:end]):
+            first = _BLANK.match(script, start, end).end()
+            if first < end:
+                yield script.count("\n", 0, first) + 1, script[first:end]
+            start = end
+
+
+def _ends_a_statement(text):
+    """Asked of the text that would be run, which is without the blanks before it."""
+    return text.endswith(";") and sqlite3.complete_statement(text[_BLANK.match(text).end() :])

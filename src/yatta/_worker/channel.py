@@ -25,6 +25,7 @@ class Channel:
         self._post = socket.socket(fileno=post)  # for the descriptors of parcels
         self._post.setblocking(False)
         self._decoder = Decoder(sys.maxsize)
+        self._failure: Exception | None = None
         self._sending = threading.RLock()  # any thread may log, and so may a `__del__` in `send`
         # The host writes one byte for each task that it sends, and takes tasks back by reading
         # them again. A read from a pipe is atomic, so whoever gets the byte owns the task.
@@ -36,10 +37,17 @@ class Channel:
         return self._read_exactly(length + len(SEAL))[:length]
 
     def receive(self) -> list[Frame]:
-        data = self.orders.read(_READ_BYTES)
-        if data == b"":
-            raise BrokenPipeError  # the host has gone
-        return self._decoder.feed(data) if data else []
+        """Once this has failed it always does: after a gap, claims would not match orders."""
+        if self._failure is not None:
+            raise self._failure
+        try:
+            data = self.orders.read(_READ_BYTES)
+            if data == b"":
+                raise BrokenPipeError  # the host has gone
+            return self._decoder.feed(data) if data else []
+        except Exception as error:
+            self._failure = error
+            raise
 
     def orders_in(self, body: bytes, parcel_count: int) -> list[Order]:
         orders: list[Order] = pickle.loads(body)

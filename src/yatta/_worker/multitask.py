@@ -7,7 +7,7 @@ import contextvars
 import inspect
 import operator
 import pickle
-from collections.abc import AsyncIterable
+from collections.abc import AsyncIterable, Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from functools import lru_cache
@@ -47,19 +47,32 @@ class MultitaskWorker:
         self._chores: set[asyncio.Task[None]] = set()
         self._outlets: dict[int, Outlet] = {}
         self._finished = False
+        self._failure: Exception | None = None
         self.desk = Desk(spec.worker_id, channel.send)
 
     def serve(self) -> None:
         current_desk.set(self.desk)
         asyncio.set_event_loop(self._loop)
-        self._loop.add_reader(self._channel.orders.fileno(), self._read)
+        self._loop.add_reader(self._channel.orders.fileno(), self._or_die, self._read)
         while not self._finished:
             # Something that a handler left running must not take the other tasks with it.
             with suppress(SystemExit, KeyboardInterrupt):
                 self._loop.run_forever()
         self._loop.remove_reader(self._channel.orders.fileno())
         self._threads.shutdown(wait=False)
+        if self._failure is not None:
+            raise self._failure
         self._loop.close()
+
+    def _or_die(self, step: Callable[..., None], *args: Any) -> None:
+        """The loop would only log a failure, and the host would wait for ever for what was lost."""
+        try:
+            if self._failure is None:
+                step(*args)
+        except Exception as error:
+            self._failure = error
+        if self._failure is not None:
+            self._finish()
 
     def _read(self) -> None:
         # Tasks and `call_soon` run in order, so each order takes effect after those before it.
@@ -76,9 +89,9 @@ class MultitaskWorker:
             elif kind == frames.LEVELS:
                 logs.follow(body)
             elif kind == frames.CREDIT:
-                loop.call_soon(self._credit, task_id, body)
+                loop.call_soon(self._or_die, self._credit, task_id, body)
             elif kind == frames.PING:
-                loop.call_soon(self._channel.send, frames.PONG)
+                loop.call_soon(self._or_die, self._channel.send, frames.PONG)
             elif kind == frames.CANCEL:
                 loop.call_soon(self._cancel, task_id)
             else:
@@ -92,9 +105,10 @@ class MultitaskWorker:
             del self._tasks[task_id]  # the host took it back
             return
         began, codec = monotonic(), self._codec
-        current_desk.set(Desk(self.desk.worker_id, self.desk.send, order, skew_s))
+        result: Any = None
         error: BaseException | None = None
         try:
+            current_desk.set(Desk(self.desk.worker_id, self.desk.send, order, skew_s))
             function, args, kwargs = codec.load(target, payload)
             if function is operator.call:
                 function, *args = args
@@ -113,7 +127,13 @@ class MultitaskWorker:
                     result = await result
         except BaseException as raised:
             error = raised
-        kind, body = codec.result(target, result) if error is None else codec.error(error)
+        self._or_die(self._reply, order, result, error, began, skew_s)
+
+    def _reply(
+        self, order: Order, result: Any, error: BaseException | None, began: float, skew_s: float
+    ) -> None:
+        task_id, codec = order[0], self._codec
+        kind, body = codec.result(order[1], result) if error is None else codec.error(error)
         del self._tasks[task_id]
         if self._memory and self._memory.passed():
             self._channel.send(frames.HEAVY)

@@ -123,7 +123,7 @@ class SerialWorker:
         orders = self._channel.orders.fileno()
         try:
             if isinstance(result, AsyncIterable):
-                self._loop.add_reader(orders, self._read_ahead)
+                self._loop.add_reader(orders, self._read_ahead_or_stop)
                 try:
                     return self._await(outlet.pour_async(result))
                 finally:
@@ -143,6 +143,12 @@ class SerialWorker:
     def _read_ahead(self) -> None:
         self._inbox += self._channel.receive()
         self._pass_on_credit()
+
+    def _read_ahead_or_stop(self) -> None:
+        try:
+            self._read_ahead()
+        except Exception:
+            self._loop.stop()  # it would only log this, and go on waiting for credit that was lost
 
     def _pass_on_credit(self) -> None:
         for frame in [each for each in self._inbox if each[:2] == (frames.CREDIT, self._current)]:

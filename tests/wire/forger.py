@@ -1,0 +1,103 @@
+"""Handlers that damage their own worker's channel, as a stray write or a full memory might."""
+
+import os
+import pickle
+
+from support import jobs
+from yatta._desk import find_desk
+from yatta._wire import frames
+
+NOISE = b"\x80\x05 not a pickle"
+
+
+def _channel():
+    return find_desk().send.__self__
+
+
+def _write(data):
+    _channel()._replies.write(data)
+
+
+def _fail_once(owner, method):
+    def fail(*_):
+        delattr(owner, method)
+        raise MemoryError
+
+    setattr(owner, method, fail)
+
+
+def _task_id():
+    order = find_desk().order
+    return order[0] if order else 0
+
+
+def echo(value):
+    return value
+
+
+def pid():
+    return os.getpid()
+
+
+def lose_the_next_order():
+    _fail_once(_channel()._decoder, "feed")
+    return os.getpid()
+
+
+def lose_the_reply():
+    _fail_once(_channel()._replies, "write")
+
+
+def lose_credit():
+    lose_the_next_order()
+    while True:
+        yield bytes(100_000)
+
+
+async def lose_credit_async():
+    for item in lose_credit():
+        yield item
+
+
+def oversize(kind):
+    _write(frames.HEADER.pack(kind, _task_id(), 2**40, 0, 0))
+
+
+def garble_header(kind):
+    _write(frames.encode(kind, b"", _task_id(), seconds=float("nan")))
+
+
+def garble_body(kind, body=NOISE):
+    _write(frames.encode(kind, body, _task_id()))
+    return "its own result"
+
+
+def cut_header(kind):
+    _write(frames.encode(kind, NOISE, _task_id())[:12])
+    return bytes(100)
+
+
+def cut_body(kind):
+    _write(frames.encode(kind, pickle.dumps(bytes(50)), _task_id())[: frames.HEADER.size + 30])
+    return bytes(100)
+
+
+def cut_and_die(kind):
+    _write(frames.encode(kind, NOISE, _task_id())[:-1])
+    os._exit(1)
+
+
+def cut_and_swallow(kind, door):
+    """Its own reply, and any other, will pass for more of this frame."""
+    _write(frames.HEADER.pack(kind, _task_id(), 1 << 19, 0, 0))
+    jobs.hold(door)
+
+
+def maybe_answer_for_the_next(forges):
+    if forges:
+        _write(frames.encode(frames.RESULT, pickle.dumps("forged"), _task_id() + 1))
+    return forges
+
+
+def setup():
+    garble_body(int(os.environ["KIND"]))

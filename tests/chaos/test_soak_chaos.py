@@ -60,7 +60,7 @@ async def test_soak_chaos_loses_no_call_repeats_none_and_leaks_nothing(
 
     assert not monkey.survivors()
     assert holdings() == before
-    assert not caplog.records[:3]
+    assert not caplog.records
     runs = compare(callers, tmp_path)
     told = Counter(Told(each).name.lower() for each in callers.told[: callers.calls])
     print(f"{callers.calls} calls, {runs} runs. Callers were told: {dict(told)}")

@@ -1,4 +1,4 @@
-"""Deadlines that pass just as their tasks finish, with a bystander next in line."""
+"""Deadlines that pass just as their tasks finish, with bystanders alongside and next in line."""
 
 import asyncio
 from collections import Counter
@@ -24,25 +24,26 @@ STEP_S = 0.00002
 async def test_soak_an_interrupt_never_hits_the_wrong_task(
     start, tmp_path, monkeypatch, role, style
 ):
-    monkeypatch.setenv("LEDGER", ledger.create(tmp_path, 2 * DEADLINES))
+    monkeypatch.setenv("LEDGER", ledger.create(tmp_path, 3 * DEADLINES))
     runtime = await start(
         yatta.define_subsystem("work", "chaos.work", workload=role, setup="setup"),
         **{"cpu_workers": 0, f"{role}_workers": 1},
-        io_concurrency=1,  # so that the bystander gets the very thread that was aimed at
+        io_concurrency=2,  # one bystander runs alongside, and one gets the thread that was aimed at
         kill_grace_ms=60_000,
     )
     workers, random, late = ready_pids(runtime), Random(0), set()
     hurried = runtime.options(timeout_ms=TIMEOUT_S * 1000)
 
     offset_s = 0.001
-    for number in range(0, 2 * DEADLINES, 2):
+    for number in range(0, 3 * DEADLINES, 3):
         moment = monotonic() + TIMEOUT_S + offset_s + random.uniform(-10, 10) * STEP_S
-        target, bystander = await asyncio.gather(
+        target, *bystanders = await asyncio.gather(
             hurried.execute("work", f"finish_at{style}", number, moment),
-            runtime.execute("work", f"linger{style}", number + 1, 0.0005),
+            runtime.execute("work", f"finish_at{style}", number + 1, moment + 0.001),
+            runtime.execute("work", f"linger{style}", number + 2, 0.0005),
             return_exceptions=True,
         )
-        assert bystander == number + 1
+        assert bystanders == [number + 1, number + 2]
         # Homes in on the moment at which half are late, however long this machine takes.
         if isinstance(target, yatta.TaskTimeoutError):
             late.add(number)

@@ -4,7 +4,7 @@ import asyncio
 import os
 import resource
 import signal
-from collections import Counter
+from collections import Counter, deque
 from contextlib import ExitStack, suppress
 
 import psutil
@@ -18,7 +18,7 @@ class Monkey:
         self._random = random
         self._host = psutil.Process()
         self._elders = set(self._host.children(recursive=True))  # make it before `start`
-        self._signalled = set()
+        self._killed = deque(maxlen=32)  # they take a moment to die, and must not count twice
         self.faults = Counter()
 
     async def kill_worker(self):
@@ -36,7 +36,7 @@ class Monkey:
     async def use_up_descriptors(self):
         """A death meanwhile means a replacement that cannot be started, or only half."""
         victim = await self._choose(self._random.choice(("worker", "worker", "template")))
-        self._signalled.add(victim)
+        self._killed.append(victim)
         limits = resource.getrlimit(resource.RLIMIT_NOFILE)
         highest = max(map(int, os.listdir("/dev/fd")))
         with ExitStack() as stack:
@@ -59,7 +59,6 @@ class Monkey:
     def survivors(self):
         """This process is a subreaper, so it has to reap the workers of dead templates."""
         strays = set(self._host.children(recursive=True)) - self._elders
-        self._signalled.clear()
         return psutil.wait_procs(strays, timeout=30)[1]
 
     async def _freeze(self, what):
@@ -67,19 +66,19 @@ class Monkey:
         await asyncio.sleep(self._random.uniform(0, 0.15))
         with suppress(psutil.NoSuchProcess):
             victim.resume()
-        self._signalled.discard(victim)
 
     async def _strike(self, what, number):
         while True:
             victim = await self._choose(what)
             with suppress(psutil.NoSuchProcess):
                 victim.send_signal(number)
-                self._signalled.add(victim)
+                if number is signal.SIGKILL:
+                    self._killed.append(victim)
                 self.faults[f"{number.name} of a {what}"] += 1
                 return victim
 
     async def _choose(self, what):
-        while not (found := [each for each in self._living(what) if each not in self._signalled]):
+        while not (found := [each for each in self._living(what) if each not in self._killed]):
             if what == "template":  # one that was killed young is not replaced until it is needed
                 await self.kill_worker()
             await asyncio.sleep(0.005)

@@ -8,7 +8,7 @@ PYTEST := $(BIN)/python -m pytest -q -n 3
 # Without cached bytecode, every worker template would compile Yatta again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: test test-page test-ray lint format demo bench bench-ray faults soak
+.PHONY: test test-page test-ray lint format demo bench bench-ray faults soak fuzz
 
 test: $(VENV)/.has-dev
 	$(PYTEST)

@@ -153,3 +153,14 @@ def test_shutdown_asks_waits_kills_and_replaces_nothing():
         rig.die(worker)
     assert len(rig.spawned) == 2
     assert not rig.core.pools
+
+
+def test_a_worker_that_froze_while_idle_is_replaced_but_a_busy_one_is_not():
+    frozen, busy = Rig(), Rig()
+    busy.quick()
+    busy.call(), busy.begin()
+    for rig in (frozen, busy):
+        rig.call(timeout_ms=10)
+        rig.advance(60)
+    assert "kill" in frozen.worker.link.orders
+    assert "kill" not in busy.worker.link.orders

@@ -89,6 +89,7 @@ class Core:
 
     def pong(self, worker: Worker) -> None:
         worker.pinged_at = None
+        self._timers.clear((worker, "pong"))
 
     def recalled(self, worker: Worker, count: int, now: float) -> None:
         worker.recalling = False

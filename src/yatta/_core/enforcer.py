@@ -8,10 +8,11 @@ from yatta._core.scheduler import Scheduler
 from yatta._core.supervisor import Supervisor
 from yatta._core.task import SEND_AHEAD_S, Task
 from yatta._core.timers import Timers
-from yatta._core.worker import RETIRING, Worker
+from yatta._core.worker import RETIRING, STARTING, Worker
 
 STACK_DUMP_S = 0.02  # for a worker to write its stack, before it is killed
 LEAST_PATIENCE_S = 0.1  # a loop that is silent for less than this is busy, not blocked
+LEAST_SILENCE_S = 2.0  # of a worker that has no task and no mount to be busy with
 
 
 class Enforcer:
@@ -22,6 +23,7 @@ class Enforcer:
         self._scheduler = scheduler
         self._supervisor = supervisor
         self._drain_timeout_s = drain_timeout_s
+        scheduler.on_ping = self._await_pong
 
     def stop(self, worker: Worker, task: Task, now: float) -> None:
         """Apply `on_timeout` to a task that was settled, and that a recall left on its worker."""
@@ -60,6 +62,19 @@ class Enforcer:
             self._supervisor.dismiss(worker, now)
         elif worker.culprit and all(task.future is None for task in worker.tasks.values()):
             self._supervisor.kill(worker, _verdict(worker.culprit), now)
+
+    def _await_pong(self, worker: Worker, now: float) -> None:
+        if worker.state is not STARTING:
+            due_at = now + max(self._drain_timeout_s, LEAST_SILENCE_S)
+            self._timers.set((worker, "pong"), due_at, partial(self._check_pong, worker))
+
+    def _check_pong(self, worker: Worker, now: float) -> None:
+        """A worker that froze while it held nothing has no task whose deadline would end it."""
+        if worker.pinged_at is not None and worker.in_service:
+            if worker.tasks or worker.mounting:
+                self._await_pong(worker, now)
+            else:
+                self._supervisor.kill(worker, "it stopped answering while it had no task", now)
 
     def _overdue(self, worker: Worker, task: Task, now: float) -> None:
         if worker.alive:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from functools import partial
 from heapq import heappush
 from typing import Any
@@ -30,6 +31,7 @@ class Scheduler:
         self._deferred = False
         self.pools: list[Pool] = []
         self.active = 0
+        self.on_ping: Callable[[Worker, float], None] = lambda *_: None
 
     def _check_room(self, task: Task) -> None:
         """Raise whatever stands in the way of a call."""
@@ -140,6 +142,7 @@ class Scheduler:
             worker.pinged_at = now
             worker.pool.offer(worker)
             worker.link.ping()
+            self.on_ping(worker, now)
 
     def dispatch_soon(self) -> None:
         if not self._deferred:

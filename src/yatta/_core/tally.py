@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from bisect import bisect_right
 from math import inf
-from typing import Literal, get_args
+from typing import Literal, NamedTuple, get_args
 
 Outcome = Literal["ok", "error", "timeout", "crash", "cancelled", "refused"]
 
@@ -17,23 +17,19 @@ MOST_HANDLERS = 256  # of one subsystem: a callable's name can be made up at run
 OTHER = "(other)"
 
 
-class Distribution:
+class Distribution(NamedTuple):
     """A task only appends to `samples`. They are sorted into buckets in bulk, which is C's work."""
 
-    __slots__ = ("at_most", "samples", "total_s")
+    at_most: tuple[int, ...]  # for each of the bounds
+    total_s: float
+    samples: list[float]
 
-    def __init__(self) -> None:
-        self.samples: list[float] = []
-        self.at_most = [0] * len(BOUNDS_S)
-        self.total_s = 0.0
-
-    def fold(self) -> None:
-        samples = self.samples
-        samples.sort()
-        self.total_s += sum(samples)
-        for index, bound in enumerate(BOUNDS_S):
-            self.at_most[index] += bisect_right(samples, bound)
-        samples.clear()
+    def folded(self) -> Distribution:
+        """A new one, so that another thread never sees a fold half done."""
+        samples = sorted(self.samples)
+        counts = zip(BOUNDS_S, self.at_most, strict=True)
+        at_most = tuple(count + bisect_right(samples, bound) for bound, count in counts)
+        return Distribution(at_most, self.total_s + sum(samples), [])
 
 
 class Tally:
@@ -41,8 +37,7 @@ class Tally:
 
     def __init__(self) -> None:
         self.outcomes: dict[Outcome, int] = dict.fromkeys(get_args(Outcome), 0)
-        self.queued = Distribution()
-        self.ran = Distribution()
+        self.queued, self.ran = (Distribution((0,) * len(BOUNDS_S), 0.0, []) for _ in range(2))
 
     def time(self, queued_s: float, ran_s: float | None = None) -> None:
         waits = self.queued.samples
@@ -50,11 +45,7 @@ class Tally:
         if ran_s is not None:
             self.ran.samples.append(ran_s)
         if len(waits) >= MOST_SAMPLES:
-            self.fold()
-
-    def fold(self) -> None:
-        self.queued.fold()
-        self.ran.fold()
+            self.queued, self.ran = self.queued.folded(), self.ran.folded()
 
 
 class Tallies(dict[str, dict[str, Tally]]):

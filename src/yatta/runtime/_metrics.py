@@ -5,17 +5,16 @@ Any thread may ask. So this changes nothing, and copies a collection before it w
 
 from __future__ import annotations
 
-from bisect import bisect_right
 from collections import Counter, deque
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from heapq import nsmallest
-from time import monotonic, sleep
+from time import monotonic
 from types import MappingProxyType
 from typing import TYPE_CHECKING
 
 from yatta._core.pool import Pool
-from yatta._core.tally import BOUNDS_S, MOST_SAMPLES, Tallies, Tally
+from yatta._core.tally import BOUNDS_S, Distribution, Tallies, Tally
 from yatta._core.worker import Worker
 from yatta.runtime._snapshots import in_slot_order
 
@@ -24,7 +23,6 @@ if TYPE_CHECKING:
 
 MOST_INCIDENTS = 50
 MOST_TASKS = 10  # of a many-task worker, the oldest
-_MOST_READINGS = 1000  # a signal handler may be asking, in the middle of the very fold it awaits
 
 
 @dataclass(frozen=True, slots=True)
@@ -116,35 +114,15 @@ def measure(history: History, pools: Iterable[Pool], active: int) -> Metrics:
 
 def _of_handler(subsystem: str, handler: str, tally: Tally) -> HandlerMetrics:
     outcomes = MappingProxyType[str, int]({**tally.outcomes})  # type: ignore[dict-item]
-    return HandlerMetrics(subsystem, handler, outcomes, *_histograms(tally))
-
-
-def _histograms(tally: Tally) -> tuple[Histogram, Histogram]:
-    """Reads again if the loop's thread was folding, when a sample can be in two places or none.
-
-    A fold begins when the waits are full, and empties them first. At any other time they are
-    at least as many as the runs.
-    """
-    for _ in range(_MOST_READINGS):
-        folded = _folded(tally)
-        waits, runs = tally.queued.samples.copy(), tally.ran.samples.copy()
-        if len(runs) <= len(waits) < MOST_SAMPLES and folded == _folded(tally):
-            break
-        sleep(0.0001)
-    return _histogram(*folded[0], waits), _histogram(*folded[1], runs)
-
-
-def _folded(tally: Tally) -> list[tuple[list[int], float]]:
-    return [(times.at_most.copy(), times.total_s) for times in (tally.queued, tally.ran)]
-
-
-def _histogram(at_most: list[int], total_s: float, samples: list[float]) -> Histogram:
-    samples.sort()
-    buckets = tuple(
-        (bound * 1000, count + bisect_right(samples, bound))
-        for bound, count in zip(BOUNDS_S, at_most, strict=True)
+    return HandlerMetrics(
+        subsystem, handler, outcomes, _histogram(tally.queued), _histogram(tally.ran)
     )
-    return Histogram(buckets[-1][1], (total_s + sum(samples)) * 1000, buckets)
+
+
+def _histogram(times: Distribution) -> Histogram:
+    at_most, total_s, _ = times.folded()
+    buckets = zip((bound * 1000 for bound in BOUNDS_S), at_most, strict=True)
+    return Histogram(at_most[-1], total_s * 1000, tuple(buckets))
 
 
 def _of_worker(worker: Worker, now: float) -> WorkerMetrics:

@@ -154,3 +154,20 @@ def test_a_new_database_is_written_in_stored_format_1(migrate, tmp_path):
 def test_a_trigger_stays_whole_after_an_odd_space(migrate, space):
     trigger = "CREATE TRIGGER t AFTER DELETE ON notes BEGIN SELECT 1; END;"
     assert migrate({"1.sql": NOTES + space + trigger}) == ["first"]
+
+
+def test_the_part_of_a_file_that_undoes_it_is_not_run(migrate):
+    files = {
+        "20240131_120000_a.sql": f"-- migrate:up\n{NOTES}\n-- migrate:down\nDROP TABLE notes;",
+        "20240131_130000_b.sql": f"{note('second')};\r\n-- +goose Down\r\nDELETE FROM notes;",
+    }
+    assert migrate(files) == ["first", "second"]
+
+
+def test_a_reference_that_was_already_broken_blocks_no_migration(migrate, tmp_path):
+    with closing(sqlite3.connect(tmp_path / "app.db")) as db:
+        db.executescript(
+            "CREATE TABLE a (id PRIMARY KEY); CREATE TABLE b (a REFERENCES a);"
+            "INSERT INTO b VALUES (1)"
+        )
+    assert migrate({"1.sql": NOTES}) == ["first"]

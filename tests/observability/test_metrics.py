@@ -150,18 +150,16 @@ async def test_the_collector_follows_the_conventions(start):
     assert samples["yatta_worker_restarts", runtime.get_metrics().workers[0].id] == 1
 
 
-def test_a_reader_never_sees_half_of_a_fold(monkeypatch):
-    """Reads before each line of a fold, as another thread might. It may wait, but not miscount."""
+def test_a_reader_never_sees_half_of_a_fold():
+    """Reads before each line of a fold, as another thread might."""
     history, seen = History(), []
     tally = history.tallies.of("jobs", "echo")
     for _ in range(MOST_SAMPLES - 1):
         tally.time(1.0, 1.0)
-    monkeypatch.setattr("yatta.runtime._metrics.sleep", sys.exit)
 
     def read(*_):
-        with suppress(SystemExit):
-            (each,) = measure(history, [], 0).handlers
-            seen.extend([each.queue_time, each.run_time])
+        (each,) = measure(history, [], 0).handlers
+        seen.extend([each.queue_time, each.run_time])
         return read
 
     tracer = sys.gettrace()

@@ -165,3 +165,37 @@ async def test_a_wrong_count_of_processes_is_refused(launch):
     server = await launch("--processes", 0)
     assert await server.exit_code() == 2
     assert "'0' is not 'auto' or a number" in server.log
+
+
+@pytest.mark.parametrize(
+    "ending",
+    [
+        "app.add_middleware(RuntimeMiddleware, runtime=runtime, health_path='healthz')",
+        "app.add_middleware(CORSMiddleware, typo=1); app = RuntimeMiddleware(app, runtime=runtime)",
+        "def app(environ, start_response): ...",
+    ],
+    ids=["added", "wrapped", "wsgi"],
+)
+async def test_an_app_that_could_answer_no_request_fails_its_boot(launch, tmp_path, ending):
+    (tmp_path / "main.py").write_text(
+        "from starlette.applications import Starlette\n"
+        "from starlette.middleware.cors import CORSMiddleware\n"
+        "from yatta import create_runtime\n"
+        "from yatta.asgi import RuntimeMiddleware\n"
+        f"app, runtime = Starlette(), create_runtime(io_workers=0)\n{ending}\n"
+    )
+    server = await launch()
+    assert await server.exit_code() == 1
+    assert "Traceback" in server.log
+
+
+async def test_a_successor_that_hangs_in_its_boot_is_killed(serve, tmp_path):
+    (tmp_path / "impatient.py").write_text(
+        "from yatta import _cli\nfrom yatta._server import supervisor\n"
+        "supervisor.HUNG_BOOT_S = supervisor.HUNG_BOOT_FACTOR = 0.1\n"
+        "_cli.main()\n"
+    )
+    server = await serve(command=("impatient", "serve"))
+    (tmp_path / "release.py").write_text("import time; time.sleep(600)")
+    assert await server.restart() == "abandoned"
+    assert (await server.request("/")).json()["release"] == "one"

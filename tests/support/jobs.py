@@ -100,8 +100,10 @@ async def hold_async(door):
 
 
 def spin(door):
-    with _knock(door) as visit:
+    with socket.socket(socket.AF_UNIX) as visit:
+        visit.connect(door)
         try:
+            visit.sendall(b"%d\n" % os.getpid())  # inside, since an interrupt may follow at once
             while True:
                 time.monotonic()
         finally:

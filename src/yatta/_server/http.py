@@ -5,7 +5,9 @@ from __future__ import annotations
 import asyncio
 import logging
 import socket
+import traceback
 from contextlib import suppress
+from copy import copy
 from time import monotonic
 from typing import Any
 
@@ -14,7 +16,9 @@ from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
 from yatta._server.plan import APP_SHUTDOWN_S
 from yatta._server.port import BACKLOG
+from yatta.asgi._lifespan import is_broken
 from yatta.asgi._service import STATE_KEY, Service
+from yatta.asgi._types import Receive, Scope, Send
 
 _log = logging.getLogger("yatta.serve")
 
@@ -62,7 +66,8 @@ class HttpServer:
         config.load()
         self._server = uvicorn.Server(config)
         self._state = self._server.server_state
-        self._lifespan = self._server.lifespan = config.lifespan_class(config)
+        self._lifespan = self._server.lifespan = config.lifespan_class(copy(config))
+        self._lifespan.config.loaded_app = self._run_lifespan
         self._lifespan.state[STATE_KEY] = self._service = service
 
     async def start_app(self) -> bool:
@@ -133,6 +138,7 @@ class HttpServer:
                 "The drain timed out with %d task(s) still in flight, and %d request(s). Forcing.",
                 tasks,
                 len(requests),
+                extra={"event": "drain_timeout"},
             )
         for connection in list(self._state.connections):
             if isinstance(connection, Connection):
@@ -143,6 +149,14 @@ class HttpServer:
             request.cancel()
         if requests:
             await asyncio.wait(requests, timeout=10 * _POLL_S)
+
+    async def _run_lifespan(self, scope: Scope, receive: Receive, send: Send) -> None:
+        try:
+            await self._config.loaded_app(scope, receive, send)
+        except Exception as error:
+            if is_broken(error) and not self._lifespan.startup_event.is_set():
+                await send({"type": "lifespan.startup.failed", "message": traceback.format_exc()})
+            raise
 
     def _connect(self) -> Connection:
         return Connection(self._config, self._state, self._lifespan.state)

@@ -42,6 +42,7 @@ class Member:
         for number in (signal.SIGINT, signal.SIGTERM):
             signal.signal(number, lambda *_: self._tell(orders.SIGNALLED))
         signal.signal(signal.SIGHUP, lambda *_: None)
+        os.register_at_fork(after_in_child=_restore_signals)
         threading.Thread(target=self._listen, name="yatta-orders", daemon=True).start()
         watched = self._plan.admin_port is not None
         if watched:
@@ -115,6 +116,12 @@ class Member:
     def _tell(self, news: bytes) -> None:
         with suppress(OSError):
             self._control.send(news)
+
+
+def _restore_signals() -> None:
+    """A process that the app forks is an ordinary one, and does not speak for the member."""
+    for number in SIGNALS:
+        signal.signal(number, signal.SIG_DFL)
 
 
 def _load(name: str) -> Any:

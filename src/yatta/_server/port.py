@@ -29,8 +29,10 @@ class Port:
     def url(self) -> str:
         return url_of(*self._address)
 
-    def open(self) -> socket.socket:
+    def open(self, *, afresh: bool) -> socket.socket:
         if self._first is None:
+            if afresh:  # we let go of the port, and another Yatta may have it now
+                _listen_alone(*self._address).close()
             return self._listen()
         if not has_linux_extras():
             return self._first.dup()  # elsewhere SO_REUSEPORT does not balance, so share one queue

@@ -10,6 +10,7 @@ import socket
 from collections.abc import Coroutine
 from contextlib import suppress
 from dataclasses import dataclass
+from time import monotonic
 from typing import Any
 
 from yatta._admin.web import AdminServer
@@ -28,6 +29,9 @@ FIRST_BACKOFF_S = 0.1
 LONGEST_BACKOFF_S = 2.0
 LONGEST_VACANCY_S = 10.0  # a slot with no member goes on queueing its share of connections
 STRAGGLERS_S = 1.0
+# A later boot has hung if it takes this many times as long as the first, and this long at least.
+HUNG_BOOT_FACTOR = 10
+HUNG_BOOT_S = 120.0
 
 
 @dataclass(eq=False)
@@ -35,6 +39,7 @@ class Slot:
     member: Child | None = None
     listener: socket.socket | None = None
     backoff_s: float = 0.0
+    succession: asyncio.Task[bool] | None = None  # for a member that was told to end
 
     def close(self) -> None:
         if self.listener is not None:
@@ -62,6 +67,7 @@ class Supervisor:
         self._stop = asyncio.Event()
         self._restart = asyncio.Event()
         self._exit_code = 0
+        self._boot_limit_s: float | None = None
         self._status = Status(plan.app, self._port.url, self._children.values())
 
     async def run(self) -> int:
@@ -99,9 +105,11 @@ class Supervisor:
     async def _live(self) -> None:
         # One goes first, so that a broken app prints one traceback.
         first, *others = self._slots
+        began = monotonic()
         if not (await self._fill(first) and all(await asyncio.gather(*map(self._fill, others)))):
             self._fail()
             return
+        self._boot_limit_s = max(HUNG_BOOT_FACTOR * (monotonic() - began), HUNG_BOOT_S)
         self._status.state = "serving"
         app, url, count = self._plan.app, self._port.url, len(self._slots)
         log_event("serving", f"Serving {app} on {url} with {count} member(s).", url=url)
@@ -131,6 +139,10 @@ class Supervisor:
             return False
         self._children[child.pid] = child
         try:
+            if not (await asyncio.wait([child.booted], timeout=self._boot_limit_s))[0]:
+                message = f"Member {child.pid} is not ready after {self._boot_limit_s:.0f} s."
+                log_event("member_kill", message, level=logging.ERROR, member=child.pid)
+                child.kill()
             if not await child.booted or child.exited.done():
                 cause = f"{child.obituary()} before it was ready."
                 ledger.note("failed_boot", child.pid, f"{cause} See the log.")
@@ -139,7 +151,8 @@ class Supervisor:
                 return False
             old = slot.member
             if old is None or old.started_at < child.started_at:  # else a newer one won the race
-                slot.listener = slot.listener or self._port.open()
+                afresh = not any(each.listener for each in self._slots)
+                slot.listener = slot.listener or self._port.open(afresh=afresh)
                 slot.member = child
                 child.serve(slot.listener)
                 log_event("member_serving", f"Member {child.pid} is serving.", member=child.pid)
@@ -168,9 +181,10 @@ class Supervisor:
             vacancy.cancel()
 
     def _on_signalled(self, child: Child) -> None:
-        for slot in self._slots:
-            if slot.member is child and not self._stop.is_set():
-                self._spawn(self._fill(slot))
+        slot = self._slots[child.slot]
+        under_way = slot.succession is not None and not slot.succession.done()
+        if slot.member is child and not (under_way or self._stop.is_set()):
+            slot.succession = self._spawn(self._fill(slot))
 
     def _reap(self) -> bool:
         """Says whether any child is left. Strangers come to PID 1 too: they are only reaped."""

@@ -13,6 +13,17 @@ from yatta.runtime import Runtime
 _log = logging.getLogger("yatta")
 
 
+def is_broken(error: Exception) -> bool:
+    """ASGI lets an app refuse the lifespan protocol by raising. These are mistakes, not refusals.
+
+    Starlette builds its middleware on the first call, and would fail again on every request.
+    """
+    places = (frame.f_code.co_name for frame, _ in traceback.walk_tb(error.__traceback__))
+    return (
+        isinstance(error, TypeError | NameError | ImportError) or "build_middleware_stack" in places
+    )
+
+
 class Lifespan:
     def __init__(self, runtime: Runtime, service: Service, receive: Receive, send: Send) -> None:
         self._runtime = runtime
@@ -47,10 +58,10 @@ class Lifespan:
     async def _run_app(self, app: App, scope: Scope) -> None:
         try:
             await app(scope, self._next, self._relay)
-        except Exception:
+        except Exception as error:
             if self._over:
                 raise
-            if not self._unread:  # it did not just refuse the protocol
+            if not self._unread or is_broken(error):  # it did not just refuse the protocol
                 phase = "shutdown" if self._shutting_down else "startup"
                 if phase == "startup" and self._started:
                     _log.exception("The app's lifespan failed.")
@@ -80,4 +91,8 @@ class Lifespan:
         timeout_ms = None if until is None else max(0.0, until - monotonic()) * 1000
         if not await self._runtime.drain(timeout_ms):
             count = self._runtime.get_active_task_count()
-            _log.warning("The drain timed out with %d task(s) still in flight.", count)
+            _log.warning(
+                "The drain timed out with %d task(s) still in flight.",
+                count,
+                extra={"event": "drain_timeout"},
+            )

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import sqlite3
+from collections import Counter
+from contextlib import suppress
 from functools import partial
 
 from yatta.db._errors import MigrationError
@@ -61,7 +63,9 @@ def _apply_next(db: sqlite3.Connection, migrations: list[Migration]) -> bool:
 
 
 def _run(db: sqlite3.Connection, migration: Migration) -> None:
-    where = ""
+    where, before = "", Counter[tuple[str, str]]()
+    with suppress(sqlite3.OperationalError):  # a malformed key, which this migration may mend
+        before = _orphans(db)
     db.set_authorizer(_stay_in_transaction)
     try:
         for line, statement in migration.statements():
@@ -69,7 +73,7 @@ def _run(db: sqlite3.Connection, migration: Migration) -> None:
             for _ in db.execute(statement):
                 pass
         where = " its foreign key check"
-        orphan = db.execute("PRAGMA foreign_key_check").fetchone()
+        orphans = _orphans(db) - before
     except MigrationError:
         raise
     except sqlite3.Error as error:
@@ -77,12 +81,15 @@ def _run(db: sqlite3.Connection, migration: Migration) -> None:
         raise MigrationError(f"{migration} failed{where}, and was undone: {why}") from error
     finally:
         db.set_authorizer(None)
-    if orphan:
-        table, row, parent, _ = orphan
+    for (table, parent), count in orphans.items():
         raise MigrationError(
             f"{migration} was undone, because it would leave a broken foreign key: "
-            f"row {row} of {table!r} refers to nothing in {parent!r}."
+            f"{count} row(s) of {table!r} would refer to nothing in {parent!r}."
         )
+
+
+def _orphans(db: sqlite3.Connection) -> Counter[tuple[str, str]]:
+    return Counter((row[0], row[2]) for row in db.execute("PRAGMA foreign_key_check"))
 
 
 def _stay_in_transaction(action: int, verb: str | None, *_: str | None) -> int:

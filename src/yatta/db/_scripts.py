@@ -18,6 +18,12 @@ Migrations = str | os.PathLike[str] | Sequence[str]
 _NUMBERED = re.compile(r"\s*v?([0-9]{1,18})(?![0-9])")
 # A date, and perhaps a time, with separators. It counts as YYYYMMDDhhmmss.
 _DATED = re.compile(r"(20\d\d)[-_.]([01]\d)[-_.]([0-3]\d)(?:[-_.t]?(\d{6}))?(?!\d)")
+_STAMPED = re.compile(r"(20\d{6})[-_.t](\d{6})(?!\d)")
+# Where dbmate, goose, sql-migrate and Play begin the part of a file that undoes the rest.
+_UNDO_SECTION = re.compile(
+    r"^[ \t]*--++[ \t]*(?:migrate:down|\+(?:goose|migrate)[ \t]+down|!downs)\b",
+    re.IGNORECASE | re.MULTILINE,
+)
 _UNDO = re.compile(r"[._-](down|undo|rollback)\.sql$")
 # Quoted text and comments, which may hide a semicolon; or a semicolon.
 _TOKEN = re.compile(
@@ -43,7 +49,7 @@ class Migration:
             raise MigrationError(f"{self} cannot be read: {error.strerror}.") from None
         if "\0" in script:
             raise MigrationError(f"{self} holds a NUL character. Save it as UTF-8.")
-        return split(script)
+        return split(_UNDO_SECTION.split(script, maxsplit=1)[0])
 
     @cached_property
     def is_blank(self) -> bool:
@@ -92,7 +98,7 @@ def _in_folder(folder: Path) -> list[Migration]:
 
 
 def _number_in(name: str) -> int | None:
-    found = _DATED.match(name) or _NUMBERED.match(name)
+    found = _DATED.match(name) or _STAMPED.match(name) or _NUMBERED.match(name)
     return int("".join(found.groups("000000"))) if found else None
 
 

@@ -65,7 +65,7 @@ def test_importing_loads_no_server_cli_or_ray_code(module):
 
 
 def test_windows_gets_a_clear_error():
-    code = "import os, tempfile; os.name = 'nt'; import yatta"
+    code = "import ctypes, os, tempfile; os.name = 'nt'; import yatta"
     result = subprocess.run(
         [sys.executable, "-c", code], capture_output=True, text=True, check=False
     )

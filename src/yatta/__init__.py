@@ -6,12 +6,9 @@ Every call ends, exactly once, with a result or an error that says why, and noth
 import importlib as _importlib
 import typing as _typing
 
-from yatta._platform import require_posix as _require_posix
-
-_require_posix()
-
-from yatta.runtime import *  # noqa: E402, F403
-from yatta.runtime import __all__ as __all__  # noqa: E402
+from yatta import _platform as _platform  # first, because it explains why Windows will not do
+from yatta.runtime import *  # noqa: F403
+from yatta.runtime import __all__ as __all__
 
 if _typing.TYPE_CHECKING:
     from yatta import asgi as asgi

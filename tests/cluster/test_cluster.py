@@ -145,7 +145,18 @@ async def test_a_killed_host_leaves_no_actor_or_worker(cluster, project, door):
     assert await visitor.leaves() == b""
 
 
-def test_it_never_starts_a_cluster(project):
-    result = run_script(project, HOST, "local")
+async def test_a_shutdown_does_not_wait_for_a_frozen_node(start, cluster):
+    with cluster.extra(icy=1) as node:
+        launcher = yatta.ray.Launcher(node_timeout_ms=10**9)
+        runtime = await start(needing({"icy": 1}), cpu_workers=0, launcher=launcher)
+        for process in processes_of(node):
+            process.suspend()
+        await runtime.shutdown()
+        assert "did not stop" in runtime.get_metrics().incidents[-1].cause
+
+
+@pytest.mark.parametrize("address", ["local", "127.0.0.1:1"])
+def test_it_never_starts_a_cluster(project, address):
+    result = run_script(project, HOST, address)
     assert "MountError" in result.stderr
     assert "Yatta never starts one" in result.stderr

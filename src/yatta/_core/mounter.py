@@ -144,7 +144,9 @@ class Mounter:
             self.review(worker, now)
 
     def _check_wait(self, subsystem: Subsystem, now: float) -> None:
-        if any(map(_catching_up, subsystem.pool.workers)):  # each of those has its own alarm
+        pool = subsystem.pool
+        # A worker that is starting or mounting has an alarm of its own, which says more.
+        if any(map(_catching_up, pool.workers)) or not all(slot.proven for slot in pool.slots):
             self._timers.set(subsystem, now + self._timeout_s, partial(self._check_wait, subsystem))
         else:
             why = f"no worker fell free within {self._timeout_s * 1000:g} ms (mount_timeout_ms)."

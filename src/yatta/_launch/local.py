@@ -46,7 +46,7 @@ class LocalLauncher:
         try:
             template = self._template(frozenset(needs.env.items()))
             process = LocalProcess(self._loop, watcher, self._origin.max_body_bytes)
-        except OSError as error:
+        except Exception as error:  # whatever it is, the core must hear of it as an exit
             return Stillborn(self._loop, watcher, error)
         self._processes.add(process)
         template.fork(process)

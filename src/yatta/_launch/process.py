@@ -127,7 +127,7 @@ class LocalProcess:
         assert self.pid is not None
         self._orphaned = True
         self.on_stuck = None
-        if has_linux_extras():
+        if has_linux_extras() and hasattr(os, "pidfd_open"):
             try:
                 pidfd = self._owner.enter_context(FileIO(os.pidfd_open(self.pid)))
             except ProcessLookupError:
@@ -231,7 +231,7 @@ class Stillborn:
     pid: int | None = None
     lag_s = 0.0
 
-    def __init__(self, loop: AbstractEventLoop, watcher: Watcher, error: OSError) -> None:
+    def __init__(self, loop: AbstractEventLoop, watcher: Watcher, error: Exception) -> None:
         loop.call_soon(watcher.on_exit, None, None, None, f"could not be started: {error}")
 
     def send(self, frame: bytes, tasks: int = 0) -> None: ...

@@ -20,7 +20,7 @@ from contextlib import suppress
 from io import BufferedWriter
 from typing import Any
 
-from yatta._platform import anonymous_file
+from yatta._platform import anonymous_file, last_error, libc
 
 LARGE_BYTES = 1 << 18
 MOST_OPEN = 128  # each takes a descriptor; past this, a parcel goes through the pipe after all
@@ -29,7 +29,7 @@ _ALIGNMENT = 64
 _MAP_FIXED = 0x10  # the same on Linux and macOS
 _TAG = b"parcel.."  # which no pickle starts with
 
-_map = ctypes.CDLL(None, use_errno=True).mmap
+_map = libc.mmap
 _map.argtypes = [ctypes.c_void_p, ctypes.c_size_t, *[ctypes.c_int] * 3, ctypes.c_int64]
 _map.restype = ctypes.c_void_p
 
@@ -64,7 +64,7 @@ class Parcel:
         address = ctypes.addressof(ctypes.c_char.from_buffer(area))
         access, flags = mmap.PROT_READ | mmap.PROT_WRITE, mmap.MAP_PRIVATE | _MAP_FIXED
         if _map(address, size, access, flags, self.descriptor, 0) != address:
-            raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+            raise last_error()
         return area
 
     def send(self, post: socket.socket) -> bool:

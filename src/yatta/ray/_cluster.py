@@ -5,28 +5,32 @@ from __future__ import annotations
 import asyncio
 import logging
 import os
+import socket
 import threading
 from collections.abc import Callable, Mapping
 from concurrent.futures import Future
 from dataclasses import dataclass
 from time import monotonic
 from typing import Any, TypeVar
+from urllib.parse import urlsplit
 
 import ray
+from ray._private.state import available_resources_per_node
 
 from yatta._errors import MountError
 from yatta._launch.interface import Needs, Origin
 from yatta.ray._relay import Relay
 
 T = TypeVar("T")
+ByNode = dict[str, dict[str, float]]  # resources
 
 _RELEASE_S = 1.0  # for Ray to notice that an actor has ended, and that its resources are free
 _RECHECK_S = 0.1
 _SUSPICION_S = 90.0  # by then Ray has declared the node dead, or it was not
-_PLACEMENT_S = 20.0
+_CONNECT_S = 10.0
 
 _joining = threading.Lock()
-_joined_with: dict[str, Any] | None = None  # the job's own runtime_env, if Yatta made the job
+_our_jobs: dict[tuple[str, str], dict[str, Any]] = {}  # the runtime_env of each that Yatta made
 _actor_class: Any = ray.remote(Relay)
 
 
@@ -69,25 +73,15 @@ class Cluster:
     async def place(self, seat: Seat) -> Any:
         give_up_at = monotonic() + _RELEASE_S
         while True:
-            nodes, free = await asyncio.wrap_future(_aside(_survey))
-            if (shortage := self._shortage(seat, nodes, free)) is None:
+            totals, free = await asyncio.wrap_future(_aside(_survey))
+            if (shortage := self._shortage(seat, totals, free)) is None:
                 break
             if monotonic() > give_up_at:
                 raise PlacementError(shortage)
             await asyncio.sleep(_RECHECK_S)
-        seat.actor = _aside(self._create, seat.needs, self._shunned(seat, nodes))
-        actor = await asyncio.shield(asyncio.wrap_future(seat.actor))
-        opened = asyncio.ensure_future(actor.open.remote())
-        try:
-            # Ray may be building the `runtime_env`. That is slow, but takes no resources.
-            while not (await asyncio.wait([opened], timeout=_PLACEMENT_S))[0]:
-                nodes, free = await asyncio.wrap_future(_aside(_survey))
-                if (shortage := self._shortage(seat, nodes, free)) or self._suspects:
-                    self._suspects.clear()
-                    raise PlacementError(shortage or "the nodes that answer have no room")
-        finally:
-            opened.cancel()
-        seat.node = opened.result()
+        seat.actor = _aside(self._create, seat.needs, self._shunned(seat, free))
+        actor = await asyncio.wrap_future(seat.actor)
+        seat.node = await actor.open.remote()
         return actor
 
     def release(self, seat: Seat) -> None:
@@ -105,42 +99,38 @@ class Cluster:
     def suspect(self, node: str) -> None:
         self._suspects[node] = monotonic() + _SUSPICION_S
 
-    def _shortage(
-        self, seat: Seat, nodes: dict[str, dict[str, float]], free: dict[str, float]
-    ) -> str | None:
+    def _shortage(self, seat: Seat, totals: ByNode, free: ByNode) -> str | None:
         wanted = seat.needs.resources
-        earlier = self._seats[: self._seats.index(seat)]
+        earlier = self._seats[: self._seats.index(seat)]  # some of which Ray has yet to hear of
         for name, amount in wanted.items():
-            total = sum(resources.get(name, 0) for resources in nodes.values())
+            total, unused = (sum(each.get(name, 0) for each in n.values()) for n in (totals, free))
             ours = sum(each.needs.resources.get(name, 0) for each in earlier)
-            left = max(min(free.get(name, 0), total - ours), 0)
+            left = max(min(unused, total - ours), 0)
             if left < amount - 1e-9:
                 return (
                     f"it needs {amount:g} of {name!r}, and the cluster has {total:g}, "
                     f"with {left:g} free"
                 )
-        if not any(_fits(wanted, resources) for resources in nodes.values()):
-            return f"no single node has {dict(wanted)}"
+        if not any(_fits(wanted, resources) for resources in free.values()):
+            return f"no single node has {dict(wanted)} free"
         return None
 
-    def _shunned(self, seat: Seat, nodes: dict[str, dict[str, float]]) -> list[str]:
+    def _shunned(self, seat: Seat, free: ByNode) -> list[str]:
         """Ray would go on placing actors on a silent node, until it too gave the node up."""
         now = monotonic()
         self._suspects = {node: until for node, until in self._suspects.items() if until > now}
-        others = (resources for node, resources in nodes.items() if node not in self._suspects)
+        others = (resources for node, resources in free.items() if node not in self._suspects)
         has_choice = any(_fits(seat.needs.resources, resources) for resources in others)
         return list(self._suspects) if has_choice else []
 
     def _join(self) -> None:
         # Off the main thread, `ray.init` leaves the handler of SIGTERM alone.
-        global _joined_with
         with _joining:
             if not ray.is_initialized():
                 address = self._address
-                if (os.environ.get("RAY_ADDRESS") if address == "auto" else address) == "local":
-                    raise ValueError('the address "local" asks for a new cluster')
+                _check_address(os.getenv("RAY_ADDRESS", address) if address == "auto" else address)
                 ray.init(address, runtime_env=self._runtime_env, logging_level=logging.ERROR)
-                _joined_with = self._runtime_env
+                _our_jobs[_job()] = self._runtime_env
 
     def _create(self, needs: Needs, shunned: list[str]) -> Any:
         resources = dict(needs.resources)
@@ -151,7 +141,7 @@ class Cluster:
             resources=resources,
             scheduling_strategy="SPREAD",
             label_selector={"ray.io/node-id": f"!in({','.join(shunned)})"} if shunned else None,
-            runtime_env=None if self._runtime_env == _joined_with else self._runtime_env,
+            runtime_env=None if self._runtime_env == _our_jobs.get(_job()) else self._runtime_env,
             enable_task_events=False,
         ).remote(self._origin, dict(needs.env))
 
@@ -161,9 +151,23 @@ def gist(error: BaseException) -> str:
     return f"{type(error).__name__}: {lines[-1].strip().rstrip('.')}"
 
 
-def _survey() -> tuple[dict[str, dict[str, float]], dict[str, float]]:
-    nodes = {node["NodeID"]: node["Resources"] for node in ray.nodes() if node["Alive"]}
-    return nodes, ray.available_resources()
+def _check_address(address: str) -> None:
+    if address == "local":
+        raise ValueError('the address "local" asks for a new cluster')
+    where = urlsplit(f"//{address.rpartition('//')[2]}")
+    if where.hostname and where.port:  # Ray would go on trying for many minutes
+        socket.create_connection((where.hostname, where.port), _CONNECT_S).close()
+
+
+def _job() -> tuple[str, str]:
+    context = ray.get_runtime_context()
+    return context.get_node_id(), context.get_job_id()
+
+
+def _survey() -> tuple[ByNode, ByNode]:
+    totals = {node["NodeID"]: node["Resources"] for node in ray.nodes() if node["Alive"]}
+    free = available_resources_per_node()
+    return totals, {node: free.get(node, {}) for node in totals}
 
 
 def _fits(wanted: Mapping[str, float], resources: Mapping[str, float]) -> bool:

@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
+import asyncio
 from typing import TYPE_CHECKING, Any
 
 from yatta._launch.interface import Watcher
-from yatta._wire.frames import Frame
+from yatta._wire.frames import STOP, Frame
 from yatta._wire.parcels import Parcel
 
 if TYPE_CHECKING:
     from yatta.ray._line import Line
+
+_KILL_WAIT_S = 0.3
 
 
 class RemoteProcess:
@@ -22,12 +25,14 @@ class RemoteProcess:
         self._number = number
         self._watcher = watcher
         self._sent = 0
+        self._dismissed = False
         self._unbegun: int | None = None  # known only once it has ended
 
     # For the runtime.
 
     def send(self, frame: bytes, tasks: int = 0) -> None:
         self._sent += tasks
+        self._dismissed |= frame[0] == STOP
         self._order("send", frame, tasks)
 
     def send_parcel(self, parcel: Parcel) -> bool:
@@ -58,6 +63,8 @@ class RemoteProcess:
     def kill(self) -> None:
         self._order("kill")
         self._line.give_up_unless_placed()
+        if self._dismissed:  # it has no task to account for, and a shutdown cannot wait
+            asyncio.get_running_loop().call_later(_KILL_WAIT_S, self.on_lost, "did not answer")
 
     # For the line.
 
@@ -81,7 +88,8 @@ class RemoteProcess:
 
     def on_lost(self, trouble: str) -> None:
         """Nobody can say what had begun, so all that was sent counts as having done so."""
-        self.on_exit(self._sent, None, None, None, trouble)
+        if self._unbegun is None:
+            self.on_exit(self._sent, None, None, None, trouble)
 
     def _order(self, *order: Any) -> None:
         if self._unbegun is None:

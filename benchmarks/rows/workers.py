@@ -17,6 +17,7 @@ from benchmarks.row import WORKERS, Row, Sample, on_pools, verify
 
 async def crash(open_pool: OpenPool, crashes: int) -> Sample:
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+    os.dup2(os.open(os.devnull, os.O_WRONLY), 2)  # some peers print each crash
     times = []
     async with open_pool(1) as submit:
         for _ in range(crashes):

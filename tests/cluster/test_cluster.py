@@ -116,6 +116,9 @@ HOST = """
             print((await runtime.execute("shipped", "file")).startswith(here))
             os.kill(os.getpid(), signal.SIGTERM)
             await stop.wait()
+        again = yatta.ray.Launcher(address, runtime_env={"working_dir": here})
+        async with yatta.create_runtime(launcher=again, **options) as runtime:
+            assert (await runtime.run(where))[0] != here
 
     if __name__ == "__main__":
         asyncio.run(main(*sys.argv[1:]))

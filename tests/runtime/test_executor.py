@@ -144,3 +144,14 @@ def test_it_works_with_managers_and_nests_with_other_pools(tmp_path):
     """
     result = run_script(tmp_path, source)
     assert (result.stdout, result.stderr) == ("4 4\nput\n", "")
+
+
+async def test_its_futures_wait_and_time_out_as_the_standard_ones_do(pool, door):
+    call, visitor = pool.submit(jobs.hold, door.path), await door.arrival()
+    assert vars(call).keys() == vars(futures.Future()).keys()
+    for timeout in (-1, 0, 0.01):
+        with pytest.raises(TimeoutError):
+            call.result(timeout)
+    waiters = asyncio.gather(*(asyncio.to_thread(call.result) for _ in range(3)))
+    visitor.release()
+    assert await waiters == [visitor.pid] * 3

@@ -117,8 +117,8 @@ class Pool:
         """Share the waiting tasks out. Says whether any was sent ahead of another."""
         idle, roomy = self.idle, self.roomy
         sent_ahead = bool(self.wanted) and self._dispatch_pinned(now, insist=False)
+        share = -(-self.waiting // (len(idle) + len(roomy) or 1)) or 1
         while self.turns and (idle or roomy):
-            share = -(-self.waiting // (len(idle) + len(roomy))) or 1
             # The last to fall idle has the warmest caches; the busy take turns.
             worker = next(reversed(idle)) if idle else next(iter(roomy))
             sent_ahead |= self._fill(worker, self.turns, share, now)

@@ -67,9 +67,11 @@ class Scheduler:
         if not lane.has_turn:
             pool.give_turn(lane)
         # An idle worker starts at once. Busy ones get one write for all of this turn's calls.
-        if pool.idle and now < self._timers.wakes_at:
+        if self._deferred:
+            pass
+        elif pool.idle and now < self._timers.wakes_at:
             self._dispatch(pool, now)
-        elif not self._deferred and (pool.roomy or pool.idle):
+        elif pool.roomy or pool.idle:
             self.dispatch_soon()
 
     def finish(self, worker: Worker, task: Task, began_at: float, run_s: float) -> bool:

@@ -39,6 +39,8 @@ class Timers:
 
     def expired(self, now: float) -> Iterator[Task]:
         deadlines = self.deadlines
+        if not deadlines or deadlines[0][0] > now:
+            return  # only an alarm is due, and `sweep` is a cheaper way to drop settled tasks
         while deadlines and (deadlines[0][0] <= now or deadlines[0][2].future is None):
             task = heappop(deadlines)[2]
             if task.future is None:

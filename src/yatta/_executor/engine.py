@@ -17,6 +17,7 @@ import uvloop
 
 from yatta._core.task import Route
 from yatta._errors import MountError, WorkerCrashError, rebuild
+from yatta._executor.future import LightFuture
 from yatta.runtime import Runtime
 from yatta.runtime._call import Call, Options
 from yatta.runtime._runtime import refuse_during_script_import
@@ -69,7 +70,7 @@ class Engine:
             raise _as_broken(self._failure)
         if self._stopping:
             raise RuntimeError("cannot schedule new futures after interpreter shutdown")
-        future: Future[Any] = Future()
+        future = LightFuture()
         self.pending.append((future, function, args, kwargs))
         if not self._woken:
             self._wake()

@@ -101,15 +101,16 @@ class SerialWorker:
                 kind, body = codec.error(error)
             else:
                 kind, body = codec.result(target, result)
-            call = result = None  # type: ignore[assignment]
             self._current = 0
             seconds = monotonic() - began
             if self._stopped == task_id:
                 self._offspring.kill_newcomers()
             elif seconds > QUICKEST_SPAWN_S:
                 self._offspring.mark_task()
-            if self._memory and self._memory.passed():
-                send(frames.HEAVY)  # first, so that the host does not answer with another task
+            if self._memory:
+                call = result = None  # type: ignore[assignment]
+                if self._memory.passed():
+                    send(frames.HEAVY)  # first, so that the host does not answer with another task
             send(kind, body, task_id, began - skew_s, seconds)
         self._current, desk.order = 0, None
 

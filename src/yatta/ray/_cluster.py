@@ -9,6 +9,7 @@ import socket
 import threading
 from collections.abc import Callable, Mapping
 from concurrent.futures import Future
+from copy import deepcopy
 from dataclasses import dataclass
 from time import monotonic
 from typing import Any, TypeVar
@@ -129,7 +130,8 @@ class Cluster:
             if not ray.is_initialized():
                 address = self._address
                 _check_address(os.getenv("RAY_ADDRESS", address) if address == "auto" else address)
-                ray.init(address, runtime_env=self._runtime_env, logging_level=logging.ERROR)
+                runtime_env = deepcopy(self._runtime_env)  # Ray rewrites what it is given
+                ray.init(address, runtime_env=runtime_env, logging_level=logging.ERROR)
                 _our_jobs[_job()] = self._runtime_env
 
     def _create(self, needs: Needs, shunned: list[str]) -> Any:

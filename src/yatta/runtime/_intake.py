@@ -48,7 +48,7 @@ class Intake:
     def call(
         self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any], options: Options
     ) -> Call:
-        if _get_running_loop() is not self._loop:
+        if (loop := _get_running_loop()) is not self._loop:
             self.check_loop()
         try:
             route = self._routes[function]
@@ -63,7 +63,7 @@ class Intake:
             raise self._explain(route, args, kwargs, error) from error
 
         policy = route.subsystem.policy
-        call = Call()
+        call = Call(loop=loop)
         call.core = self._core
         call.task = task = Task(route, payload, call, policy.timeout_ms, policy.retries)
         try:

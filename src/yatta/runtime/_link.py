@@ -22,6 +22,8 @@ from yatta.runtime._call import tell
 
 _log = logging.getLogger("yatta")
 
+_CROWD = 4
+
 
 class WorkerLink:
     """The core's `Link`, and the launcher's `Watcher`."""
@@ -147,6 +149,8 @@ class WorkerLink:
                 task.audience.on_release(began_at)
         self._core.heard(worker, monotonic())
         self._on_news()
+        if len(received) >= _CROWD:
+            scheduler.dispatch_soon()  # those who wake will call again, and one write will do
 
     def _on_other_frame(self, kind: int, task: Task | None, body: bytes) -> bool:
         """Says whether the frame made sense."""

@@ -87,10 +87,10 @@ async def core_alone(workers: int, calls: int) -> Sample:
 async def host_memory(calls: int) -> Sample:
     resident = []
     async with open_yatta(WORKERS) as submit:
-        for _ in range(20):
-            await time_burst(submit, tasks.increment, calls // 20)
+        for _ in range(100):
+            await time_burst(submit, tasks.increment, calls // 100)
             resident.append(psutil.Process().memory_info().rss / 1e6)
-    return {"MB at the end": resident[-1], "MB after a tenth": resident[1]}
+    return {"MB at the end": resident[-1], "MB after a tenth": resident[9]}
 
 
 async def uncounted(calls: int) -> Sample:

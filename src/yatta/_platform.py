@@ -49,7 +49,7 @@ def adopt_orphans() -> None:
 
 
 def defer_to_others() -> None:
-    """Do not take the core from whoever wakes us. It is the host, which has more orders to write."""
+    """Do not take the core from whoever wakes us. That is the host, with more orders to write."""
     with suppress(OSError):
         if has_linux_extras() and os.sched_getscheduler(0) == os.SCHED_OTHER:
             os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))

@@ -88,7 +88,7 @@ def test_settled_tasks_do_not_pile_up_behind_a_stuck_worker():
         call.cancel()
         rig.core.cancel(call.task, rig.now)
     assert not rig.route.lane.queue
-    assert len(rig.core._timers.deadlines) < 1100
+    assert len(rig.core._timers._in_order) + len(rig.core._timers._heap) < 1100
 
 
 def test_a_settled_task_at_the_end_of_a_queue_holds_nothing_up():

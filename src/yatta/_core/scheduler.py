@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from functools import partial
-from heapq import heappush
 from typing import Any
 
 from yatta._core import reports
@@ -53,13 +52,8 @@ class Scheduler:
         task.id = self._last_id = self._last_id + 1
         task.dispatched_at = now
         if task.timeout_ms:
-            timers = self._timers
-            task.deadline = deadline = now + task.timeout_ms / 1000
-            heappush(timers.deadlines, (deadline, task.id, task))
-            if deadline < timers.wakes_at:
-                timers.wake_by(deadline)
-            if len(timers.deadlines) > 2 * self.active + 1024:
-                timers.sweep()
+            task.deadline = now + task.timeout_ms / 1000
+            self._timers.watch(task, self.active)
         else:
             task.deadline = None
         lane.queue.append(task)
@@ -104,7 +98,7 @@ class Scheduler:
             future.set_exception(error)
         self.active -= 1
         if not self.active:
-            self._timers.deadlines.clear()
+            self._timers.forget_deadlines()
             self._port.idle()
 
     def reject(self, task: Task, outcome: Outcome, error: BaseException | None, now: float) -> None:

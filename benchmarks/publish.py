@@ -47,10 +47,10 @@ def _chart(ratios: dict[str, float]) -> None:
     axes = canvas.subplots()
     colours = ["#2a7f62" if ratios[name] >= 1 else "#c4453c" for name in names]
     bars = axes.barh(names, [ratios[name] - 1 for name in names], left=1, color=colours)
-    axes.bar_label(bars, [f"{ratios[name]:.3g}x" for name in names], padding=3)
+    axes.bar_label(bars, [f"{ratios[name]:.2f}x" for name in names], padding=3)
     axes.axvline(1, color="black", linewidth=0.8)
     axes.set(xscale="log", xlabel="times as good as the best peer")
-    axes.set_xlim(min(1, *ratios.values()) / 2.5, max(ratios.values()) * 2)
+    axes.set_xlim(min(1, *ratios.values()) / 4, max(ratios.values()) * 2)
     axes.xaxis.set_major_formatter("{x:g}")
     axes.spines[["top", "right"]].set_visible(False)
     canvas.savefig(PAGE.with_suffix(".png"), dpi=110, metadata={"Software": None})

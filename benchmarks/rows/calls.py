@@ -16,9 +16,12 @@ CALLERS = 100
 
 
 async def time_burst(submit: Submit, function: Callable[[int], object], calls: int) -> float:
+    await (trial := submit(function, 0))
     gc.collect()
     began = perf_counter()
-    futures = [asyncio.ensure_future(submit(function, n)) for n in range(calls)]
+    futures = [submit(function, n) for n in range(calls)]
+    if not asyncio.isfuture(trial):  # some pools do nothing until they are awaited
+        futures = list(map(asyncio.ensure_future, futures))
     results = [await future for future in futures]
     elapsed = perf_counter() - began
     verify(results == list(range(1, calls + 1)))

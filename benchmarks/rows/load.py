@@ -71,7 +71,7 @@ async def idle(open_pool: OpenPool, milliseconds: int) -> Sample:
         await asyncio.sleep(milliseconds / 1000)
         woken = max(wake_ups() - before - 1, 0)  # less the end of that sleep
         private_bytes = max(psutil.Process(pid).memory_full_info().uss for pid in workers)
-    return {"private MB per worker": private_bytes / 1e6, "wake-ups/s": woken * 1000 / milliseconds}
+    return {"private MB a worker": private_bytes / 1e6, "wake-ups/s": woken * 1000 / milliseconds}
 
 
 ROWS = {
@@ -84,5 +84,5 @@ ROWS = {
     "mixture": Row(
         "100 µs tasks, when 1 in 100 takes 200 ms", 600, on_pools(mixture), higher_is_better=False
     ),
-    "idle": Row("idle", 1_000, on_pools(idle), higher_is_better=False),
+    "idle": Row("an idle pool's memory", 1_000, on_pools(idle), higher_is_better=False),
 }

@@ -48,13 +48,6 @@ def adopt_orphans() -> None:
         libc.prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
 
 
-def defer_to_others() -> None:
-    """Do not take the core from whoever wakes us. That is the host, with more orders to write."""
-    with suppress(OSError):
-        if has_linux_extras() and os.sched_getscheduler(0) == os.SCHED_OTHER:
-            os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
-
-
 def exit_without_waiting(code: int) -> NoReturn:
     """Exit in the ordinary way, except that threads, which may never end, are not waited for."""
     atexit._run_exitfuncs()

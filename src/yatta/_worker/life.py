@@ -10,7 +10,7 @@ import sys
 from typing import NoReturn
 
 from yatta import _desk
-from yatta._platform import defer_to_others, exit_without_waiting
+from yatta._platform import exit_without_waiting
 from yatta._wire.frames import INTERRUPT_SIGNAL, STACK_SIGNAL
 from yatta._wire.specs import WorkerSpec
 from yatta._worker import lifeline, logs, script
@@ -40,7 +40,6 @@ def live(descriptors: list[int]) -> NoReturn:
     logs.forward()
     worker: SerialWorker | MultitaskWorker
     if spec.concurrency is None:
-        defer_to_others()
         worker = SerialWorker(spec, channel, notebook)
         signal.signal(INTERRUPT_SIGNAL, worker.on_interrupt)
     else:

@@ -28,6 +28,7 @@ from yatta._worker import logs
 from yatta._worker.calls import Codec, adopt_context, in_handler, invoke
 from yatta._worker.channel import Channel
 from yatta._worker.handlers import Function, Mount
+from yatta._worker.manners import Manners
 from yatta._worker.memory import MemoryLimit
 from yatta._worker.offspring import QUICKEST_SPAWN_S, Offspring
 from yatta._worker.streams import Outlet
@@ -43,6 +44,7 @@ class SerialWorker:
         self._functions = self._codec.functions
         self._memory = spec.max_memory_bytes and MemoryLimit(spec.max_memory_bytes)
         self._offspring = Offspring()
+        self._manners = Manners()
         self._current = 0  # the id of the task in hand
         self._stopped = 0  # the id of the last task that was asked to stop
         self._interrupted = 0  # the id of the last task that the request reached
@@ -85,6 +87,7 @@ class SerialWorker:
     def _run(self, orders: list[Order], skew_s: float) -> None:
         claim, send, codec, desk = self._channel.claim, self._channel.send, self._codec, self.desk
         desk.skew_s = skew_s
+        self._manners.suit(len(orders))
         for desk.order in orders:
             task_id, target, payload, _, _, extras = desk.order
             self._current = task_id  # before the claim, so an interrupt cannot come too early

@@ -131,6 +131,8 @@ class Scheduler:
         worker.allowance += count
         if count and worker.alive:
             self.ping(worker, now)
+        if worker.slot.worker is not worker:
+            worker.pool.offer_successor(worker)
 
     def ping(self, worker: Worker, now: float) -> None:
         # One at a time is enough: nothing was sent since a ping that is still unanswered.

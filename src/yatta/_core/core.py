@@ -84,6 +84,7 @@ class Core:
         if worker.state is READY:
             worker.pool.offer(worker)
         else:
+            worker.pool.offer_successor(worker)
             self._enforcer.review(worker, now)
             self._mounter.review(worker, now)
 

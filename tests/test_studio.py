@@ -6,6 +6,7 @@ import json
 from pathlib import Path
 
 from PIL import Image
+
 from support.server import serving
 
 STUDIO = Path(__file__).parent.parent / "examples" / "studio"

@@ -93,8 +93,9 @@ async def test_max_concurrency_leaves_a_worker_for_others(start, door):
 
 async def test_the_limits_refuse_at_once(start, door):
     runtime = await start(max_queue=1, max_payload_bytes=1000)
-    with pytest.raises(yatta.PayloadError, match="max_payload_bytes is 1000"):
-        runtime.submit(jobs.echo, bytes(2000))
+    for value in (bytes(2000), "é" * 600, 1 << 9000, [0] * 1000):
+        with pytest.raises(yatta.PayloadError, match="max_payload_bytes is 1000"):
+            runtime.submit(jobs.echo, value)
     with pytest.raises(yatta.PayloadError, match=r"result of make_bytes.*max_payload_bytes"):
         await runtime.run(jobs.make_bytes, 2000)
     running, visitor = runtime.submit(jobs.hold, door.path), await door.arrival()

@@ -34,6 +34,17 @@ async def test_arrays_arrive_writable_and_cut_off_from_the_callers(start, door, 
     assert (mine == 5).all()
 
 
+async def test_values_of_every_size_share_a_batch(each_role):
+    values = [None, True, 1.5, 1 << 70, "\ud800", b"", [1], "x" * 2000, bytes(300_000)] * 20
+    calls = [
+        call
+        for value in values
+        for call in (each_role.submit(jobs.echo, value), each_role.submit(jobs.pid))
+    ]
+    echoed = (await asyncio.gather(*calls))[::2]
+    assert [(type(each), each) for each in echoed] == [(type(each), each) for each in values]
+
+
 async def test_a_retry_gets_the_arguments_as_they_were(start, tmp_path):
     runtime = await start()
     call = runtime.options(retries=1).run(jobs.double_then_die_once, numpy.ones(10**6), tmp_path)

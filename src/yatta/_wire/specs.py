@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from yatta._wire.values import Packed
+from yatta._wire.values import Bare, Packed
 
 # What the host's script is called inside a worker, so that its `__main__` guard holds. It is
 # the name that `multiprocessing` uses, so that either kind of pool can be nested in the other.
@@ -24,8 +24,8 @@ class Extras(NamedTuple):
     trace: dict[str, str] | None  # the caller's span, as W3C headers
 
 
-# The task's id, its target, its (args, kwargs), its deadline, its attempt.
-Order = tuple[int, Target, Packed, float | None, int, Extras | None]
+# The task's id, its target, its arguments, its deadline, its attempt.
+Order = tuple[int, Target, Bare | Packed, float | None, int, Extras | None]
 Levels = tuple[int, dict[str, int]]  # what `logging.disable` was given, and each logger's level
 
 

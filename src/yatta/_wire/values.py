@@ -12,10 +12,14 @@ from yatta._wire.parcels import LARGE_BYTES, Parcel, TooLargeError
 
 # A pickle, a parcel, or the contents of a parcel. None is a parcel that was lost on the way.
 Packed = bytes | Parcel | None
+# Small scalar arguments. They can neither change nor fail to cross, so they share a batch's pickle.
+Bare = tuple[Any, ...]
 
 PROTOCOL = 5
 _PICKLE_START = pickle.PROTO[0]
 _FLAT = frozenset({bytes, bytearray, str})
+_SCALARS = frozenset({bytes, str, int, float, bool, type(None)})
+_MOST_BARE_BYTES = 1 << 10
 _ADVICE = "Pass plain data, or objects whose classes can be imported by name."
 
 
@@ -44,6 +48,21 @@ def pack(value: Any, max_bytes: int, parts: tuple[Any, ...]) -> bytes | Parcel:
             raise TooLargeError(len(data))
         return data if len(data) < LARGE_BYTES else parcels.wrap(data)
     return parcels.pack(value, max_bytes)
+
+
+def pack_call(
+    args: tuple[Any, ...], kwargs: dict[str, Any], max_bytes: int
+) -> Bare | bytes | Parcel:
+    if not kwargs:
+        size = 0
+        for arg in args:
+            if type(arg) not in _SCALARS:
+                break
+            size += arg.__sizeof__()
+        else:
+            if size <= _MOST_BARE_BYTES and 2 * size < max_bytes:  # UTF-8 can double a text
+                return args
+    return pack((args, kwargs), max_bytes, args)
 
 
 def unpack(packed: Packed) -> Any:

@@ -14,7 +14,7 @@ from yatta._wire import exceptions, values
 from yatta._wire.frames import RAISED, RESULT
 from yatta._wire.parcels import Parcel, TooLargeError
 from yatta._wire.specs import Extras, Target
-from yatta._wire.values import Packed, pack, unpack
+from yatta._wire.values import Bare, Packed, pack, unpack
 from yatta._worker.handlers import Function, Functions
 from yatta._worker.script import ScriptError
 
@@ -62,12 +62,12 @@ class Codec:
         self.functions = Functions()
         self._limit = max_payload_bytes
 
-    def load(self, target: Target, payload: Packed) -> tuple[Function, Any, dict[str, Any]]:
+    def load(self, target: Target, payload: Bare | Packed) -> tuple[Function, Any, dict[str, Any]]:
         what = "The function"
         try:
             function = self.functions[target]
             what = "An argument of"
-            args, kwargs = unpack(payload)
+            args, kwargs = (payload, {}) if isinstance(payload, tuple) else unpack(payload)
         except ScriptError as error:
             raise MountError(str(error), graph_id=target[0]) from error.__cause__
         except HandlerNotFoundError:

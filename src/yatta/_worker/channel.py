@@ -52,7 +52,9 @@ class Channel:
     def orders_in(self, body: bytes, parcel_count: int) -> list[Order]:
         orders: list[Order] = pickle.loads(body)
         if parcel_count:
-            return [(o[0], o[1], o[2] or parcels.receive(self._post), *o[3:]) for o in orders]
+            return [
+                (*o[:2], parcels.receive(self._post), *o[3:]) if o[2] is None else o for o in orders
+            ]
         return orders
 
     def send(

@@ -14,7 +14,7 @@ from yatta._errors import PayloadError, WorkPausedError, YattaError
 from yatta._wire import values
 from yatta._wire.parcels import TooLargeError
 from yatta._wire.specs import Extras
-from yatta._wire.values import pack
+from yatta._wire.values import pack_call
 from yatta.runtime._call import DEFAULTS, Audience, Call, Options
 from yatta.runtime._context import CarriedContext
 from yatta.runtime._router import Router, carries_function
@@ -57,7 +57,7 @@ class Intake:
         if route is None:
             route, args = self._router.find(function, args)
         try:
-            payload = pack((args, kwargs), self._max_bytes, args)
+            payload = pack_call(args, kwargs, self._max_bytes)
         except Exception as error:
             route.tally.outcomes["refused"] += 1
             raise self._explain(route, args, kwargs, error) from error

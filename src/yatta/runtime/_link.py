@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import logging
+from collections import deque
 from collections.abc import Callable, Sequence
+from itertools import islice
 from pickle import dumps, loads
 from time import monotonic
 from typing import Any
@@ -57,7 +59,7 @@ class WorkerLink:
             (
                 task.id,
                 task.route.target,
-                task.payload if type(task.payload) is bytes else self._post(task.payload),
+                self._post(task.payload) if type(task.payload) is Parcel else task.payload,
                 task.deadline,
                 task.attempt,
                 task.audience and task.audience.extras,
@@ -114,7 +116,8 @@ class WorkerLink:
             return
         worker, scheduler = self._worker, self._core.scheduler
         held, finish, settle = worker.tasks.get, scheduler.finish, scheduler.settle
-        in_turn = not worker.multitask
+        # A one-task worker answers in the order that it was asked.
+        due = None if worker.multitask else deque(islice(worker.tasks, len(received)))
         for kind, task_id, began_at, seconds, body in received:
             task = held(task_id)
             if task is None or (kind != RESULT and kind != RAISED):
@@ -122,7 +125,7 @@ class WorkerLink:
                     self.on_garbage(f"a frame that makes no sense (kind {kind}, task {task_id})")
                     return
                 continue
-            if in_turn and task_id != next(iter(worker.tasks)):
+            if due is not None and not (due and due.popleft() == task_id):
                 self.on_garbage(f"a reply for task {task_id}, out of turn")
                 return
             # Unpickling can run any code, even a `cancel`, so it comes before any bookkeeping.

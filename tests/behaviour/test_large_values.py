@@ -45,6 +45,12 @@ async def test_values_of_every_size_share_a_batch(each_role):
     assert [(type(each), each) for each in echoed] == [(type(each), each) for each in values]
 
 
+async def test_native_code_that_writes_into_its_bytes_harms_no_other_call(each_role):
+    zeros = bytes(16)
+    calls = [each_role.submit(jobs.scribble_on, zeros) for _ in range(500)]
+    assert set(await asyncio.gather(*calls)) == {"00" * 16}
+
+
 async def test_a_retry_gets_the_arguments_as_they_were(start, tmp_path):
     runtime = await start()
     call = runtime.options(retries=1).run(jobs.double_then_die_once, numpy.ones(10**6), tmp_path)

@@ -74,6 +74,12 @@ def make_bytes(size):
     return bytes(size)
 
 
+def scribble_on(buffer):
+    was = buffer.hex()
+    ctypes.memset(buffer, 1, len(buffer))
+    return was
+
+
 def segfault():
     ctypes.string_at(0)
 

@@ -18,7 +18,8 @@ Bare = tuple[Any, ...]
 PROTOCOL = 5
 _PICKLE_START = pickle.PROTO[0]
 _FLAT = frozenset({bytes, bytearray, str})
-_SCALARS = frozenset({bytes, str, int, float, bool, type(None)})
+# Not bytes: a batch's calls would share one object, and native code does write into them.
+_SCALARS = frozenset({str, int, float, bool, type(None)})
 _MOST_BARE_BYTES = 1 << 10
 _ADVICE = "Pass plain data, or objects whose classes can be imported by name."
 

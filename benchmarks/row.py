@@ -1,11 +1,11 @@
 """What a row is, and what rows have in common."""
 
 import asyncio
-import os
 from collections.abc import Awaitable, Callable, Mapping
 from dataclasses import dataclass
 from functools import partial
 
+from benchmarks import tasks
 from benchmarks.pools import POOLS, OpenPool, Submit
 
 WORKERS = 2
@@ -36,10 +36,10 @@ def on_pools(
 
 
 async def meet_every_worker(submit: Submit, workers: int = WORKERS) -> set[int]:
-    """Some pools start workers lazily, and that must not happen on the clock."""
+    """Some pools start workers, or import tasks, lazily. Neither may happen on the clock."""
     pids: set[int] = set()
     while len(pids) < workers:
-        pids.update(await asyncio.gather(*(submit(os.getpid) for _ in range(4 * workers))))
+        pids.update(await asyncio.gather(*(submit(tasks.pid) for _ in range(4 * workers))))
     return pids
 
 

@@ -9,6 +9,10 @@ from typing import TypeVar
 T = TypeVar("T")
 
 
+def pid() -> int:
+    return os.getpid()
+
+
 def increment(number: int) -> int:
     return number + 1
 

@@ -82,7 +82,7 @@ ROWS = {
         baseline="(two bare processes)",
     ),
     "mixture": Row(
-        "100 µs tasks, when 1 in 100 takes 200 ms", 600, on_pools(mixture), higher_is_better=False
+        "100 µs tasks, when 1 in 100 takes 200 ms", 2_000, on_pools(mixture), higher_is_better=False
     ),
     "idle": Row("an idle pool's memory", 1_000, on_pools(idle), higher_is_better=False),
 }

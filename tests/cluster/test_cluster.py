@@ -112,13 +112,14 @@ HOST = """
             if door:
                 await runtime.run(jobs.stick_in_c, door)
             folder, remaining_ms = await runtime.run(where)
-            print(folder != here, 1 < remaining_ms < 31_000)
-            print((await runtime.execute("shipped", "file")).startswith(here))
+            assert folder != here and 1 < remaining_ms < 31_000, (folder, remaining_ms)
+            assert not (await runtime.execute("shipped", "file")).startswith(here)
             os.kill(os.getpid(), signal.SIGTERM)
             await stop.wait()
         again = yatta.ray.Launcher(address, runtime_env={"working_dir": here})
         async with yatta.create_runtime(launcher=again, **options) as runtime:
             assert (await runtime.run(where))[0] != here
+        print("reached the end")
 
     if __name__ == "__main__":
         asyncio.run(main(*sys.argv[1:]))
@@ -138,7 +139,9 @@ def test_code_is_shipped_clocks_may_differ_and_signals_stay_the_hosts(cluster, p
         pytest.skip("no time namespace can be made here")
     command = [*other_clock, sys.executable, write(project, HOST), cluster.address]
     result = subprocess.run(command, env=environment(), capture_output=True, text=True, check=False)
-    assert (result.returncode, result.stdout) == (0, "True True\nFalse\n"), result.stderr
+    assert result.returncode == 0, result.stderr
+    # Ray shares this output: it tells every host of any node that dies, even an earlier test's.
+    assert "reached the end" in result.stdout
 
 
 async def test_a_killed_host_leaves_no_actor_or_worker(cluster, project, door):

@@ -6,12 +6,14 @@ from contextlib import asynccontextmanager
 
 import release
 from starlette.applications import Starlette
+from starlette.background import BackgroundTask
 from starlette.responses import JSONResponse, StreamingResponse
 from starlette.routing import Route, WebSocketRoute
 
 import yatta
 from serving import work
 from support import jobs
+from yatta.asgi._service import STATE_KEY
 
 workers = os.environ.get("WORKERS", "1")
 runtime = yatta.create_runtime(
@@ -45,6 +47,14 @@ async def hold_later(request):
 
 async def block(request):
     jobs.hold(request.query_params["door"])
+
+
+async def last_word(request):
+    """Blocks the loop twice: now, and just after answering in the turn that begins the drain."""
+    await block(request)
+    while request.scope["state"][STATE_KEY].drain_until is None:
+        await asyncio.sleep(0)
+    return JSONResponse(None, background=BackgroundTask(block, request))
 
 
 async def write(request):
@@ -83,7 +93,8 @@ async def lifespan(app):
 if door := os.environ.get("HOLD_IMPORT"):
     jobs.hold(door)
 
-routes = [Route(f"/{each.__name__}", each) for each in (hold, hold_later, block, endless)]
+plain = (hold, hold_later, block, last_word, endless)
+routes = [Route(f"/{each.__name__}", each) for each in plain]
 routes += [
     Route("/", identify),
     Route("/write/{key}", write, methods=["POST"]),

@@ -87,6 +87,27 @@ async def test_a_member_retires_only_for_a_ready_successor(serve, tmp_path, door
     await until(lambda: not is_running(old))
 
 
+async def test_a_client_that_is_sent_away_reconnects_to_the_successor(serve, door):
+    server = await serve()
+    client = await server.connect()
+    client.send(f"/last_word?door={door.path}")
+    blocked = await door.arrival()
+    assert await server.restart() == "complete"
+    old, new = server.members
+    os.kill(new, signal.SIGSTOP)  # so that the old member has the first chance to accept
+    try:
+        blocked.release()
+        assert (await client.response()).headers["connection"] == "close"
+        blocked = await door.arrival()
+        client = await server.connect()
+        client.send("/")
+        blocked.release()
+        await server.logged(f"Member {old} exited")
+    finally:
+        os.kill(new, signal.SIGCONT)
+    assert (await client.response()).json()["member"] == new
+
+
 async def test_a_restart_does_not_hang_up_on_an_idle_client(serve):
     server = await serve()
     (old,), client = server.members, await server.connect()

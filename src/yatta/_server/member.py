@@ -72,7 +72,9 @@ class Member:
         accept_until = given_at + (self._plan.pre_stop_ms / 1000 if order == orders.STOP else 0)
         self._service.drain_until = until = accept_until + self._plan.drain_timeout_ms / 1000
         server.end_keep_alive()
-        await asyncio.sleep(accept_until - time.monotonic())
+        # Even a sleep of zero is a turn of the loop, in which a client sent away could come back.
+        if (pre_stop_s := accept_until - time.monotonic()) > 0:
+            await asyncio.sleep(pre_stop_s)
         await server.stop_accepting(has_successor=order == orders.RETIRE)
         await server.drain(until)
         await server.stop_app(until)

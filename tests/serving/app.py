@@ -2,6 +2,7 @@
 
 import asyncio
 import os
+import time
 from contextlib import asynccontextmanager
 
 import release
@@ -13,6 +14,7 @@ from starlette.routing import Route, WebSocketRoute
 import yatta
 from serving import work
 from support import jobs
+from yatta._server.http import IDLE_WINDOW_S
 from yatta.asgi._service import STATE_KEY
 
 workers = os.environ.get("WORKERS", "1")
@@ -49,12 +51,26 @@ async def block(request):
     jobs.hold(request.query_params["door"])
 
 
+async def drain_begins(request):
+    while request.scope["state"][STATE_KEY].drain_until is None:
+        await asyncio.sleep(0)
+
+
 async def last_word(request):
     """Blocks the loop twice: now, and just after answering in the turn that begins the drain."""
     await block(request)
-    while request.scope["state"][STATE_KEY].drain_until is None:
-        await asyncio.sleep(0)
+    await drain_begins(request)
     return JSONResponse(None, background=BackgroundTask(block, request))
+
+
+async def stall(request):
+    """Blocks the loop now, and again in the turn in which the drain looks for idle connections."""
+    await block(request)
+    await drain_begins(request)
+    time.sleep(IDLE_WINDOW_S)  # the window passes, and the drain's timer falls due
+    await asyncio.sleep(0)
+    await block(request)
+    return JSONResponse(None)
 
 
 async def write(request):
@@ -93,7 +109,7 @@ async def lifespan(app):
 if door := os.environ.get("HOLD_IMPORT"):
     jobs.hold(door)
 
-plain = (hold, hold_later, block, last_word, endless)
+plain = (hold, hold_later, block, last_word, stall, endless)
 routes = [Route(f"/{each.__name__}", each) for each in plain]
 routes += [
     Route("/", identify),

@@ -72,6 +72,33 @@ async def test_connections_that_were_open_get_one_more_answer(serve):
     assert await server.exit_code() == 0
 
 
+async def test_a_request_that_a_blocked_loop_has_not_read_is_not_taken_for_silence(serve, door):
+    server = await serve(*PATIENT)
+    client, staller = await server.connect(), await server.connect()
+    staller.send(f"/stall?door={door.path}")
+    blocked = await door.arrival()
+    server.signal()
+    blocked.release()
+    blocked = await door.arrival()
+    client.send("/")
+    blocked.release()
+    assert (await client.response()).status == 200
+
+
+async def test_a_stop_that_overtakes_a_retirement_answers_the_queue(serve, door):
+    server = await serve(*PATIENT)
+    (await server.connect()).send(f"/block?door={door.path}")
+    blocked = await door.arrival()
+    assert await server.restart() == "complete"
+    server.signal()
+    await server.logged(f"Member {server.members[1]} exited")
+    clients = [await server.connect() for _ in range(8)]  # the old member keeps the port open
+    for client in clients:
+        client.send("/")
+    blocked.release()
+    assert [(await client.response()).status for client in clients] == [200] * 8
+
+
 async def test_a_timeout_counts_the_tasks_and_answers_503(serve, door):
     server = await serve("--drain-timeout-ms", 100, WORKERS="2")
     clients = [await server.connect() for _ in range(2)]

@@ -104,12 +104,14 @@ class HttpServer:
         last_busy: dict[Any, float] = {}
         told: set[Any] = set()
         while True:
+            heard = monotonic()  # all that has come by now is read during the sleep
             await asyncio.sleep(_POLL_S)  # first, for connections that were only just accepted
             now = monotonic()
             for connection in state.connections - told:
+                silent_s = heard - last_busy.get(connection, began)
                 if isinstance(connection, Connection) and connection.busy:
                     last_busy[connection] = now
-                elif now >= min(last_busy.get(connection, began) + self._window(connection), until):
+                elif silent_s >= self._window(connection) or now >= until:
                     told.add(connection)
                     connection.shutdown()  # a WebSocket is told that the service is restarting
             if not (state.connections or state.tasks):

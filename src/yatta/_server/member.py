@@ -36,6 +36,7 @@ class Member:
         self._loop = uvloop.new_event_loop()
         self._listener: asyncio.Future[socket.socket] = self._loop.create_future()
         self._dismissal: asyncio.Future[tuple[bytes, float]] = self._loop.create_future()
+        self._has_successor = False
         self._reporter = Reporter(reports, self._service, self._loop)
 
     def run(self) -> int:
@@ -75,7 +76,7 @@ class Member:
         # Even a sleep of zero is a turn of the loop, in which a client sent away could come back.
         if (pre_stop_s := accept_until - time.monotonic()) > 0:
             await asyncio.sleep(pre_stop_s)
-        await server.stop_accepting(has_successor=order == orders.RETIRE)
+        await server.stop_accepting(has_successor=self._has_successor)
         await server.drain(until)
         await server.stop_app(until)
         self._tell(orders.DRAINED)
@@ -104,11 +105,16 @@ class Member:
                     listener.setblocking(False)
                     self._loop.call_soon_threadsafe(self._listener.set_result, listener)
                 else:
-                    self._loop.call_soon_threadsafe(self._dismiss, order, time.monotonic())
+                    self._pass_on(order)
         if serving:  # the supervisor has died
-            self._loop.call_soon_threadsafe(self._dismiss, orders.STOP, time.monotonic())
+            self._pass_on(orders.STOP)
             time.sleep(self._plan.longest_stop_s)
         os.killpg(0, signal.SIGKILL)
+
+    def _pass_on(self, order: bytes) -> None:
+        # A stop can overtake a retirement that a blocked loop has yet to act on.
+        self._has_successor = order == orders.RETIRE
+        self._loop.call_soon_threadsafe(self._dismiss, order, time.monotonic())
 
     def _dismiss(self, order: bytes, given_at: float) -> None:
         self._service.stopping |= order == orders.STOP

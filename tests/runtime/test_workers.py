@@ -79,3 +79,16 @@ async def test_what_a_killed_worker_printed_is_not_lost(start, door, capfd):
     with pytest.raises(yatta.WorkerCrashError):
         await call
     assert capfd.readouterr().out == "last words"
+
+
+async def test_a_worker_is_not_ready_before_it_can_be_signalled(start):
+    runtime = await start(preload=["support.slow_template"])
+    assert ready_pids(runtime) == {await runtime.run(jobs.pid)}
+
+
+async def test_an_interrupt_that_is_missed_is_sent_again(start, door):
+    runtime = await start(kill_grace_ms=60_000)
+    call = runtime.submit(jobs.miss_a_signal, door.path)
+    visitor = await door.arrival()
+    call.cancel()
+    assert await runtime.run(jobs.pid) == visitor.pid

@@ -125,6 +125,15 @@ def hold_stubbornly(door):
             threading.Event().wait()
 
 
+def miss_a_signal(door):
+    """As Python does with one that lands just before a blocking call."""
+    signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGURG])
+    with _knock(door):
+        signal.sigwait([signal.SIGURG])
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGURG])
+        threading.Event().wait()
+
+
 def stick_in_c(door):
     signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGURG])  # or a quick one could land first
     with _knock(door):

@@ -11,6 +11,7 @@ from yatta._core.timers import Timers
 from yatta._core.worker import RETIRING, STARTING, Worker
 
 STACK_DUMP_S = 0.02  # for a worker to write its stack, before it is killed
+INTERRUPT_AGAIN_S = 0.1
 LEAST_PATIENCE_S = 0.1  # a loop that is silent for less than this is busy, not blocked
 LEAST_SILENCE_S = 2.0  # of a worker that has no task and no mount to be busy with
 
@@ -48,10 +49,13 @@ class Enforcer:
         else:
             self._supervisor.kill(worker, _verdict(task), now)
             return
+        overdue_at = now + policy.kill_grace_ms / 1000
         if worker.multitask:
             self._scheduler.ping(worker, now)
-        overdue_at = now + policy.kill_grace_ms / 1000
-        self._timers.set(task, overdue_at, partial(self._overdue, worker, task))
+            self._timers.set(task, overdue_at, partial(self._overdue, worker, task))
+        else:
+            again_at = min(now + INTERRUPT_AGAIN_S, (now + overdue_at) / 2)
+            self._timers.set(task, again_at, partial(self._insist, worker, task, overdue_at))
 
     def review(self, worker: Worker, now: float) -> None:
         """End a retiring worker as soon as no caller needs it."""
@@ -75,6 +79,12 @@ class Enforcer:
                 self._await_pong(worker, now)
             else:
                 self._supervisor.kill(worker, "it stopped answering while it had no task", now)
+
+    def _insist(self, worker: Worker, task: Task, overdue_at: float, now: float) -> None:
+        """Python overlooks a signal that lands just before a blocking call."""
+        if worker.alive:
+            worker.link.interrupt(task)
+            self._timers.set(task, overdue_at, partial(self._overdue, worker, task))
 
     def _overdue(self, worker: Worker, task: Task, now: float) -> None:
         if worker.alive:

@@ -56,7 +56,6 @@ class LocalProcess:
             self.descriptors = [each.fileno() for each in theirs]
             self._owner = owner.pop_all()
         self._watched: list[FileIO] = []
-        self._watch(self._replies, self.poll)
 
     # For the runtime.
 
@@ -85,7 +84,7 @@ class LocalProcess:
         return None
 
     def poll(self) -> None:
-        if not self.ended and self._read() == b"":
+        if self.pid and not self.ended and self._read() == b"":
             self._unwatch(self._replies)
             self._watcher.on_channel_closed()
             self._await_status()
@@ -94,7 +93,7 @@ class LocalProcess:
         """While nobody listens, the worker waits as soon as its pipe is full."""
         if not wanted:
             self._unwatch(self._replies)
-        elif not (self.ended or self._timer or self._replies in self._watched):
+        elif self.pid and not (self.ended or self._timer or self._replies in self._watched):
             self._watch(self._replies, self.poll)
 
     def interrupt(self, task_id: int) -> None:
@@ -119,6 +118,7 @@ class LocalProcess:
 
     def forked(self, pid: int) -> None:
         self.pid = pid
+        self.listen(True)  # only now, so that no task goes to a worker that cannot be signalled
         if self._killed:
             self._kill_group()
 

@@ -1,0 +1,6 @@
+"""Preloaded, it holds the template up after each fork, as a busy machine can."""
+
+import os
+import time
+
+os.register_at_fork(after_in_parent=lambda: time.sleep(0.3))

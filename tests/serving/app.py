@@ -67,6 +67,7 @@ async def stall(request):
     """Blocks the loop now, and again in the turn in which the drain looks for idle connections."""
     await block(request)
     await drain_begins(request)
+    await asyncio.sleep(0.05)  # the drain's first look opens the window
     time.sleep(IDLE_WINDOW_S)  # the window passes, and the drain's timer falls due
     await asyncio.sleep(0)
     await block(request)

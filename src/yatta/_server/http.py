@@ -100,17 +100,17 @@ class HttpServer:
         await asyncio.gather(*adoptions, return_exceptions=True)
 
     async def drain(self, until: float) -> None:
-        state, began = self._state, monotonic()
-        last_busy: dict[Any, float] = {}
+        state = self._state
+        idle_since: dict[Any, float] = {}
         told: set[Any] = set()
         while True:
             heard = monotonic()  # all that has come by now is read during the sleep
             await asyncio.sleep(_POLL_S)  # first, for connections that were only just accepted
             now = monotonic()
             for connection in state.connections - told:
-                silent_s = heard - last_busy.get(connection, began)
+                silent_s = heard - idle_since.setdefault(connection, now)
                 if isinstance(connection, Connection) and connection.busy:
-                    last_busy[connection] = now
+                    del idle_since[connection]
                 elif silent_s >= self._window(connection) or now >= until:
                     told.add(connection)
                     connection.shutdown()  # a WebSocket is told that the service is restarting

@@ -92,3 +92,11 @@ async def test_an_interrupt_that_is_missed_is_sent_again(start, door):
     visitor = await door.arrival()
     call.cancel()
     assert await runtime.run(jobs.pid) == visitor.pid
+
+
+async def test_an_interrupt_that_is_heard_is_not_sent_again(start, door):
+    runtime = await start(kill_grace_ms=60_000)
+    call = runtime.submit(jobs.clean_up_in_c, door.path)
+    await door.arrival()
+    call.cancel()
+    assert await runtime.run(eval, "__import__('support.jobs').jobs.state") == {"usleep": 0}

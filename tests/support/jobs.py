@@ -134,6 +134,14 @@ def miss_a_signal(door):
         threading.Event().wait()
 
 
+def clean_up_in_c(door):
+    """`usleep` gives up at a signal, where Python's own calls would try again."""
+    try:
+        spin(door)
+    finally:
+        state["usleep"] = ctypes.CDLL(None).usleep(300_000)
+
+
 def stick_in_c(door):
     signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGURG])  # or a quick one could land first
     with _knock(door):

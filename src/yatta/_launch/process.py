@@ -34,6 +34,8 @@ class LocalProcess:
         self._watcher = watcher
         self._decoder = Decoder(max_body_bytes)
         self._timer: TimerHandle | None = None
+        self._interrupted = 0  # the id of the last task that was asked to stop
+        self._born = False
         self._killed = False
         self._orphaned = False
         self._trouble: str | None = None
@@ -84,7 +86,7 @@ class LocalProcess:
         return None
 
     def poll(self) -> None:
-        if self.pid and not self.ended and self._read() == b"":
+        if not self.ended and self._read() == b"":
             self._unwatch(self._replies)
             self._watcher.on_channel_closed()
             self._await_status()
@@ -93,12 +95,17 @@ class LocalProcess:
         """While nobody listens, the worker waits as soon as its pipe is full."""
         if not wanted:
             self._unwatch(self._replies)
-        elif self.pid and not (self.ended or self._timer or self._replies in self._watched):
+        elif self._born and not (self.ended or self._timer or self._replies in self._watched):
             self._watch(self._replies, self.poll)
 
     def interrupt(self, task_id: int) -> None:
-        if not self.ended:
-            os.pwrite(self._notebook.fileno(), INTERRUPT_TARGET.pack(task_id), 0)
+        if self.ended:
+            return
+        notebook, target = self._notebook.fileno(), INTERRUPT_TARGET.pack(task_id)
+        if task_id != self._interrupted:
+            self._interrupted = task_id
+            os.pwrite(notebook, target, 0)
+        if os.pread(notebook, len(target), 0) == target:  # else the worker has heard already
             self._signal(INTERRUPT_SIGNAL)
 
     def request_stack(self) -> None:
@@ -116,9 +123,9 @@ class LocalProcess:
         for each in self._given_away:
             each.close()
 
-    def forked(self, pid: int) -> None:
-        self.pid = pid
-        self.listen(True)  # only now, so that no task goes to a worker that cannot be signalled
+    def forked(self, pid: int | None) -> None:
+        self.pid, self._born = pid, True
+        self.listen(True)
         if self._killed:
             self._kill_group()
 
@@ -170,6 +177,8 @@ class LocalProcess:
         self._owner.close()
 
     def _read(self) -> bytes | None:
+        if not self._born:
+            return None  # or a task could go to a worker that cannot yet be signalled
         data = self._replies.read(_READ_BYTES)
         if data and self._decoder.error is None:
             if frames := self._decoder.feed(data):

@@ -179,14 +179,19 @@ class SerialWorker:
             return
         self._stopped = task_id
         if self._coroutine is not None:
-            self._interrupted = task_id
+            self._acknowledge(task_id)
             self._loop.call_soon_threadsafe(self._cancel, self._coroutine)
         elif in_handler(frame):
-            self._interrupted = task_id
+            self._acknowledge(task_id)
             raise TaskInterrupted
         else:
             # `threading` takes locks that the code we are interrupting may hold.
             _thread.start_new_thread(_signal_again, (_thread.get_ident(),))
+
+    def _acknowledge(self, task_id: int) -> None:
+        """Spares the handler's clean-up a second signal, which can fail a call into C."""
+        self._interrupted = task_id
+        os.pwrite(self._notebook, frames.INTERRUPT_TARGET.pack(0), 0)
 
     def _cancel(self, coroutine: asyncio.Task[Any]) -> None:
         if not (self._outlet and self._outlet.closing):

@@ -29,6 +29,7 @@ class ThreadProcess(LocalProcess):
     def start(self) -> None:
         channel = Channel(*map(os.dup, self.descriptors[:4]))
         self.handed_over()
+        self.forked(None)
         threading.Thread(target=_live, args=[channel], name="yatta-inline", daemon=True).start()
 
     def fileno(self) -> int:

@@ -116,6 +116,7 @@ HOST = """
             assert not (await runtime.execute("shipped", "file")).startswith(here)
             os.kill(os.getpid(), signal.SIGTERM)
             await stop.wait()
+            assert signal.alarm(0) == 0  # Ray's crash handler would have set one, to abort us
         again = yatta.ray.Launcher(address, runtime_env={"working_dir": here})
         async with yatta.create_runtime(launcher=again, **options) as runtime:
             assert (await runtime.run(where))[0] != here

@@ -16,6 +16,7 @@ from typing import Any, TypeVar
 from urllib.parse import urlsplit
 
 import ray
+from ray._private import ray_constants
 from ray._private.state import available_resources_per_node
 
 from yatta._errors import MountError
@@ -125,12 +126,14 @@ class Cluster:
         return list(self._suspects) if has_choice else []
 
     def _join(self) -> None:
-        # Off the main thread, `ray.init` leaves the handler of SIGTERM alone.
+        # Off the main thread, `ray.init` leaves Python's handler of SIGTERM alone.
         with _joining:
             if not ray.is_initialized():
                 address = self._address
                 _check_address(os.getenv("RAY_ADDRESS", address) if address == "auto" else address)
                 runtime_env = deepcopy(self._runtime_env)  # Ray rewrites what it is given
+                # Its native crash handler takes SIGTERM too, and aborts a drain after 3 s.
+                ray_constants.RAY_DISABLE_FAILURE_SIGNAL_HANDLER = True
                 ray.init(address, runtime_env=runtime_env, logging_level=logging.ERROR)
                 _our_jobs[_job()] = self._runtime_env
 

@@ -64,6 +64,12 @@ class Checks:
         in_service = Counter(each.slot for each in pool.workers if each.in_service)
         assert max(in_service.values(), default=0) <= 1, "a worker is replaced once"
 
+    def after_grace(self, ended):
+        for call in ended:
+            subsystem = call.task.route.subsystem
+            if subsystem.policy.on_timeout != "abandon":
+                assert call.task.id not in call.process.running, "the work of an ended call stops"
+
     def when_calm(self):
         world = self.world
         assert not world.open_calls, "every task has an outcome"

@@ -72,16 +72,19 @@ class Process:
         random = self.world.random
         if self.exit is not None:
             return False
-        if self.network and (random.random() < 0.6 or not (self.orders or self.running)):
+        moving = [call for call in self.running.values() if not self._runs_on(call)]
+        can_read = self.orders and (self.worker.multitask or not self.running)
+        if self.network and (random.random() < 0.6 or not (can_read or moving)):
             action, arguments = self.network.popleft()
             action(*arguments)
-            return True
-        free = self.worker.multitask or not self.running
-        if self.orders and free and (random.random() < 0.7 or not self.running):
+        elif can_read and (random.random() < 0.7 or not moving):
             kind, subject = self.orders.popleft()
             getattr(self, f"_on_{kind}")(subject)
-            return True
-        return bool(self.running) and self._work(random.choice(list(self.running.values())))
+        elif moving:
+            self._work(random.choice(moving))
+        else:
+            return False
+        return True
 
     def die(self, exit):
         if self.exit is None:
@@ -140,11 +143,13 @@ class Process:
     def _on_stop(self, _):
         self.die(Exit(code=0))
 
+    def _runs_on(self, call):
+        unasked = call.nature == "endless" and call.task.id not in self.asked_to_stop
+        return self.world.work_is_endless and (unasked or call.nature == "stubborn")
+
     def _work(self, call):
         world = self.world
         asked = call.task.id in self.asked_to_stop
-        if world.stormy and (call.nature == "stubborn" or (call.nature == "endless" and not asked)):
-            return False
         if call.nature == "poison" and world.stormy:
             self.die(Exit(signal=11))
         elif call.nature == "stream" and not asked and world.random.random() < 0.6:
@@ -154,4 +159,3 @@ class Process:
             if world.by_mischance("heavy"):
                 self._reply("heavy")
             self._reply("result", call, call.began_at, 1e-6 if call.quick else 0.01)
-        return True

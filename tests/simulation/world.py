@@ -13,6 +13,7 @@ from yatta._core.task import Policy, Route, Subsystem, Task
 from yatta._errors import MountError, QueueFullError
 
 STEPS = 250
+LONGEST_STOP_S = 3  # the longest grace, then `drain_timeout_s`, and a little more
 MISCHANCES = ("failed_spawn", "failed_mount", "deadly_mount", "heavy")
 NATURES = ("plain", "stream", "endless", "stubborn", "poison")
 
@@ -40,7 +41,7 @@ class World:
         self.random = random = Random(seed)
         self.now, self.wakes_at = 0.0, inf
         self.deferred = self.draining = self.paused = self.closed = False
-        self.stormy = True
+        self.stormy = self.work_is_endless = True
         self.distant = random.random() < 0.25
         self.checks = Checks(self)
         self.processes, self.open_calls, self.routes, self.pending = [], [], [], []
@@ -75,6 +76,11 @@ class World:
             action()
             self._after_step()
         self.stormy = False
+        if self.random.random() < 0.5:  # else the work that should stop answers late instead
+            ended = [c for each in self.processes for c in each.running.values() if c.outcomes]
+            self._settle(until=self.now + LONGEST_STOP_S)
+            self.checks.after_grace(ended)
+        self.work_is_endless = False
         self._settle()
         self.checks.when_calm()
         self.shut_down()
@@ -221,7 +227,7 @@ class World:
         else:
             getattr(core, kind)(worker)
 
-    def _settle(self):
+    def _settle(self, until=inf):
         """Let everything that can happen do so, with time passing only when nothing else can."""
         for _ in range(5000):
             busy = self.deferred
@@ -234,7 +240,7 @@ class World:
                     self._hear(process)
             busy |= self._after_step()
             if not busy:
-                if self.wakes_at == inf:
+                if self.wakes_at >= until:
                     return
                 self._tick()
         raise AssertionError("it comes to rest")

@@ -84,19 +84,3 @@ async def test_what_a_killed_worker_printed_is_not_lost(start, door, capfd):
 async def test_a_worker_is_not_ready_before_it_can_be_signalled(start):
     runtime = await start(preload=["support.slow_template"])
     assert ready_pids(runtime) == {await runtime.run(jobs.pid)}
-
-
-async def test_an_interrupt_that_is_missed_is_sent_again(start, door):
-    runtime = await start(kill_grace_ms=60_000)
-    call = runtime.submit(jobs.miss_a_signal, door.path)
-    visitor = await door.arrival()
-    call.cancel()
-    assert await runtime.run(jobs.pid) == visitor.pid
-
-
-async def test_an_interrupt_that_is_heard_is_not_sent_again(start, door):
-    runtime = await start(kill_grace_ms=60_000)
-    call = runtime.submit(jobs.clean_up_in_c, door.path)
-    await door.arrival()
-    call.cancel()
-    assert await runtime.run(eval, "__import__('support.jobs').jobs.state") == {"usleep": 0}

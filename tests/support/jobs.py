@@ -12,6 +12,7 @@ import time
 from os.path import basename  # noqa: F401  (imported, and so not a handler)
 
 from yatta._wire import parcels
+from yatta._wire.frames import STREAM_WINDOW_BYTES
 
 state = {}
 
@@ -134,12 +135,28 @@ def miss_a_signal(door):
         threading.Event().wait()
 
 
+def sleep_in_c(microseconds):
+    """Gives -1 at a signal, where Python's own calls would try again."""
+    return ctypes.CDLL(None).usleep(microseconds)
+
+
 def clean_up_in_c(door):
-    """`usleep` gives up at a signal, where Python's own calls would try again."""
     try:
         spin(door)
     finally:
-        state["usleep"] = ctypes.CDLL(None).usleep(300_000)
+        state["usleep"] = sleep_in_c(300_000)
+
+
+def wait_at_a_yield(door, clean_up_us):
+    class FullWindow:
+        def __reduce__(self):  # called once the generator is at its `yield`
+            with _knock(door):
+                return bytes, (bytes(STREAM_WINDOW_BYTES),)
+
+    try:
+        yield FullWindow()
+    finally:
+        state["usleep"] = clean_up_us and sleep_in_c(clean_up_us)
 
 
 def stick_in_c(door):

@@ -11,8 +11,9 @@ import signal
 import time
 from collections import deque
 from collections.abc import AsyncIterable, Coroutine
+from contextlib import suppress
 from contextvars import copy_context
-from functools import cached_property
+from functools import cached_property, partial
 from time import monotonic
 from types import CoroutineType, FrameType
 from typing import Any
@@ -47,7 +48,7 @@ class SerialWorker:
         self._manners = Manners()
         self._current = 0  # the id of the task in hand
         self._stopped = 0  # the id of the last task that was asked to stop
-        self._interrupted = 0  # the id of the last task that the request reached
+        self._interrupted = 0  # the id of the last task that needs no more asking
         self._coroutine: asyncio.Task[Any] | None = None
         self._outlet: Outlet | None = None
         self._inbox: deque[Frame] = deque()  # a stream reads ahead, in search of credit
@@ -140,7 +141,7 @@ class SerialWorker:
                 while outlet.blocked or poll.poll(0):
                     self._read_ahead()
 
-            return outlet.pour(result, listen)
+            return outlet.pour(result, listen, on_closing=partial(self._acknowledge, order[0]))
         finally:
             self._outlet = None
 
@@ -175,10 +176,12 @@ class SerialWorker:
     def on_interrupt(self, _: int, frame: FrameType | None) -> None:
         word = os.pread(self._notebook, frames.INTERRUPT_TARGET.size, 0)
         (task_id,) = frames.INTERRUPT_TARGET.unpack(word)
-        if task_id != self._current or task_id in (0, self._interrupted):
+        if not task_id or task_id != self._current:
             return
         self._stopped = task_id
-        if self._coroutine is not None:
+        if task_id == self._interrupted:
+            self._acknowledge(task_id)  # it is cleaning up already
+        elif self._coroutine is not None:
             self._acknowledge(task_id)
             self._loop.call_soon_threadsafe(self._cancel, self._coroutine)
         elif in_handler(frame):
@@ -186,12 +189,18 @@ class SerialWorker:
             raise TaskInterrupted
         else:
             # `threading` takes locks that the code we are interrupting may hold.
-            _thread.start_new_thread(_signal_again, (_thread.get_ident(),))
+            _thread.start_new_thread(self._signal_again, (_thread.get_ident(), task_id))
+
+    def _signal_again(self, thread_id: int, task_id: int) -> None:
+        time.sleep(RETRY_INTERRUPT_S)
+        if self._current == task_id != self._interrupted:
+            signal.pthread_kill(thread_id, frames.INTERRUPT_SIGNAL)
 
     def _acknowledge(self, task_id: int) -> None:
         """Spares the handler's clean-up a second signal, which can fail a call into C."""
         self._interrupted = task_id
-        os.pwrite(self._notebook, frames.INTERRUPT_TARGET.pack(0), 0)
+        with suppress(OSError):  # a handler may have limited the size of files
+            os.pwrite(self._notebook, frames.INTERRUPT_TARGET.pack(0), 0)
 
     def _cancel(self, coroutine: asyncio.Task[Any]) -> None:
         if not (self._outlet and self._outlet.closing):
@@ -218,8 +227,3 @@ class SerialWorker:
     def _call_hook(self, hook: Function) -> None:
         if isinstance(outcome := hook(), CoroutineType):
             self._await(outcome)
-
-
-def _signal_again(thread_id: int) -> None:
-    time.sleep(RETRY_INTERRUPT_S)
-    signal.pthread_kill(thread_id, frames.INTERRUPT_SIGNAL)

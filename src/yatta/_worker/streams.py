@@ -45,7 +45,9 @@ class Outlet:
             self._credit.wait()
             self._credit.clear()
 
-    def pour(self, items: Any, listen: Callable[[], None]) -> None:
+    def pour(
+        self, items: Any, listen: Callable[[], None], on_closing: Callable[[], None] = lambda: None
+    ) -> None:
         if not isinstance(items, Iterable):
             if inspect.iscoroutine(items):
                 items.close()
@@ -59,6 +61,7 @@ class Outlet:
                 self._send(item)
                 listen()
         finally:
+            on_closing()
             if inspect.isgenerator(iterator):
                 iterator.close()
 

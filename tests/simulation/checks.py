@@ -30,6 +30,10 @@ class Checks:
             assert not call.begins, "started=False is never a lie"
             call.promised_unstarted = True
 
+    def on_burial(self, worker):
+        alarms = self.world.core._timers.alarms
+        assert not alarms.keys() & {worker, (worker, "pong")}, "no alarm outlives its worker"
+
     def after_step(self):
         world = self.world
         world.open_calls = calls = [call for call in world.open_calls if not call.outcomes]

@@ -207,6 +207,7 @@ class World:
         else:
             process.buried = True
             self.core.exited(worker, process.exit, self.now)
+            self.checks.on_burial(worker)
         if process.buried and not process.signs:
             self.processes.remove(process)
 

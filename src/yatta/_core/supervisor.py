@@ -80,6 +80,7 @@ class Supervisor:
         pool, slot = worker.pool, worker.slot
         pool.workers.remove(worker)
         self._timers.clear(worker)
+        self._timers.clear((worker, "pong"))
         self._scheduler.recall(worker, now)
         running = list(worker.tasks.values())
         worker.tasks.clear()

@@ -1,6 +1,7 @@
 """The signal that stops a task on a one-task worker reaches that task, and nothing else."""
 
 import operator
+import os
 import resource
 
 import pytest
@@ -8,11 +9,13 @@ import pytest
 from support import jobs
 
 
-async def test_an_interrupt_that_is_missed_is_sent_again(start, door):
+async def test_an_interrupt_that_is_missed_is_sent_again(start, door, tmp_path):
     runtime = await start(kill_grace_ms=60_000)
-    call = runtime.submit(jobs.miss_a_signal, door.path)
+    os.mkfifo(fifo := tmp_path / "fifo")
+    call = runtime.submit(jobs.miss_a_signal, door.path, fifo)
     visitor = await door.arrival()
     call.cancel()
+    assert fifo.read_text() == "missed"  # blocks the loop, or the two signals could merge into one
     assert await runtime.run(jobs.pid) == visitor.pid
 
 

@@ -126,13 +126,15 @@ def hold_stubbornly(door):
             threading.Event().wait()
 
 
-def miss_a_signal(door):
+def miss_a_signal(door, fifo):
     """As Python does with one that lands just before a blocking call."""
     signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGURG])
     with _knock(door):
         signal.sigwait([signal.SIGURG])
+        fifo.write_text("missed")
         signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGURG])
-        threading.Event().wait()
+        while True:
+            pass
 
 
 def sleep_in_c(microseconds):

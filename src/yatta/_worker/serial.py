@@ -13,7 +13,7 @@ from collections import deque
 from collections.abc import AsyncIterable, Coroutine
 from contextlib import suppress
 from contextvars import copy_context
-from functools import cached_property, partial
+from functools import cached_property
 from time import monotonic
 from types import CoroutineType, FrameType
 from typing import Any
@@ -141,7 +141,7 @@ class SerialWorker:
                 while outlet.blocked or poll.poll(0):
                     self._read_ahead()
 
-            return outlet.pour(result, listen, on_closing=partial(self._acknowledge, order[0]))
+            return outlet.pour(result, listen, self._spare_clean_up)
         finally:
             self._outlet = None
 
@@ -201,6 +201,11 @@ class SerialWorker:
         self._interrupted = task_id
         with suppress(OSError):  # a handler may have limited the size of files
             os.pwrite(self._notebook, frames.INTERRUPT_TARGET.pack(0), 0)
+
+    def _spare_clean_up(self) -> None:
+        self._interrupted = self._current
+        if self._stopped == self._current:  # else the erasure could swallow a request on its way
+            self._acknowledge(self._current)
 
     def _cancel(self, coroutine: asyncio.Task[Any]) -> None:
         if not (self._outlet and self._outlet.closing):

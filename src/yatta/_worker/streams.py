@@ -17,7 +17,7 @@ _END = object()
 
 
 class Outlet:
-    """Only the generator's steps can be interrupted: its `finally` runs undisturbed when closed."""
+    """Only the generator's steps can be interrupted: nothing is raised in it as it is closed."""
 
     def __init__(self, order: Order, channel: Channel, codec: Codec) -> None:
         self._task_id, self._target, *_ = order

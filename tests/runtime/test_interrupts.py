@@ -7,6 +7,7 @@ import resource
 import pytest
 
 from support import jobs
+from support.door import is_running
 
 
 async def test_an_interrupt_that_is_missed_is_sent_again(start, door, tmp_path):
@@ -37,6 +38,15 @@ async def test_leaving_a_stream_disturbs_neither_its_finally_nor_the_next_task(
         following = runtime.submit(jobs.sleep_in_c, 50_000)
     assert await following == 0
     assert await runtime.run(jobs.recall, "usleep") == 0
+
+
+async def test_a_generator_that_closes_before_its_interrupt_still_loses_its_child(start, door):
+    runtime = await start(kill_grace_ms=60_000)
+    worker = await runtime.run(jobs.pid)
+    async with runtime.stream(jobs.close_before_hearing, door.path):
+        child = await door.arrival()
+    assert await runtime.run(jobs.pid) == worker
+    assert not is_running(child.pid)
 
 
 async def test_a_worker_that_may_write_no_file_is_still_interrupted(start, door):

@@ -161,6 +161,24 @@ def wait_at_a_yield(door, clean_up_us):
         state["usleep"] = clean_up_us and sleep_in_c(clean_up_us)
 
 
+def close_before_hearing(door):
+    """Starts a child, and hears of its interrupt only once it is being closed."""
+    child = subprocess.Popen(["sleep", "60"])
+
+    class FullWindow:
+        def __reduce__(self):
+            with _knock(door, child.pid):
+                signal.sigwait([signal.SIGURG])
+                return bytes, (bytes(STREAM_WINDOW_BYTES),)
+
+    signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGURG])
+    try:
+        yield FullWindow()
+    finally:
+        signal.raise_signal(signal.SIGURG)
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGURG])
+
+
 def stick_in_c(door):
     signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGURG])  # or a quick one could land first
     with _knock(door):

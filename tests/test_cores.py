@@ -2,7 +2,7 @@ import os
 
 import pytest
 
-from yatta.runtime._cores import usable_cores
+from yatta._cores import usable_cores
 
 V1 = "cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us"
 

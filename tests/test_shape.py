@@ -10,7 +10,7 @@ import pytest
 import yatta
 
 PACKAGE = Path(yatta.__file__).parent
-LEAVES = {"_errors", "_platform"}
+LEAVES = {"_checks", "_cores", "_errors", "_platform"}
 MAY_IMPORT = {
     "__init__": {"runtime", "asgi", "db", "prometheus", "ray", "testing", "_executor"},
     "_executor": {"runtime", "_core", "_wire", "_worker"},
@@ -18,17 +18,19 @@ MAY_IMPORT = {
     "prometheus": {"_admin", "runtime"},
     "_admin": {"runtime", "_core"},
     "ray": {"runtime", "_launch", "_wire"},
-    "_desk": {"_wire"},
+    "_task_context": {"_wire"},
     "__main__": {"_cli"},
     "_cli": {"_admin", "_server", "runtime"},
     "_server": {"_admin", "asgi", "runtime"},
     "asgi": {"runtime"},
     "db": set(),
-    "runtime": {"_core", "_desk", "_launch", "_wire"},
+    "runtime": {"_core", "_task_context", "_launch", "_wire"},
     "_core": set(),
     "_launch": {"_wire"},
-    "_worker": {"_desk", "_wire"},
+    "_worker": {"_task_context", "_wire"},
     "_wire": set(),
+    "_checks": set(),
+    "_cores": set(),
     "_errors": set(),
     "_platform": set(),
 }
@@ -55,7 +57,7 @@ def test_the_core_touches_no_socket_process_or_clock():
         assert not used & {"asyncio", "os", "socket", "subprocess", "threading", "time"}, file
 
 
-@pytest.mark.parametrize("module", ["yatta", "yatta._worker.template"])
+@pytest.mark.parametrize("module", ["yatta", "yatta._worker.fork_server"])
 def test_importing_loads_no_server_cli_or_ray_code(module):
     code = f"import sys, {module}; print(*sys.modules)"
     loaded = subprocess.check_output([sys.executable, "-c", code], text=True).split()

@@ -59,12 +59,12 @@ class Quiet:
 async def core_alone(workers: int, calls: int) -> Sample:
     from yatta._core.core import Core
     from yatta._core.pool import Pool
-    from yatta._core.task import Policy, Route, Subsystem, Task
+    from yatta._core.task import Policy, Route, SubsystemState, Task
 
     quiet: Any = Quiet()
     core = Core(quiet, max_queue=calls, mount_timeout_s=60, drain_timeout_s=10)
     pool = Pool("cpu", "cpu-pool", workers)
-    route = Route(Subsystem("bench", Policy(), pool), "increment")
+    route = Route(SubsystemState("bench", Policy(), pool), "increment")
     core.add(route.subsystem, quiet, 0.0)
     for worker in pool.workers:
         core.pong(worker)
@@ -94,9 +94,9 @@ async def host_memory(calls: int) -> Sample:
 
 
 async def uncounted(calls: int) -> Sample:
-    from yatta._core.tally import Tally
+    from yatta._core.stats import HandlerStats
 
-    with mock.patch.object(Tally, "time", staticmethod(max)):  # the cheapest thing to call
+    with mock.patch.object(HandlerStats, "time", staticmethod(max)):  # the cheapest thing to call
         return await burst(open_yatta, calls)
 
 

@@ -24,18 +24,18 @@ class Monkey:
     async def kill_worker(self):
         await self._strike("worker", signal.SIGKILL)
 
-    async def kill_template(self):
-        await self._strike("template", signal.SIGKILL)
+    async def kill_fork_server(self):
+        await self._strike("fork_server", signal.SIGKILL)
 
     async def stop_worker(self):
         await self._freeze("worker")
 
-    async def stop_template(self):
-        await self._freeze("template")
+    async def stop_fork_server(self):
+        await self._freeze("fork_server")
 
     async def use_up_descriptors(self):
         """A death meanwhile means a replacement that cannot be started, or only half."""
-        victim = await self._choose(self._random.choice(("worker", "worker", "template")))
+        victim = await self._choose(self._random.choice(("worker", "worker", "fork_server")))
         self._killed.append(victim)
         limits = resource.getrlimit(resource.RLIMIT_NOFILE)
         highest = max(map(int, os.listdir("/dev/fd")))
@@ -79,7 +79,9 @@ class Monkey:
 
     async def _choose(self, what):
         while not (found := [each for each in self._living(what) if each not in self._killed]):
-            if what == "template":  # one that was killed young is not replaced until it is needed
+            if (
+                what == "fork_server"
+            ):  # one that was killed young is not replaced until it is needed
                 await self.kill_worker()
             await asyncio.sleep(0.005)
         return self._random.choice(found)
@@ -88,8 +90,8 @@ class Monkey:
         if what == "worker":
             pids = [each.pid for each in self._runtime.get_health().workers if each.pid]
         else:  # from outside, a worker that was orphaned looks just like a template
-            templates = self._runtime._session.launcher._current.values()
-            pids = [each._popen.pid for each in templates]
+            fork_servers = self._runtime._session.launcher._current.values()
+            pids = [each._popen.pid for each in fork_servers]
         for pid in pids:
             with suppress(psutil.NoSuchProcess):
                 process = psutil.Process(pid)

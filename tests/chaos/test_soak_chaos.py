@@ -85,8 +85,10 @@ def make_runtime():
 
 async def rage(callers, monkey, random, rounds):
     """Faults are paced by answers, so that a slow machine gets the same mixture."""
-    outside = [monkey.kill_worker] * KILLS_A_ROUND + [monkey.kill_template] * (KILLS_A_ROUND // 6)
-    outside += [monkey.kill_template, monkey.stop_worker, monkey.stop_template]
+    outside = [monkey.kill_worker] * KILLS_A_ROUND + [monkey.kill_fork_server] * (
+        KILLS_A_ROUND // 6
+    )
+    outside += [monkey.kill_fork_server, monkey.stop_worker, monkey.stop_fork_server]
     deck = [*outside, monkey.use_up_descriptors, *FAULTS]
     pace = ANSWERS / ROUNDS / len(deck)
     callers.over, due = False, callers.answers
@@ -134,7 +136,9 @@ def holdings():
     """Descriptors, and mappings of shared memory."""
     gc.collect()
     maps = Path("/proc/self/maps").read_text().splitlines()
-    return len(os.listdir("/dev/fd")), sum("memfd:" in each or "parcel" in each for each in maps)
+    return len(os.listdir("/dev/fd")), sum(
+        "memfd:" in each or "shared_buffer" in each for each in maps
+    )
 
 
 def memory():

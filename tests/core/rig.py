@@ -4,9 +4,9 @@ from concurrent.futures import Future
 from math import inf
 
 from yatta._core.core import Core
+from yatta._core.interface import Exit
 from yatta._core.pool import Pool
-from yatta._core.port import Exit
-from yatta._core.task import Policy, Route, Subsystem, Task
+from yatta._core.task import Policy, Route, SubsystemState, Task
 
 
 class FakeLink:
@@ -15,35 +15,35 @@ class FakeLink:
     def __init__(self, pid):
         self.pid = pid
         self.unclaimed = []
-        self.orders = []
+        self.requests = []
 
     def send(self, tasks):
         self.unclaimed += tasks
 
-    def recall(self):
+    def revoke(self):
         count, self.unclaimed = len(self.unclaimed), []
         return count
 
     def ping(self):
-        self.orders.append("ping")
+        self.requests.append("ping")
 
     def mount(self, subsystem):
-        self.orders.append(f"mount {subsystem.name}")
+        self.requests.append(f"mount {subsystem.name}")
 
     def unmount(self, subsystem):
-        self.orders.append(f"unmount {subsystem.name}")
+        self.requests.append(f"unmount {subsystem.name}")
 
     def interrupt(self, task):
-        self.orders.append(f"interrupt {task.id}")
+        self.requests.append(f"interrupt {task.id}")
 
     def request_stack(self):
-        self.orders.append("stack")
+        self.requests.append("stack")
 
     def stop(self):
-        self.orders.append("stop")
+        self.requests.append("stop")
 
     def kill(self):
-        self.orders.append("kill")
+        self.requests.append("kill")
 
 
 class Rig:
@@ -82,7 +82,7 @@ class Rig:
         return self.pool.slots[0].worker
 
     def add(self, name, **policy):
-        subsystem, done = Subsystem(name, Policy(**policy), self.pool, spec=name), Future()
+        subsystem, done = SubsystemState(name, Policy(**policy), self.pool, spec=name), Future()
         self.core.add(subsystem, done, self.now)
         return subsystem, done
 
@@ -108,11 +108,11 @@ class Rig:
     def quick(self, route=None):
         (route or self.route).cost_s = 1e-5
 
-    def call(self, route=None, timeout_ms=0, retries=0, patient=False, slot=None):
+    def call(self, route=None, timeout_ms=0, retries=0, deadline_from_send=False, slot=None):
         future = Future()
         future.task = Task(route or self.route, b"", future, timeout_ms, retries)
-        future.task.patient = patient
-        future.task.lane = future.task.route.subsystem.lanes[slot]
+        future.task.deadline_from_send = deadline_from_send
+        future.task.queue = future.task.route.subsystem.queues[slot]
         self.core.scheduler.accept(future.task, self.now)
         self.core.dispatch(self.now)
         return future

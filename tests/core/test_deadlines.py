@@ -32,24 +32,24 @@ def test_a_task_that_was_sent_but_not_claimed_has_not_started():
     call = rig.call(timeout_ms=100)
     rig.advance(10)
     assert call.exception(0).started is False
-    assert "kill" not in rig.worker.link.orders
+    assert "kill" not in rig.worker.link.requests
 
 
 def test_a_task_that_heeds_the_interrupt_keeps_its_worker():
     rig, task = expired_while_running()
-    assert rig.worker.link.orders[-1] == f"interrupt {task.id}"
+    assert rig.worker.link.requests[-1] == f"interrupt {task.id}"
     rig.finish(task)
     rig.advance(10)
-    assert "kill" not in rig.worker.link.orders
+    assert "kill" not in rig.worker.link.requests
 
 
 def test_a_task_that_ignores_it_is_killed_after_the_grace_and_the_queue_waits():
     rig, _ = expired_while_running()
     queued = rig.call()
     rig.advance(0.49)
-    assert "kill" not in rig.worker.link.orders
+    assert "kill" not in rig.worker.link.requests
     rig.advance(0.05)
-    assert rig.worker.link.orders[-2:] == ["stack", "kill"]
+    assert rig.worker.link.requests[-2:] == ["stack", "kill"]
     rig.die()
     rig.boot()
     assert rig.begin() is queued.task
@@ -57,7 +57,7 @@ def test_a_task_that_ignores_it_is_killed_after_the_grace_and_the_queue_waits():
 
 def test_kill_mode_kills_at_once():
     rig, _ = expired_while_running(on_timeout="kill")
-    assert rig.worker.link.orders[-1] == "kill"
+    assert rig.worker.link.requests[-1] == "kill"
 
 
 def test_kill_mode_spares_a_worker_that_has_moved_on():
@@ -67,7 +67,7 @@ def test_kill_mode_spares_a_worker_that_has_moved_on():
     rig.call()
     rig.begin(), rig.begin()
     rig.advance(10)
-    assert "kill" not in rig.worker.link.orders
+    assert "kill" not in rig.worker.link.requests
 
 
 def test_an_abandoned_task_keeps_its_slot():
@@ -98,7 +98,7 @@ def test_a_many_task_worker_is_replaced_but_lives_until_its_other_tasks_end():
     assert rig.worker is not worker
     rig.finish(bystander.task)
     assert bystander.result(0) == "done"
-    assert worker.link.orders[-1] == "kill"
+    assert worker.link.requests[-1] == "kill"
     rig.die(worker)
     assert len(rig.spawned) == 2
 
@@ -114,7 +114,7 @@ def test_it_does_not_outlive_the_drain_timeout():
 def test_a_blocked_loop_is_killed_and_bystanders_learn_the_culprit():
     rig, worker, bystander = stuck_beside_a_bystander()
     rig.advance(0.6)
-    assert worker.link.orders[-1] == "kill"
+    assert worker.link.requests[-1] == "kill"
     rig.die(worker)
     assert isinstance(bystander.exception(0), WorkerCrashError)
     assert "jobs.work would not stop" in str(bystander.exception(0))
@@ -122,7 +122,7 @@ def test_a_blocked_loop_is_killed_and_bystanders_learn_the_culprit():
 
 def test_a_patient_task_is_not_charged_for_its_wait_behind_its_own_kind():
     rig = Rig()
-    calls = [rig.call(timeout_ms=1000, patient=True) for _ in range(10)]
+    calls = [rig.call(timeout_ms=1000, deadline_from_send=True) for _ in range(10)]
     for _ in calls:
         task = rig.begin()
         rig.advance(0.9)
@@ -134,6 +134,6 @@ def test_a_patient_task_is_not_charged_for_its_wait_behind_its_own_kind():
 def test_a_patient_task_still_expires_behind_other_work():
     rig = Rig()
     rig.call(), rig.begin()
-    call = rig.call(timeout_ms=1000, patient=True)
+    call = rig.call(timeout_ms=1000, deadline_from_send=True)
     rig.advance(1)
     assert not call.exception(0).started

@@ -87,7 +87,7 @@ def test_settled_tasks_do_not_pile_up_behind_a_stuck_worker():
         call = rig.call(timeout_ms=60_000)
         call.cancel()
         rig.core.cancel(call.task, rig.now)
-    assert not rig.route.lane.queue
+    assert not rig.route.queue.tasks
     assert len(rig.core._timers._in_order) + len(rig.core._timers._heap) < 1100
 
 
@@ -113,5 +113,5 @@ def test_keyed_and_shared_tasks_take_turns():
         rig.route.cost_s = 1.0
         rig.finish(running)
         running = rig.begin()
-        order.append(running.lane.slot is None)
+        order.append(running.queue.slot is None)
     assert order == [False, True] * 3

@@ -20,10 +20,10 @@ def test_a_worker_is_replaced_once_whatever_signs_of_death_arrive(signs):
     assert "killed by SIGKILL while running jobs.work" in str(call.exception(0))
 
 
-@pytest.mark.parametrize("sent_ahead", [False, True])
-def test_a_lone_worker_fails_its_queue_and_batching_changes_nothing(sent_ahead):
+@pytest.mark.parametrize("prefetched", [False, True])
+def test_a_lone_worker_fails_its_queue_and_batching_changes_nothing(prefetched):
     rig = Rig()
-    if sent_ahead:
+    if prefetched:
         rig.quick()
     calls = [rig.call() for _ in range(3)]
     rig.begin()
@@ -116,7 +116,7 @@ def test_a_mount_that_kills_its_worker_harms_no_other_call():
     assert "SIGSEGV while mounting broken" in str(done.exception(0))
     rig.boot()
     assert rig.begin() is call.task
-    assert "mount broken" not in rig.worker.link.orders
+    assert "mount broken" not in rig.worker.link.requests
 
 
 def test_a_busy_worker_mounts_a_newcomer_after_its_task():
@@ -126,9 +126,9 @@ def test_a_busy_worker_mounts_a_newcomer_after_its_task():
     _, done = rig.add("late")
     rig.boot()
     assert done.done()
-    assert "mount late" not in busy.link.orders
+    assert "mount late" not in busy.link.requests
     rig.finish(task)
-    assert busy.link.orders[-1] == "mount late"
+    assert busy.link.requests[-1] == "mount late"
 
 
 def test_removal_rejects_what_is_left_and_waits_for_teardown():
@@ -139,7 +139,7 @@ def test_removal_rejects_what_is_left_and_waits_for_teardown():
     rig.core.remove(rig.subsystem, done, rig.now)
     assert isinstance(call.exception(0), RuntimeClosedError)
     rig.pong(rig.worker)
-    assert rig.worker.link.orders[-1] == "unmount jobs"
+    assert rig.worker.link.requests[-1] == "unmount jobs"
 
 
 def test_shutdown_asks_waits_kills_and_replaces_nothing():
@@ -149,7 +149,7 @@ def test_shutdown_asks_waits_kills_and_replaces_nothing():
     assert all(isinstance(call.exception(0), RuntimeClosedError) for call in calls)
     rig.advance(4.1)
     for worker in rig.spawned:
-        assert worker.link.orders[-2:] == ["stop", "kill"]
+        assert worker.link.requests[-2:] == ["stop", "kill"]
         rig.die(worker)
     assert len(rig.spawned) == 2
     assert not rig.core.pools
@@ -162,5 +162,5 @@ def test_a_worker_that_froze_while_idle_is_replaced_but_a_busy_one_is_not():
     for rig in (frozen, busy):
         rig.call(timeout_ms=10)
         rig.advance(60)
-    assert "kill" in frozen.worker.link.orders
-    assert "kill" not in busy.worker.link.orders
+    assert "kill" in frozen.worker.link.requests
+    assert "kill" not in busy.worker.link.requests

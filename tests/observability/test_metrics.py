@@ -12,8 +12,8 @@ import yatta
 from observability.watched import samples_in
 from support import jobs
 from support.door import until
-from yatta._core.tally import MOST_HANDLERS, MOST_SAMPLES
-from yatta.runtime._metrics import MOST_INCIDENTS, History, Incident, measure
+from yatta._core.stats import MOST_HANDLERS, MOST_SAMPLES
+from yatta.runtime._observe.metrics import MOST_INCIDENTS, History, Incident, measure
 
 JOBS = yatta.define_subsystem("jobs", jobs)
 

@@ -82,5 +82,5 @@ async def test_what_a_killed_worker_printed_is_not_lost(start, door, capfd):
 
 
 async def test_a_worker_is_not_ready_before_it_can_be_signalled(start):
-    runtime = await start(preload=["support.slow_template"])
+    runtime = await start(preload=["support.slow_fork_server"])
     assert ready_pids(runtime) == {await runtime.run(jobs.pid)}

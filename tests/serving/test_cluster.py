@@ -10,7 +10,7 @@ import pytest
 from websockets.asyncio.client import connect
 
 from support.door import is_running, until
-from yatta.runtime._cores import usable_cores
+from yatta._cores import usable_cores
 
 BROKEN = "raise LookupError('no such setting')\n"
 

@@ -18,7 +18,7 @@ class Checks:
         assert not call.items, "a stream that has delivered an item never begins again"
         assert process.distant or not call.outcomes, "a call that has ended never begins"
         assert subsystem in process.mounted, "a task runs only where it is mounted"
-        assert call.task.lane.slot in (None, process.worker.slot), "a key keeps to its slot"
+        assert call.task.queue.slot in (None, process.worker.slot), "a key keeps to its slot"
         assert process.begun <= process.worker.pool.max_tasks, "max_tasks_per_worker holds"
         call.process = process
 
@@ -53,7 +53,7 @@ class Checks:
             assert subsystem.room == most - held[subsystem], "the running count matches"
             assert subsystem.room >= 0, "max_concurrency holds"
         for slot in pool.slots:
-            lent = sum(len(each.tasks) for each in slot.retirees if each.culprit is None)
+            lent = sum(len(each.tasks) for each in slot.retirees if each.stuck_task is None)
             worker = slot.worker
             if worker is None:
                 continue
@@ -63,7 +63,7 @@ class Checks:
                 assert len(worker.tasks) <= 257, "no worker holds too much"
             if _is_idle(worker, lent) and not self.world.deferred:
                 for task in waiting:
-                    could_take = task.lane.slot in (None, slot) and task.route.subsystem.room
+                    could_take = task.queue.slot in (None, slot) and task.route.subsystem.room
                     assert not could_take, "no task waits while a worker that could take it is idle"
         in_service = Counter(each.slot for each in pool.workers if each.in_service)
         assert max(in_service.values(), default=0) <= 1, "a worker is replaced once"
@@ -90,5 +90,7 @@ class Checks:
 
 def _is_idle(worker, lent):
     has_room = not worker.multitask or lent < worker.pool.concurrency
-    is_heard = worker.pinged_at is None and not worker.recalling
-    return worker.state is READY and not worker.tasks and worker.allowance and has_room and is_heard
+    is_heard = worker.pinged_at is None and not worker.revoking
+    return (
+        worker.state is READY and not worker.tasks and worker.tasks_left and has_room and is_heard
+    )

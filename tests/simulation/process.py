@@ -7,7 +7,7 @@ also has a network between it and the host.
 
 from collections import deque
 
-from yatta._core.port import Exit
+from yatta._core.interface import Exit
 
 
 class Process:
@@ -16,7 +16,7 @@ class Process:
         self.distant = world.distant
         self.lag_s = 0.02 if self.distant else 0.0
         self.network = deque()  # what the host has said that has not reached this machine
-        self.orders = deque()
+        self.requests = deque()
         self.replies = deque()
         self.tokens = 0
         self.unaccounted = 0  # tasks sent that were neither begun nor, as the host knows, recalled
@@ -34,26 +34,26 @@ class Process:
         self.unaccounted += len(tasks)
         self._post(self._receive_tasks, [task.future for task in tasks])
 
-    def recall(self):
+    def revoke(self):
         if self.buried:
             count, self.unaccounted = self.unaccounted, 0
             return count
         if self.distant:
-            return self._post(lambda: self._reply("recalled", self._take_tokens()))
+            return self._post(lambda: self._reply("revoked", self._take_tokens()))
         self.unaccounted -= self.tokens
         return self._take_tokens()
 
     def ping(self):
-        self._post(self.orders.append, ("ping", None))
+        self._post(self.requests.append, ("ping", None))
 
     def mount(self, subsystem):
-        self._post(self.orders.append, ("mount", subsystem))
+        self._post(self.requests.append, ("mount", subsystem))
 
     def unmount(self, subsystem):
-        self._post(self.orders.append, ("unmount", subsystem))
+        self._post(self.requests.append, ("unmount", subsystem))
 
     def stop(self):
-        self._post(self.orders.append, ("stop", None))
+        self._post(self.requests.append, ("stop", None))
 
     def interrupt(self, task):
         assert task.future is None, "only a call that has ended is interrupted"
@@ -73,12 +73,12 @@ class Process:
         if self.exit is not None:
             return False
         moving = [call for call in self.running.values() if not self._runs_on(call)]
-        can_read = self.orders and (self.worker.multitask or not self.running)
+        can_read = self.requests and (self.worker.multitask or not self.running)
         if self.network and (random.random() < 0.6 or not (can_read or moving)):
             action, arguments = self.network.popleft()
             action(*arguments)
         elif can_read and (random.random() < 0.7 or not moving):
-            kind, subject = self.orders.popleft()
+            kind, subject = self.requests.popleft()
             getattr(self, f"_on_{kind}")(subject)
         elif moving:
             self._work(random.choice(moving))
@@ -106,7 +106,7 @@ class Process:
 
     def _receive_tasks(self, calls):
         self.tokens += len(calls)
-        self.orders += [("run", call) for call in calls]
+        self.requests += [("run", call) for call in calls]
 
     def _take_tokens(self):
         count, self.tokens = self.tokens, 0
@@ -156,6 +156,6 @@ class Process:
             self._reply("item", call)
         else:
             del self.running[call.task.id]
-            if world.by_mischance("heavy"):
-                self._reply("heavy")
+            if world.by_mischance("over_memory_limit"):
+                self._reply("over_memory_limit")
             self._reply("result", call, call.began_at, 1e-6 if call.quick else 0.01)

@@ -7,14 +7,14 @@ from random import Random
 from simulation.checks import Checks
 from simulation.process import Process
 from yatta._core.core import Core
+from yatta._core.interface import Exit
 from yatta._core.pool import Pool
-from yatta._core.port import Exit
-from yatta._core.task import Policy, Route, Subsystem, Task
+from yatta._core.task import Policy, Route, SubsystemState, Task
 from yatta._errors import MountError, QueueFullError
 
 STEPS = 250
 LONGEST_STOP_S = 3  # the longest grace, then `drain_timeout_s`, and a little more
-MISCHANCES = ("failed_spawn", "failed_mount", "deadly_mount", "heavy")
+MISCHANCES = ("failed_spawn", "failed_mount", "deadly_mount", "over_memory_limit")
 NATURES = ("plain", "stream", "endless", "stubborn", "poison")
 
 
@@ -123,9 +123,9 @@ class World:
             call = Call(self, nature, route.handler == "quick", random.choice([0, 0, 0, 2]))
             own_route = Route(route.subsystem, "stream") if nature == "stream" else route
             call.task = Task(own_route, b"", call, random.choice([0, 5, 300, 30_000]), call.retries)
-            call.task.patient = random.random() < 0.1
+            call.task.deadline_from_send = random.random() < 0.1
             if random.random() < 0.15:
-                call.task.lane = random.choice(list(route.subsystem.lanes.values()))
+                call.task.queue = random.choice(list(route.subsystem.queues.values()))
             try:
                 self.core.scheduler.accept(call.task, self.now)
             except (QueueFullError, MountError):
@@ -220,9 +220,9 @@ class World:
         elif kind == "item":
             subject.task.retries = 0
             subject.items += 1
-        elif kind == "recalled":
+        elif kind == "revoked":
             process.unaccounted = max(process.unaccounted - subject, 0)
-            core.recalled(worker, subject, self.now)
+            core.revoked(worker, subject, self.now)
         elif kind == "mounted":
             core.mounted(worker, (), subject, self.now)
         else:
@@ -275,7 +275,7 @@ class World:
             max_concurrency=choice([1, 2, 2**30, 2**30]),
         )
         self.names += 1
-        subsystem, done = Subsystem(f"s{self.names}", policy, pool, not permanent), Future()
+        subsystem, done = SubsystemState(f"s{self.names}", policy, pool, not permanent), Future()
         self.pending.append((subsystem, done, True))
         self.core.add(subsystem, done, self.now)
 

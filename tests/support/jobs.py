@@ -11,7 +11,7 @@ import threading
 import time
 from os.path import basename  # noqa: F401  (imported, and so not a handler)
 
-from yatta._wire import parcels
+from yatta._wire import shared_buffers
 from yatta._wire.frames import STREAM_WINDOW_BYTES
 
 state = {}
@@ -212,7 +212,7 @@ def flood(door):
             time.sleep(0.001)
         _knock(door).recv(1)
 
-    parcels.MOST_OPEN = 0  # through the pipe, where a result can be cut off in the middle
+    shared_buffers.MOST_OPEN = 0  # through the pipe, where a result can be cut off in the middle
     threading.Thread(target=knock_when_blocked, daemon=True).start()
     return bytes(200_000_000)
 

@@ -4,14 +4,14 @@ import os
 import pickle
 
 from support import jobs
-from yatta._desk import find_desk
+from yatta._task_context import find_context
 from yatta._wire import frames
 
 NOISE = b"\x80\x05 not a pickle"
 
 
 def _channel():
-    return find_desk().send.__self__
+    return find_context().send.__self__
 
 
 def _write(data):
@@ -27,8 +27,8 @@ def _fail_once(owner, method):
 
 
 def _task_id():
-    order = find_desk().order
-    return order[0] if order else 0
+    request = find_context().request
+    return request[0] if request else 0
 
 
 def echo(value):
@@ -39,7 +39,7 @@ def pid():
     return os.getpid()
 
 
-def lose_the_next_order():
+def lose_the_next_request():
     _fail_once(_channel()._decoder, "feed")
     return os.getpid()
 
@@ -49,7 +49,7 @@ def lose_the_reply():
 
 
 def lose_credit():
-    lose_the_next_order()
+    lose_the_next_request()
     while True:
         yield bytes(100_000)
 

@@ -11,9 +11,9 @@ from support.door import ready_pids, until
 from wire import forger
 from yatta._wire import frames
 
-KINDS = range(frames.HELLO, frames.HEAVY + 1)
+KINDS = range(frames.HELLO, frames.OVER_MEMORY_LIMIT + 1)
 # A body that is whole but unreadable, in a frame that no call depends on, is only dropped.
-NEWS = {frames.PROGRESS, frames.LOG, frames.PONG, frames.HEAVY}
+EVENTS = {frames.PROGRESS, frames.LOG, frames.PONG, frames.OVER_MEMORY_LIMIT}
 
 
 @pytest.fixture(params=["cpu", "io"])
@@ -51,12 +51,12 @@ async def test_a_garbled_body_costs_no_more_than_one_worker(runtime):
     for body, kind in product([forger.NOISE, b""], KINDS):
         before = ready_pids(runtime)
         call = runtime.submit(forger.garble_body, kind, body)
-        if kind in NEWS:
+        if kind in EVENTS:
             assert await call == "its own result"
         else:
             with pytest.raises((yatta.WorkerCrashError, yatta.PayloadError)):
                 await call
-        if kind not in NEWS or kind == frames.HEAVY:
+        if kind not in EVENTS or kind == frames.OVER_MEMORY_LIMIT:
             await check_one_was_replaced(runtime, before)
         else:
             assert ready_pids(runtime) == before

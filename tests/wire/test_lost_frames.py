@@ -14,7 +14,7 @@ async def runtime(request, start):
 
 
 async def test_a_lost_order_costs_the_worker_and_not_the_call(runtime):
-    pid = await runtime.run(forger.lose_the_next_order)
+    pid = await runtime.run(forger.lose_the_next_request)
     assert await runtime.options(retries=1).run(forger.pid) != pid
 
 

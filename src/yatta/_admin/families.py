@@ -15,7 +15,7 @@ from prometheus_client.core import (
 from prometheus_client.utils import floatToGoString
 
 from yatta._admin.report import Data
-from yatta._core.tally import BOUNDS_S
+from yatta._core.stats import BOUNDS_S
 
 _BOUNDS = [floatToGoString(bound) for bound in BOUNDS_S]  # type: ignore[no-untyped-call]
 _WORKER_INCIDENTS = ("crash", "kill", "failed_mount")

@@ -8,8 +8,8 @@ from operator import itemgetter
 from time import time
 
 from yatta._admin.report import Data, total
-from yatta._core.tally import OTHER
-from yatta.runtime._metrics import MOST_INCIDENTS
+from yatta._core.stats import OTHER
+from yatta.runtime._observe.metrics import MOST_INCIDENTS
 
 MOST_NAMES = 2048  # each member's are bounded, but every new member may bring others
 

@@ -8,9 +8,9 @@ from dataclasses import asdict
 from operator import add
 from typing import Any
 
-from yatta._core.tally import BOUNDS_S
+from yatta._core.stats import BOUNDS_S
 from yatta.runtime import Runtime
-from yatta.runtime._metrics import Histogram
+from yatta.runtime._observe.metrics import Histogram
 
 Data = dict[str, Any]
 

@@ -8,8 +8,8 @@ import click
 
 from yatta._cli.init import init
 from yatta._cli.status import status
+from yatta._cores import usable_cores
 from yatta._server.plan import Plan, ServeError
-from yatta.runtime._cores import usable_cores
 
 _MOST_PROCESSES = 1024
 _DURATION = click.IntRange(0, 10**9)

@@ -5,14 +5,14 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable
 from typing import Any
 
-from yatta._core import reports
-from yatta._core.enforcer import Enforcer
+from yatta._core import messages
+from yatta._core.interface import Exit, Future, Host
 from yatta._core.mounter import Mounter
-from yatta._core.port import Exit, Future, Port
 from yatta._core.scheduler import Scheduler
-from yatta._core.supervisor import Supervisor
-from yatta._core.tally import Outcome
-from yatta._core.task import Subsystem, Task
+from yatta._core.stats import Outcome
+from yatta._core.stopper import TaskStopper
+from yatta._core.supervisor import WorkerSupervisor
+from yatta._core.task import SubsystemState, Task
 from yatta._core.timers import Timers
 from yatta._core.worker import CHANNEL_CLOSED, EXITED, READY, Worker
 from yatta._errors import RuntimeClosedError
@@ -23,19 +23,19 @@ LEAST_BOOT_TIMEOUT_S = 30.0
 
 class Core:
     def __init__(
-        self, port: Port, *, max_queue: int, mount_timeout_s: float, drain_timeout_s: float
+        self, host: Host, *, max_queue: int, mount_timeout_s: float, drain_timeout_s: float
     ) -> None:
-        self._timers = timers = Timers(port)
-        self.scheduler = scheduler = Scheduler(port, timers, max_queue)
+        self._timers = timers = Timers(host)
+        self.scheduler = scheduler = Scheduler(host, timers, max_queue)
         boot_timeout_s = max(mount_timeout_s, LEAST_BOOT_TIMEOUT_S)
-        self._supervisor = supervisor = Supervisor(port, timers, scheduler, boot_timeout_s)
-        self._enforcer = Enforcer(timers, scheduler, supervisor, drain_timeout_s)
-        self._mounter = Mounter(port, timers, scheduler, supervisor, mount_timeout_s)
+        self._supervisor = supervisor = WorkerSupervisor(host, timers, scheduler, boot_timeout_s)
+        self._stopper = TaskStopper(timers, scheduler, supervisor, drain_timeout_s)
+        self._mounter = Mounter(host, timers, scheduler, supervisor, mount_timeout_s)
         self.pools = scheduler.pools
 
     # What callers do. A call itself goes straight to `scheduler.accept`.
 
-    def add(self, subsystem: Subsystem, done: Future, now: float) -> None:
+    def add(self, subsystem: SubsystemState, done: Future, now: float) -> None:
         """Mount a subsystem. A pool starts with its first subsystem, and ends with its last."""
         pool = subsystem.pool
         if pool not in self.pools:
@@ -45,7 +45,7 @@ class Core:
         self._mounter.add(subsystem, done, now)
         self.dispatch(now)
 
-    def remove(self, subsystem: Subsystem, done: Future, now: float) -> None:
+    def remove(self, subsystem: SubsystemState, done: Future, now: float) -> None:
         def closed(_: Task | None = None) -> RuntimeClosedError:
             return RuntimeClosedError(f"The subsystem {subsystem.name} was unregistered.")
 
@@ -79,29 +79,29 @@ class Core:
     # `heard`, and then a `dispatch`.
 
     def heard(self, worker: Worker, now: float) -> None:
-        if worker.heavy or not (worker.allowance or worker.tasks):
+        if worker.over_memory_limit or not (worker.tasks_left or worker.tasks):
             self._supervisor.retire(worker, now)
         if worker.state is READY:
             worker.pool.offer(worker)
         else:
             worker.pool.offer_successor(worker)
-            self._enforcer.review(worker, now)
+            self._stopper.review(worker, now)
             self._mounter.review(worker, now)
 
     def pong(self, worker: Worker) -> None:
         worker.pinged_at = None
         self._timers.clear((worker, "pong"))
 
-    def recalled(self, worker: Worker, count: int, now: float) -> None:
-        worker.recalling = False
+    def revoked(self, worker: Worker, count: int, now: float) -> None:
+        worker.revoking = False
         self.scheduler.take_back(worker, count, now)
         unstopped, worker.unstopped = worker.unstopped, []
         for task in unstopped:
             if task.worker is worker:
-                self._enforcer.stop(worker, task, now)
+                self._stopper.stop(worker, task, now)
 
-    def heavy(self, worker: Worker) -> None:
-        worker.heavy = True
+    def over_memory_limit(self, worker: Worker) -> None:
+        worker.over_memory_limit = True
 
     def mounted(
         self, worker: Worker, handlers: Any, error: BaseException | None, now: float
@@ -118,7 +118,7 @@ class Core:
     def exited(self, worker: Worker, exit: Exit, now: float) -> None:
         """Every kind of exit comes through here."""
         if worker.move(EXITED):
-            cause = self._supervisor.bury(worker, exit, now)
+            cause = self._supervisor.handle_exit(worker, exit, now)
             self._mounter.lost(worker, cause, exit.stack, now)
             self._supervisor.replace(worker, cause, now)
             self._forget_finished_pools()
@@ -133,7 +133,7 @@ class Core:
     def dispatch(self, now: float) -> None:
         """Move everything on. Deadlines come first, so that an expired task is never sent."""
         if now >= self._timers.wakes_at:
-            self._end_early(self._timers.expired(now), "timeout", reports.timeout, now)
+            self._end_early(self._timers.expired(now), "timeout", messages.timeout, now)
             self._timers.ring(now)
         if self._mounter.arriving or self._mounter.leaving:
             self._mounter.announce(now)
@@ -153,12 +153,12 @@ class Core:
         for task in tasks:
             holder = task.worker
             if holder is not None:
-                self.scheduler.recall(holder, now)
+                self.scheduler.revoke(holder, now)
             self.scheduler.reject(task, outcome, error(task), now)
             if task.worker is not None:
-                self._enforcer.stop(task.worker, task, now)
+                self._stopper.stop(task.worker, task, now)
             if holder is not None:
-                self._enforcer.review(holder, now)
+                self._stopper.review(holder, now)
 
     def _forget_finished_pools(self) -> None:
         self.pools[:] = [pool for pool in self.pools if pool.workers or not pool.closed]

@@ -5,12 +5,12 @@ from __future__ import annotations
 from functools import partial
 from typing import Any
 
-from yatta._core import reports
-from yatta._core.pool import Pool, Slot
-from yatta._core.port import Future, Incident, Port
+from yatta._core import messages
+from yatta._core.interface import Future, Host, WorkerIncident
+from yatta._core.pool import Pool, WorkerSlot
 from yatta._core.scheduler import Scheduler
-from yatta._core.supervisor import Supervisor
-from yatta._core.task import Subsystem
+from yatta._core.supervisor import WorkerSupervisor
+from yatta._core.task import SubsystemState
 from yatta._core.timers import Timers
 from yatta._core.worker import CAUGHT_UP, MOUNTING, OUTDATED, STARTING, Worker
 
@@ -18,28 +18,28 @@ from yatta._core.worker import CAUGHT_UP, MOUNTING, OUTDATED, STARTING, Worker
 class Mounter:
     def __init__(
         self,
-        port: Port,
+        host: Host,
         timers: Timers,
         scheduler: Scheduler,
-        supervisor: Supervisor,
+        supervisor: WorkerSupervisor,
         mount_timeout_s: float,
     ) -> None:
-        self._port = port
+        self._host = host
         self._timers = timers
         self._scheduler = scheduler
         self._supervisor = supervisor
         self._timeout_s = mount_timeout_s
         # With the slots that have mounted it: their workers may retire faster than others start.
-        self.arriving: dict[Subsystem, tuple[Future, set[Slot]]] = {}
-        self.leaving: list[tuple[Subsystem, Future]] = []
+        self.arriving: dict[SubsystemState, tuple[Future, set[WorkerSlot]]] = {}
+        self.leaving: list[tuple[SubsystemState, Future]] = []
 
-    def add(self, subsystem: Subsystem, done: Future, now: float) -> None:
+    def add(self, subsystem: SubsystemState, done: Future, now: float) -> None:
         subsystem.pool.subsystems.append(subsystem)
         self.arriving[subsystem] = done, set()
         self._timers.set(subsystem, now + self._timeout_s, partial(self._check_wait, subsystem))
         self._outdate(subsystem.pool, now)
 
-    def withdraw(self, subsystem: Subsystem, error: BaseException, now: float) -> None:
+    def withdraw(self, subsystem: SubsystemState, error: BaseException, now: float) -> None:
         """Take a subsystem out of its pool. If it was still arriving, that fails with `error`."""
         pool = subsystem.pool
         if subsystem not in pool.subsystems:
@@ -73,7 +73,7 @@ class Mounter:
             self._timers.clear(worker)
             if worker.state is STARTING:
                 worker.ready_at = now
-                worker.slot.proven, worker.slot.failed_starts = True, 0
+                worker.slot.was_ever_ready, worker.slot.failed_starts = True, 0
                 pool.outage = worker.slot.outage = None
             worker.move(CAUGHT_UP)
 
@@ -85,7 +85,7 @@ class Mounter:
         if subsystem is None or not worker.alive:
             return
         worker.mounting = None
-        if not worker.dismissed:
+        if not worker.asked_to_stop:
             self._timers.clear(worker)
         if subsystem in worker.mounted:
             worker.mounted.remove(subsystem)
@@ -95,22 +95,22 @@ class Mounter:
             if subsystem in self.arriving:
                 self.arriving[subsystem][1].add(worker.slot)
         else:
-            failure = reports.failed_mount(subsystem, f"{type(error).__name__}: {error}", error)
+            failure = messages.failed_mount(subsystem, f"{type(error).__name__}: {error}", error)
             stack = str(error.__cause__) if error.__cause__ else None
-            self._port.report(Incident("failed_mount", worker.id, str(failure), stack))
+            self._host.report(WorkerIncident("failed_mount", worker.id, str(failure), stack))
             if subsystem in self.arriving:
                 self.withdraw(subsystem, failure, now)
             elif subsystem in worker.pool.subsystems:
                 worker.failure = failure
                 if worker.state is STARTING:
-                    self._supervisor.dismiss(worker, now)
+                    self._supervisor.stop(worker, now)
                 else:
                     self._supervisor.retire(worker, now)
 
     def lost(self, worker: Worker, cause: str, stack: str | None, now: float) -> None:
         """A subsystem that costs a worker on its way in does not get a second one."""
         if worker.mounting and worker.mounting in self.arriving:
-            failure = reports.failed_mount(worker.mounting, cause)
+            failure = messages.failed_mount(worker.mounting, cause)
             if stack:
                 failure.add_note(stack)
             self.withdraw(worker.mounting, failure, now)
@@ -120,12 +120,12 @@ class Mounter:
         for subsystem, (done, slots) in list(self.arriving.items()):
             pool = subsystem.pool
             # A new pool must reach its full size, but an old one can do without a lost slot.
-            unproven = [slot for slot in pool.slots if not slot.proven]
+            never_ready = [slot for slot in pool.slots if not slot.was_ever_ready]
             behind = [each.slot for each in pool.workers if _catching_up(each)]
-            if outage := next((each.outage for each in unproven if each.outage), pool.outage):
-                failure = reports.failed_mount(subsystem, str(outage), outage.__cause__)
+            if outage := next((each.outage for each in never_ready if each.outage), pool.outage):
+                failure = messages.failed_mount(subsystem, str(outage), outage.__cause__)
                 self.withdraw(subsystem, failure, now)
-            elif slots and not unproven and all(slot in slots or slot.outage for slot in behind):
+            elif slots and not never_ready and all(slot in slots or slot.outage for slot in behind):
                 del self.arriving[subsystem]
                 self._timers.clear(subsystem)
                 _resolve(done)
@@ -143,14 +143,16 @@ class Mounter:
             worker.move(OUTDATED)
             self.review(worker, now)
 
-    def _check_wait(self, subsystem: Subsystem, now: float) -> None:
+    def _check_wait(self, subsystem: SubsystemState, now: float) -> None:
         pool = subsystem.pool
         # A worker that is starting or mounting has an alarm of its own, which says more.
-        if any(map(_catching_up, pool.workers)) or not all(slot.proven for slot in pool.slots):
+        if any(map(_catching_up, pool.workers)) or not all(
+            slot.was_ever_ready for slot in pool.slots
+        ):
             self._timers.set(subsystem, now + self._timeout_s, partial(self._check_wait, subsystem))
         else:
             why = f"no worker fell free within {self._timeout_s * 1000:g} ms (mount_timeout_ms)."
-            self.withdraw(subsystem, reports.failed_mount(subsystem, why), now)
+            self.withdraw(subsystem, messages.failed_mount(subsystem, why), now)
 
 
 def _catching_up(worker: Worker) -> bool:

@@ -7,18 +7,18 @@ from dataclasses import dataclass
 from math import inf
 from typing import TYPE_CHECKING, Any, Literal
 
-from yatta._core.tally import Tally
+from yatta._core.stats import HandlerStats
 
 if TYPE_CHECKING:
-    from yatta._core.pool import Pool, Slot
-    from yatta._core.port import Future
+    from yatta._core.interface import Future
+    from yatta._core.pool import Pool, WorkerSlot
     from yatta._core.worker import Worker
 
 OnTimeout = Literal["interrupt", "kill", "abandon"]
 OnCrash = Literal["reject", "requeue"]
 
 # A one-task worker is sent this much work ahead, at the most. Enough to hide a round trip.
-SEND_AHEAD_S = 0.002
+PREFETCH_S = 0.002
 
 
 @dataclass(frozen=True, slots=True)
@@ -31,24 +31,24 @@ class Policy:
     max_concurrency: int = 2**30
 
 
-class Lane:
+class TaskQueue:
     """One subsystem's queue: for any worker of its pool, or for one slot alone."""
 
-    __slots__ = ("dropped", "has_turn", "queue", "slot", "subsystem", "turns")
+    __slots__ = ("dropped", "has_turn", "slot", "subsystem", "tasks", "turns")
 
-    def __init__(self, subsystem: Subsystem, slot: Slot | None) -> None:
+    def __init__(self, subsystem: SubsystemState, slot: WorkerSlot | None) -> None:
         self.subsystem = subsystem
         self.slot = slot
-        self.queue: deque[Task] = deque()
+        self.tasks: deque[Task] = deque()
         self.dropped = 0  # settled tasks that are still in the queue
-        self.turns: deque[Lane] = (slot or subsystem.pool).turns
+        self.turns: deque[TaskQueue] = (slot or subsystem.pool).turns
         self.has_turn = False  # whether it is in `turns`
 
 
-class Subsystem:
+class SubsystemState:
     """A share of a pool, with its own queues and policy."""
 
-    __slots__ = ("handlers", "lanes", "name", "policy", "pool", "room", "spec")
+    __slots__ = ("handlers", "name", "policy", "pool", "queues", "room", "spec")
 
     def __init__(self, name: str, policy: Policy, pool: Pool, spec: Any = None) -> None:
         self.name = name
@@ -56,13 +56,13 @@ class Subsystem:
         self.pool = pool
         self.spec = spec  # what a worker must mount
         self.handlers: Any = ()  # what a worker found when it mounted the spec
-        self.lanes = {slot: Lane(self, slot) for slot in (None, *pool.slots)}
+        self.queues = {slot: TaskQueue(self, slot) for slot in (None, *pool.slots)}
         self.room = policy.max_concurrency  # less what workers hold, whether begun or sent ahead
 
     def tasks(self) -> list[Task]:
         """Every task of this subsystem that a caller is waiting for."""
         held = (task for worker in self.pool.workers for task in worker.tasks.values())
-        queued = (task for lane in self.lanes.values() for task in lane.queue)
+        queued = (task for queue in self.queues.values() for task in queue.tasks)
         return [
             task
             for task in (*held, *queued)
@@ -73,17 +73,21 @@ class Subsystem:
 class Route:
     """One handler of one subsystem, and how long it has been taking."""
 
-    __slots__ = ("cost_s", "handler", "lane", "sent_at", "subsystem", "tally", "target")
+    __slots__ = ("cost_s", "handler", "queue", "sent_at", "stats", "subsystem", "target")
 
     def __init__(
-        self, subsystem: Subsystem, handler: str, target: Any = None, tally: Tally | None = None
+        self,
+        subsystem: SubsystemState,
+        handler: str,
+        target: Any = None,
+        stats: HandlerStats | None = None,
     ) -> None:
         self.subsystem = subsystem
         self.handler = handler
         self.target = target  # how a worker finds the function
-        self.tally = tally or Tally()
-        self.lane = subsystem.lanes[None]
-        self.cost_s = SEND_AHEAD_S  # slow until shown to be quick
+        self.stats = stats or HandlerStats()
+        self.queue = subsystem.queues[None]
+        self.cost_s = PREFETCH_S  # slow until shown to be quick
         self.sent_at = -inf  # when a patient task last went to a worker
 
     def __str__(self) -> str:
@@ -99,8 +103,20 @@ class Task:
     """
 
     __slots__ = (
-        "attempt", "audience", "deadline", "dispatched_at", "future", "id", "lane", "patient",
-        "payload", "retries", "route", "sent_at", "timeout_ms", "worker",
+        "attempt",
+        "deadline",
+        "deadline_from_send",
+        "dispatched_at",
+        "future",
+        "id",
+        "observers",
+        "payload",
+        "queue",
+        "retries",
+        "route",
+        "sent_at",
+        "timeout_ms",
+        "worker",
     )  # fmt: skip
 
     # The core fills these in.
@@ -113,13 +129,15 @@ class Task:
         self, route: Route, payload: Any, future: Future, timeout_ms: float, retries: int
     ) -> None:
         self.route = route
-        self.lane = route.lane
+        self.queue = route.queue
         self.payload = payload
-        self.audience: Any = None  # like the payload, none of the core's business
+        self.observers: Any = None  # like the payload, none of the core's business
         self.future: Future | None = future
         self.timeout_ms = timeout_ms
         self.retries = retries
-        self.patient = False  # one of a series, whose wait behind its own kind is not its fault
+        self.deadline_from_send = (
+            False  # one of a series, whose wait behind its own kind is not its fault
+        )
         self.attempt = 1
         self.worker: Worker | None = None
 

@@ -7,7 +7,7 @@ from collections.abc import Callable, Hashable, Iterator
 from heapq import heapify, heappop, heappush
 from math import inf
 
-from yatta._core.port import Port
+from yatta._core.interface import Host
 from yatta._core.task import Task
 
 Action = Callable[[float], None]
@@ -16,8 +16,8 @@ _LEAST_SWEEP = 1024
 
 
 class Timers:
-    def __init__(self, port: Port) -> None:
-        self._port = port
+    def __init__(self, host: Host) -> None:
+        self._host = host
         self.wakes_at = inf
         # Most deadlines come in order, and need no heap. Settled tasks stay until a sweep, so
         # finishing a task costs nothing here.
@@ -38,12 +38,12 @@ class Timers:
         # Waking early is harmless, so the timer is only ever moved forward.
         if when < self.wakes_at:
             self.wakes_at = when
-            self._port.wake_at(when)
+            self._host.wake_at(when)
 
     def watch(self, task: Task, active: int) -> None:
         deadline = task.deadline
         assert deadline is not None
-        if deadline >= self._latest and not task.patient:
+        if deadline >= self._latest and not task.deadline_from_send:
             self._latest = deadline
             self._in_order.append(task)
         else:
@@ -81,7 +81,7 @@ class Timers:
             task = heappop(heap)[2]
             if task.future is None:
                 continue
-            if task.patient and (later := task.postpone(now)) > now:
+            if task.deadline_from_send and (later := task.postpone(now)) > now:
                 heappush(heap, (later, task.id, task))
             else:
                 yield task

@@ -13,9 +13,9 @@ from math import inf
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from yatta._core.pool import Pool, Slot
-    from yatta._core.port import Link
-    from yatta._core.task import Subsystem, Task
+    from yatta._core.interface import Link
+    from yatta._core.pool import Pool, WorkerSlot
+    from yatta._core.task import SubsystemState, Task
 
 
 class State(Enum):
@@ -32,21 +32,21 @@ class Event(Enum):
     CAUGHT_UP = auto()
     OUTDATED = auto()
     RETIRED = auto()
-    DISMISSED = auto()
+    ASKED_TO_STOP = auto()
     KILLED = auto()
     CHANNEL_CLOSED = auto()
     EXITED = auto()
 
 
 STARTING, READY, MOUNTING, RETIRING, STOPPING, DYING, GONE = State
-CAUGHT_UP, OUTDATED, RETIRED, DISMISSED, KILLED, CHANNEL_CLOSED, EXITED = Event
+CAUGHT_UP, OUTDATED, RETIRED, ASKED_TO_STOP, KILLED, CHANNEL_CLOSED, EXITED = Event
 
 _DEATHS = {KILLED: DYING, CHANNEL_CLOSED: DYING, EXITED: GONE}
 MOVES: dict[State, dict[Event, State]] = {
-    STARTING: {CAUGHT_UP: READY, DISMISSED: STOPPING, **_DEATHS},
-    READY: {OUTDATED: MOUNTING, RETIRED: RETIRING, DISMISSED: STOPPING, **_DEATHS},
-    MOUNTING: {CAUGHT_UP: READY, RETIRED: RETIRING, DISMISSED: STOPPING, **_DEATHS},
-    RETIRING: {DISMISSED: STOPPING, **_DEATHS},
+    STARTING: {CAUGHT_UP: READY, ASKED_TO_STOP: STOPPING, **_DEATHS},
+    READY: {OUTDATED: MOUNTING, RETIRED: RETIRING, ASKED_TO_STOP: STOPPING, **_DEATHS},
+    MOUNTING: {CAUGHT_UP: READY, RETIRED: RETIRING, ASKED_TO_STOP: STOPPING, **_DEATHS},
+    RETIRING: {ASKED_TO_STOP: STOPPING, **_DEATHS},
     STOPPING: _DEATHS,
     DYING: {EXITED: GONE},
     GONE: {},
@@ -56,7 +56,7 @@ MOVES: dict[State, dict[Event, State]] = {
 class Worker:
     link: Link
 
-    def __init__(self, pool: Pool, slot: Slot) -> None:
+    def __init__(self, pool: Pool, slot: WorkerSlot) -> None:
         self.pool = pool
         self.slot = slot
         self.multitask = pool.multitask
@@ -64,20 +64,20 @@ class Worker:
         self.tasks: dict[int, Task] = {}  # by id, in the order sent
         self.pace_s = 0.0  # the expected cost of the last task sent
         self.answered_at = -inf  # when its last task ended
-        self.allowance = pool.max_tasks  # how many more tasks it may be sent
-        self.mounted: list[Subsystem] = []
-        self.mounting: Subsystem | None = None  # the mount or unmount that it is working on
+        self.tasks_left = pool.max_tasks  # how many more tasks it may be sent
+        self.mounted: list[SubsystemState] = []
+        self.mounting: SubsystemState | None = None  # the mount or unmount that it is working on
         self.pinged_at: float | None = None  # until it answers, it is sent nothing
-        self.recalling = False  # likewise, until it has said what it gave back
+        self.revoking = False  # likewise, until it has said what it gave back
         self.unstopped: list[Task] = []  # settled meanwhile, and perhaps running
         self.overlaps = bool(slot.retirees)  # one may still hold what its `setup` needs
         self.ready_at: float | None = None
         self.cut_off_at: float | None = None
-        self.heavy = False  # past its memory limit
-        self.dismissed = False
+        self.over_memory_limit = False  # past its memory limit
+        self.asked_to_stop = False
         self.failure: BaseException | None = None  # the mount that it could not make
-        self.culprit: Task | None = None  # would not stop; the worker is kept for the others
-        self.verdict: str | None = None  # why Yatta killed it
+        self.stuck_task: Task | None = None  # would not stop; the worker is kept for the others
+        self.kill_reason: str | None = None  # why Yatta killed it
 
     def move(self, event: Event) -> bool:
         """Apply the event, and say whether it changed anything."""

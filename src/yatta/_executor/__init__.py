@@ -16,12 +16,12 @@ from itertools import chain, islice
 from multiprocessing import current_process
 from typing import Any, ParamSpec, TypeVar
 
+from yatta import _checks as check
 from yatta._errors import QueueFullError
 from yatta._executor.engine import Engine
 from yatta._wire import values
 from yatta._worker.calls import invoke_each
-from yatta._worker.handlers import initialize
-from yatta.runtime import _checks as check
+from yatta._worker.mounts import initialize
 from yatta.runtime import create_runtime
 
 P = ParamSpec("P")

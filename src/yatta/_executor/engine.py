@@ -19,14 +19,14 @@ from yatta._core.task import Route
 from yatta._errors import MountError, WorkerCrashError, rebuild
 from yatta._executor.future import LightFuture
 from yatta.runtime import Runtime
-from yatta.runtime._call import Call, Options
-from yatta.runtime._runtime import refuse_during_script_import
-from yatta.runtime._settings import Settings
-from yatta.runtime._window import window
+from yatta.runtime._api.runtime import refuse_during_script_import
+from yatta.runtime._config.settings import Settings
+from yatta.runtime._submit.call import Call, Options
+from yatta.runtime._submit.window import window
 
 Job = tuple[Future[Any], Callable[..., Any], tuple[Any, ...], dict[str, Any]]
 
-_OPTIONS = Options(patient=True)
+_OPTIONS = Options(deadline_from_send=True)
 
 
 class BrokenWorkerError(WorkerCrashError, BrokenProcessPool):

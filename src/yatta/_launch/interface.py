@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Hashable, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Hashable
+from dataclasses import dataclass
 from typing import Protocol
 
 from yatta._wire.frames import Frame
-from yatta._wire.parcels import Parcel
+from yatta._wire.shared_buffers import SharedBuffer
+from yatta._wire.specs import WorkerNeeds
 
 
 @dataclass(frozen=True)
@@ -21,19 +22,11 @@ class Origin:
     max_body_bytes: int
 
 
-@dataclass(frozen=True)
-class Needs:
-    """What the workers of one pool must have."""
-
-    env: Mapping[str, str] = field(default_factory=dict)
-    resources: Mapping[str, float] = field(default_factory=dict)
-
-
 class Watcher(Protocol):
     """Hears from one worker, on the loop, and never from inside `spawn`, `send` or `kill`."""
 
     def on_frames(self, frames: list[Frame]) -> None: ...
-    def on_recalled(self, count: int) -> None: ...
+    def on_revoked(self, count: int) -> None: ...
     def on_garbage(self, what: str) -> None: ...
     def on_channel_closed(self) -> None: ...
 
@@ -52,12 +45,12 @@ class Process(Protocol):
     def send(self, frame: bytes, tasks: int = 0) -> None:
         """Send a frame, and let the worker claim this many more tasks."""
 
-    def send_parcel(self, parcel: Parcel) -> bool:
+    def send_buffer(self, shared_buffer: SharedBuffer) -> bool:
         """Send it ahead of the frame that refers to it. False means: put it in the frame."""
 
-    def receive_parcel(self) -> Parcel | None: ...
+    def receive_buffer(self) -> SharedBuffer | None: ...
 
-    def recall(self) -> int | None:
+    def revoke(self) -> int | None:
         """Withdraw the claims that the worker has not yet made, and count them.
 
         None means that the count will come to `on_recalled`, unless the exit comes first.
@@ -74,13 +67,13 @@ class Process(Protocol):
     def kill(self) -> None: ...
 
 
-class Launcher(Protocol):
+class WorkerLauncher(Protocol):
     async def start(self) -> None: ...
 
     def locate(self, file: str) -> str:
         """Where workers will find this file of the host's."""
 
-    def spawn(self, needs: Needs, watcher: Watcher, slot: Hashable) -> Process:
+    def spawn(self, needs: WorkerNeeds, watcher: Watcher, slot: Hashable) -> Process:
         """The workers of one slot follow each other, and may share what they need."""
 
     async def close(self) -> None:
@@ -94,4 +87,4 @@ class LauncherChoice(ABC):
     """What `create_runtime(launcher=...)` takes. It makes a launcher for each start."""
 
     @abstractmethod
-    def _open(self, origin: Origin) -> Launcher: ...
+    def _open(self, origin: Origin) -> WorkerLauncher: ...

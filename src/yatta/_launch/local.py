@@ -8,9 +8,10 @@ from collections.abc import Hashable
 from contextlib import suppress
 from weakref import WeakSet
 
-from yatta._launch.interface import Needs, Origin, Process, Watcher
-from yatta._launch.process import LocalProcess, Stillborn
-from yatta._launch.template import Template
+from yatta._launch.fork_server import ForkServerClient
+from yatta._launch.interface import Origin, Process, Watcher
+from yatta._launch.process import FailedSpawn, LocalProcess
+from yatta._wire.specs import WorkerNeeds
 
 # Each of these libraries would otherwise start a thread for every core, in every worker.
 _THREAD_LIMITS = (
@@ -32,8 +33,8 @@ class LocalLauncher:
         self._loop = asyncio.get_running_loop()
         self._origin = origin
         self._environ = dict(os.environ)
-        self._current: dict[Env, Template] = {}
-        self._unreaped: set[Template] = set()
+        self._current: dict[Env, ForkServerClient] = {}
+        self._unreaped: set[ForkServerClient] = set()
         self._processes: WeakSet[LocalProcess] = WeakSet()
 
     async def start(self) -> None:
@@ -42,48 +43,48 @@ class LocalLauncher:
     def locate(self, file: str) -> str:
         return file
 
-    def spawn(self, needs: Needs, watcher: Watcher, slot: Hashable) -> Process:
+    def spawn(self, needs: WorkerNeeds, watcher: Watcher, slot: Hashable) -> Process:
         try:
-            template = self._template(frozenset(needs.env.items()))
+            fork_server = self._fork_server(frozenset(needs.env.items()))
             process = LocalProcess(self._loop, watcher, self._origin.max_body_bytes)
         except Exception as error:  # whatever it is, the core must hear of it as an exit
-            return Stillborn(self._loop, watcher, error)
+            return FailedSpawn(self._loop, watcher, error)
         self._processes.add(process)
-        template.fork(process)
+        fork_server.fork(process)
         return process
 
     async def close(self) -> None:
-        templates, self._current = list(self._current.values()), {}
-        for template in templates:
-            template.close()
+        fork_servers, self._current = list(self._current.values()), {}
+        for fork_server in fork_servers:
+            fork_server.close()
         if self._unreaped:
-            await asyncio.wait([template.reaped for template in self._unreaped])
+            await asyncio.wait([fork_server.reaped for fork_server in self._unreaped])
 
     def abandon(self) -> None:
         for process in self._processes:
             process.abandon()
-        for template in self._unreaped:
-            template.abandon()
+        for fork_server in self._unreaped:
+            fork_server.abandon()
 
-    def _template(self, key: Env) -> Template:
+    def _fork_server(self, key: Env) -> ForkServerClient:
         if key not in self._current:
             env = self._environ | dict(key)
             threads = env.get("OMP_NUM_THREADS", "1").partition(",")[0]
             env = dict.fromkeys(_THREAD_LIMITS, threads) | env
-            template = Template(self._loop, self._origin, env, self._review)
-            self._current[key] = template
-            self._unreaped.add(template)
-            template.reaped.add_done_callback(lambda _: self._unreaped.discard(template))
+            fork_server = ForkServerClient(self._loop, self._origin, env, self._review)
+            self._current[key] = fork_server
+            self._unreaped.add(fork_server)
+            fork_server.reaped.add_done_callback(lambda _: self._unreaped.discard(fork_server))
         return self._current[key]
 
-    def _review(self, template: Template) -> None:
-        key = next((key for key, each in self._current.items() if each is template), None)
+    def _review(self, fork_server: ForkServerClient) -> None:
+        key = next((key for key, each in self._current.items() if each is fork_server), None)
         if key is None:
             return
-        if template.closed:
+        if fork_server.closed:
             del self._current[key]
-            if template.proven and not key:
+            if fork_server.was_ever_ready and not key:
                 with suppress(OSError):  # the next `spawn` tries again
-                    self._template(key)
-        elif key and template.unused:
-            template.close()
+                    self._fork_server(key)
+        elif key and fork_server.unused:
+            fork_server.close()

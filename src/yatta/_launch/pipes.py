@@ -9,7 +9,7 @@ from contextlib import ExitStack
 from io import FileIO
 from weakref import WeakSet
 
-_lifelines: WeakSet[FileIO] = WeakSet()
+_parent_death_pipes: WeakSet[FileIO] = WeakSet()
 
 
 def pipe(owner: ExitStack) -> tuple[FileIO, FileIO]:
@@ -17,20 +17,20 @@ def pipe(owner: ExitStack) -> tuple[FileIO, FileIO]:
     return owner.enter_context(FileIO(read, "r")), owner.enter_context(FileIO(write, "w"))
 
 
-def lifeline(owner: ExitStack) -> FileIO:
+def parent_death_pipe(owner: ExitStack) -> FileIO:
     """The end to give to a process. It dies when `owner` closes, or when the host does."""
     theirs, ours = pipe(owner)
-    _lifelines.add(ours)
+    _parent_death_pipes.add(ours)
     return theirs
 
 
-def _drop_lifelines() -> None:
+def _close_parent_death_pipes() -> None:
     # A fork of the host must not keep the host's workers alive.
-    for each in list(_lifelines):
+    for each in list(_parent_death_pipes):
         each.close()
 
 
-os.register_at_fork(after_in_child=_drop_lifelines)
+os.register_at_fork(after_in_child=_close_parent_death_pipes)
 
 
 class Writer:

@@ -13,9 +13,9 @@ from io import FileIO
 from yatta._launch import pipes
 from yatta._launch.interface import Watcher
 from yatta._platform import anonymous_file, has_linux_extras
-from yatta._wire import parcels
+from yatta._wire import shared_buffers
 from yatta._wire.frames import INTERRUPT_SIGNAL, INTERRUPT_TARGET, STACK_SIGNAL, Decoder
-from yatta._wire.parcels import Parcel
+from yatta._wire.shared_buffers import SharedBuffer
 
 _READ_BYTES = 1 << 16
 _STATUS_WAIT_S = 0.25  # from one sign of death to the exit status, which names the signal
@@ -42,19 +42,21 @@ class LocalProcess:
         with ExitStack() as owner:
             # Pipes, which cost half as much as a socket for each message. We keep the reading end
             # of `orders` too, so that writing to a dead worker cannot raise SIGPIPE.
-            their_orders, orders = pipes.pipe(owner)
+            their_requests, requests = pipes.pipe(owner)
             self._replies, their_replies = pipes.pipe(owner)
             self._unclaimed, self._claims = pipes.pipe(owner)
-            self._post, their_post = map(owner.enter_context, socket.socketpair())
-            self._notebook = owner.enter_context(anonymous_file("notebook"))
-            their_lifeline = pipes.lifeline(owner)
-            self._notebook.write(INTERRUPT_TARGET.pack(0))
-            for pipe in (self._replies, self._unclaimed, self._claims, self._post):
+            self._descriptor_socket, their_descriptor_socket = map(
+                owner.enter_context, socket.socketpair()
+            )
+            self._control_file = owner.enter_context(anonymous_file("control_file"))
+            their_parent_death_pipe = pipes.parent_death_pipe(owner)
+            self._control_file.write(INTERRUPT_TARGET.pack(0))
+            for pipe in (self._replies, self._unclaimed, self._claims, self._descriptor_socket):
                 os.set_blocking(pipe.fileno(), False)
-            self._orders = pipes.Writer(loop, orders)
-            self._given_away = their_replies, their_post, their_lifeline
-            channel = their_orders, their_replies, self._unclaimed, their_post
-            theirs = *channel, self._notebook, their_lifeline
+            self._requests = pipes.Writer(loop, requests)
+            self._given_away = their_replies, their_descriptor_socket, their_parent_death_pipe
+            channel = their_requests, their_replies, self._unclaimed, their_descriptor_socket
+            theirs = *channel, self._control_file, their_parent_death_pipe
             self.descriptors = [each.fileno() for each in theirs]
             self._owner = owner.pop_all()
         self._watched: list[FileIO] = []
@@ -65,15 +67,15 @@ class LocalProcess:
         if not self.ended:
             if tasks:
                 self._claims.write(bytes(tasks))  # first, or the worker would skip the tasks
-            self._orders.write(frame)
+            self._requests.write(frame)
 
-    def send_parcel(self, parcel: Parcel) -> bool:
-        return parcel.send(self._post)
+    def send_buffer(self, shared_buffer: SharedBuffer) -> bool:
+        return shared_buffer.send(self._descriptor_socket)
 
-    def receive_parcel(self) -> Parcel | None:
-        return parcels.receive(self._post)
+    def receive_buffer(self) -> SharedBuffer | None:
+        return shared_buffers.receive(self._descriptor_socket)
 
-    def recall(self) -> int:
+    def revoke(self) -> int:
         return 0 if self._unclaimed.closed else len(self._unclaimed.read(_READ_BYTES) or b"")
 
     def usage(self) -> tuple[int, float] | None:
@@ -101,11 +103,11 @@ class LocalProcess:
     def interrupt(self, task_id: int) -> None:
         if self.ended:
             return
-        notebook, target = self._notebook.fileno(), INTERRUPT_TARGET.pack(task_id)
+        control_file, target = self._control_file.fileno(), INTERRUPT_TARGET.pack(task_id)
         if task_id != self._interrupted:
             self._interrupted = task_id
-            os.pwrite(notebook, target, 0)
-        if os.pread(notebook, len(target), 0) == target:  # else the worker has heard already
+            os.pwrite(control_file, target, 0)
+        if os.pread(control_file, len(target), 0) == target:  # else the worker has heard already
             self._signal(INTERRUPT_SIGNAL)
 
     def request_stack(self) -> None:
@@ -153,14 +155,14 @@ class LocalProcess:
             if not self._read():
                 break
         self.ended = True
-        notes = os.pread(self._notebook.fileno(), _LONGEST_STACK_BYTES, INTERRUPT_TARGET.size)
+        notes = os.pread(self._control_file.fileno(), _LONGEST_STACK_BYTES, INTERRUPT_TARGET.size)
         code = None if status is None else os.waitstatus_to_exitcode(status)
         signalled = code is not None and code < 0
         if self._timer:
             self._timer.cancel()
         for each in list(self._watched):
             self._unwatch(each)
-        self._orders.stop()
+        self._requests.stop()
         try:
             self._watcher.on_exit(
                 None if signalled else code,
@@ -234,7 +236,7 @@ class LocalProcess:
             self._loop.remove_reader(file.fileno())
 
 
-class Stillborn:
+class FailedSpawn:
     """A worker for which the host could not even make pipes. It only reports its own exit."""
 
     pid: int | None = None
@@ -244,15 +246,15 @@ class Stillborn:
         loop.call_soon(watcher.on_exit, None, None, None, f"could not be started: {error}")
 
     def send(self, frame: bytes, tasks: int = 0) -> None: ...
-    def receive_parcel(self) -> None: ...
+    def receive_buffer(self) -> None: ...
     def usage(self) -> None: ...
     def poll(self) -> None: ...
     def interrupt(self, task_id: int) -> None: ...
     def request_stack(self) -> None: ...
     def kill(self) -> None: ...
 
-    def send_parcel(self, parcel: Parcel) -> bool:
+    def send_buffer(self, shared_buffer: SharedBuffer) -> bool:
         return False
 
-    def recall(self) -> int:
+    def revoke(self) -> int:
         return 0

@@ -15,10 +15,10 @@ from contextlib import suppress
 from dataclasses import asdict
 
 from yatta._admin.ledger import Ledger
+from yatta._cores import MEMBERS_VARIABLE
 from yatta._server.feed import Feed
 from yatta._server.logs import log_event
 from yatta._server.plan import BOOTED, DRAINED, RETIRE, SERVE, SIGNALLED, SIGNALS, Plan
-from yatta.runtime._cores import MEMBERS_VARIABLE
 
 # Not `-m`, which would put the app's folder ahead of the modules that the member itself needs.
 _BOOT = "from yatta._server.member import main; main()"
@@ -100,7 +100,7 @@ class Child:
             self.booted.set_result(False)
         self.exited.set_result(self._popen.returncode)
 
-    def obituary(self) -> str:
+    def describe_exit(self) -> str:
         code = self.exited.result()
         how = f"exited with code {code}" if code >= 0 else f"died: {signal.strsignal(-code)}"
         return f"Member {self.pid} {how}"

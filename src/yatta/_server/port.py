@@ -13,7 +13,7 @@ from yatta._server.plan import ServeError
 BACKLOG = 4096
 
 
-class Port:
+class SharedPort:
     """Gives each slot a listening socket. The supervisor keeps it open from member to member,
     because closing one SO_REUSEPORT socket resets every connection in its queue.
     """

@@ -19,7 +19,7 @@ from yatta._server import reload
 from yatta._server.child import Child
 from yatta._server.logs import configure_logging, log_event
 from yatta._server.plan import BOOT_FAILED, RETIRE, SIGNALS, STOP, Plan
-from yatta._server.port import Port, open_admin_port, url_of
+from yatta._server.port import SharedPort, open_admin_port, url_of
 from yatta._server.status import Status
 
 _log = logging.getLogger("yatta.serve")
@@ -35,7 +35,7 @@ HUNG_BOOT_S = 120.0
 
 
 @dataclass(eq=False)
-class Slot:
+class MemberSlot:
     member: Child | None = None
     listener: socket.socket | None = None
     backoff_s: float = 0.0
@@ -54,14 +54,14 @@ class Slot:
 def serve(plan: Plan) -> int:
     """Run the service until it is told to stop. Returns the exit code."""
     configure_logging(plan.log_format)
-    return asyncio.run(Supervisor(plan).run())
+    return asyncio.run(MemberSupervisor(plan).run())
 
 
-class Supervisor:
+class MemberSupervisor:
     def __init__(self, plan: Plan) -> None:
         self._plan = plan
-        self._port = Port(plan.host, plan.port)
-        self._slots = [Slot() for _ in range(plan.processes)]
+        self._port = SharedPort(plan.host, plan.port)
+        self._slots = [MemberSlot() for _ in range(plan.processes)]
         self._children: dict[int, Child] = {}
         self._tasks: set[asyncio.Task[Any]] = set()
         self._stop = asyncio.Event()
@@ -129,7 +129,7 @@ class Supervisor:
                 return
         log_event("restart_complete", "Rolling restart complete.")
 
-    async def _fill(self, slot: Slot) -> bool:
+    async def _fill(self, slot: MemberSlot) -> bool:
         """Boot a member and, once it is ready, give it the slot. Says whether that worked."""
         ledger = self._status.ledger
         try:
@@ -144,7 +144,7 @@ class Supervisor:
                 log_event("member_kill", message, level=logging.ERROR, member=child.pid)
                 child.kill()
             if not await child.booted or child.exited.done():
-                cause = f"{child.obituary()} before it was ready."
+                cause = f"{child.describe_exit()} before it was ready."
                 ledger.note("failed_boot", child.pid, f"{cause} See the log.")
                 if child.exited.result() != BOOT_FAILED:
                     log_event("failed_boot", cause, level=logging.ERROR, member=child.pid)
@@ -166,7 +166,7 @@ class Supervisor:
                 child.kill()
         return True
 
-    async def _revive(self, slot: Slot) -> None:
+    async def _revive(self, slot: MemberSlot) -> None:
         vacancy = asyncio.get_running_loop().call_later(LONGEST_VACANCY_S, slot.close_if_vacant)
         try:
             while slot.member is None:
@@ -202,11 +202,11 @@ class Supervisor:
             return  # whoever was waiting for it to boot says so
         slot, code = self._slots[child.slot], child.exited.result()
         needed = slot.member is child and not self._stop.is_set()
-        message = f"{child.obituary()}.{' Replacing it.' if needed else ''}"
+        message = f"{child.describe_exit()}.{' Replacing it.' if needed else ''}"
         level = logging.ERROR if needed or code else logging.INFO
         log_event("member_exit", message, level=level, member=child.pid, exit_code=code)
         if needed or code:
-            self._status.ledger.note("member_exit", child.pid, f"{child.obituary()}.")
+            self._status.ledger.note("member_exit", child.pid, f"{child.describe_exit()}.")
         if needed:
             slot.member = None
             if asyncio.get_running_loop().time() - child.started_at > STEADY_S:

@@ -25,8 +25,8 @@ LOG: Final = 14  # the pickled fields of a log record
 PONG: Final = 15
 MOUNTED: Final = 16  # the pickled names of the handlers; also the answer to UNMOUNT
 MOUNT_FAILED: Final = 17  # a packed exception
-HEAVY: Final = 18  # it has passed `max_worker_memory_mb`
-_KINDS = frozenset(range(HELLO, HEAVY + 1))
+OVER_MEMORY_LIMIT: Final = 18  # it has passed `max_worker_memory_mb`
+_KINDS = frozenset(range(HELLO, OVER_MEMORY_LIMIT + 1))
 
 # A stream may be this far ahead of its reader. Even a tiny item weighs something, so that a
 # generator does not run thousands of steps that nobody asked for.
@@ -41,7 +41,7 @@ STACK_SIGNAL = signal.SIGWINCH
 INTERRUPT_TARGET = Struct("<Q")
 
 # The template's news: (FORKED, pid or minus errno, 0), or (EXITED, pid, wait status).
-NEWS = Struct("<Bii")
+FORK_SERVER_EVENT = Struct("<Bii")
 FORKED: Final = 1
 EXITED: Final = 2
 
@@ -50,7 +50,7 @@ EXITED: Final = 2
 # has, in place of one, how far ahead of that clock the worker's own is.
 HEADER = Struct("<BQQdd")
 # Without it, a frame that was cut short would take the start of the next for its own end.
-SEAL = b"\xf7\xc1\xa5\xfd"
+TRAILER = b"\xf7\xc1\xa5\xfd"
 SLACK_BYTES = 1 << 20  # what a frame may take beyond `max_payload_bytes`: tracebacks, names
 
 Frame = tuple[int, int, float, float, bytes]  # kind, task id, moment, duration, body
@@ -63,7 +63,7 @@ class ProtocolError(Exception):
 def encode(
     kind: int, body: bytes = b"", task_id: int = 0, at: float = 0.0, seconds: float = 0.0
 ) -> bytes:
-    return b"".join((HEADER.pack(kind, task_id, len(body), at, seconds), body, SEAL))
+    return b"".join((HEADER.pack(kind, task_id, len(body), at, seconds), body, TRAILER))
 
 
 class Decoder:
@@ -88,7 +88,7 @@ class Decoder:
             self._chunks.clear()
 
         unpack, header_size, size, start = HEADER.unpack_from, HEADER.size, len(data), 0
-        seal_size = len(SEAL)
+        trailer_size = len(TRAILER)
         while start < size:
             end = body = start + header_size
             if body <= size:
@@ -97,15 +97,15 @@ class Decoder:
                 if kind not in _KINDS or length > self._max_body_bytes or not sane:
                     self.error = ProtocolError(f"a bad frame (kind {kind}, {length} bytes)")
                     break
-                end += length + seal_size
+                end += length + trailer_size
             if end > size:
                 self._chunks.append(data[start:])
                 self._missing = end - size
                 break
-            seal = end - seal_size
-            if data[seal:end] != SEAL:
+            trailer = end - trailer_size
+            if data[trailer:end] != TRAILER:
                 self.error = ProtocolError(f"a frame that was cut short or overrun (kind {kind})")
                 break
-            frames.append((kind, task_id, at, seconds, data[body:seal]))
+            frames.append((kind, task_id, at, seconds, data[body:trailer]))
             start = end
         return frames

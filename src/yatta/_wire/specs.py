@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from yatta._wire.values import Bare, Packed
@@ -25,7 +26,7 @@ class Extras(NamedTuple):
 
 
 # The task's id, its target, its arguments, its deadline, its attempt.
-Order = tuple[int, Target, Bare | Packed, float | None, int, Extras | None]
+Request = tuple[int, Target, Bare | Packed, float | None, int, Extras | None]
 Levels = tuple[int, dict[str, int]]  # what `logging.disable` was given, and each logger's level
 
 
@@ -35,6 +36,14 @@ class Script:
 
     file: str
     package: str | None
+
+
+@dataclass(frozen=True)
+class WorkerNeeds:
+    """What the workers of one pool must have."""
+
+    env: Mapping[str, str] = field(default_factory=dict)
+    resources: Mapping[str, float] = field(default_factory=dict)
 
 
 @dataclass(frozen=True, slots=True)

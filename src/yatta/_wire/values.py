@@ -7,11 +7,11 @@ from pickle import dumps, loads
 from typing import Any
 
 from yatta._errors import PayloadError
-from yatta._wire import parcels
-from yatta._wire.parcels import LARGE_BYTES, Parcel, TooLargeError
+from yatta._wire import shared_buffers
+from yatta._wire.shared_buffers import LARGE_BYTES, SharedBuffer, TooLargeError
 
 # A pickle, a parcel, or the contents of a parcel. None is a parcel that was lost on the way.
-Packed = bytes | Parcel | None
+Packed = bytes | SharedBuffer | None
 # Small scalar arguments. They can neither change nor fail to cross, so they share a batch's pickle.
 Bare = tuple[Any, ...]
 
@@ -24,36 +24,36 @@ _MOST_BARE_BYTES = 1 << 10
 _ADVICE = "Pass plain data, or objects whose classes can be imported by name."
 
 
-class _NeedsParcel(BaseException):
+class _NeedsSharedBuffer(BaseException):
     """Cuts the quick way short. No `__reduce__` will mistake it for an error of its own."""
 
 
 def _keep_if_small(buffer: pickle.PickleBuffer) -> bool:
     with memoryview(buffer) as view:
         if view.nbytes >= LARGE_BYTES or view.readonly:
-            raise _NeedsParcel
+            raise _NeedsSharedBuffer
     return True
 
 
-def pack(value: Any, max_bytes: int, parts: tuple[Any, ...]) -> bytes | Parcel:
+def pack(value: Any, max_bytes: int, parts: tuple[Any, ...]) -> bytes | SharedBuffer:
     """`parts` are worth a glance first: pickle would copy a huge `bytes` before we saw its size."""
     for part in parts:
         if type(part) in _FLAT and len(part) >= LARGE_BYTES:
-            return parcels.pack(value, max_bytes)
+            return shared_buffers.pack(value, max_bytes)
     try:
         data = dumps(value, PROTOCOL, buffer_callback=_keep_if_small)
-    except _NeedsParcel:
+    except _NeedsSharedBuffer:
         pass
     else:
         if len(data) > max_bytes:
             raise TooLargeError(len(data))
-        return data if len(data) < LARGE_BYTES else parcels.wrap(data)
-    return parcels.pack(value, max_bytes)
+        return data if len(data) < LARGE_BYTES else shared_buffers.wrap(data)
+    return shared_buffers.pack(value, max_bytes)
 
 
 def pack_call(
     args: tuple[Any, ...], kwargs: dict[str, Any], max_bytes: int
-) -> Bare | bytes | Parcel:
+) -> Bare | bytes | SharedBuffer:
     if not kwargs:
         size = 0
         for arg in args:
@@ -69,7 +69,7 @@ def pack_call(
 def unpack(packed: Packed) -> Any:
     if type(packed) is bytes and packed[0] == _PICKLE_START:
         return loads(packed)
-    return parcels.unpack(packed)
+    return shared_buffers.unpack(packed)
 
 
 def describe(error: BaseException) -> str:

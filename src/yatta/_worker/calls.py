@@ -12,13 +12,13 @@ from typing import Any
 from yatta._errors import HandlerNotFoundError, MountError, PayloadError
 from yatta._wire import exceptions, values
 from yatta._wire.frames import RAISED, RESULT
-from yatta._wire.parcels import Parcel, TooLargeError
+from yatta._wire.shared_buffers import SharedBuffer, TooLargeError
 from yatta._wire.specs import Extras, Target
 from yatta._wire.values import Bare, Packed, pack, unpack
-from yatta._worker.handlers import Function, Functions
+from yatta._worker.mounts import Function, Functions
 from yatta._worker.script import ScriptError
 
-Reply = tuple[int, bytes | Parcel]
+Reply = tuple[int, bytes | SharedBuffer]
 
 _ROOM_FOR_ERRORS = 1 << 16  # so that a small payload limit does not cost errors their type
 
@@ -77,7 +77,7 @@ class Codec:
             raise values.cannot_cross(f"{what} {target[1]}", step, error) from error
         return function, args, kwargs
 
-    def pack(self, value: Any, what: str, target: Target) -> bytes | Parcel:
+    def pack(self, value: Any, what: str, target: Target) -> bytes | SharedBuffer:
         try:
             return pack(value, self._limit, (value,))
         except BaseException as error:

@@ -6,7 +6,7 @@ import logging
 import os
 import pickle
 
-from yatta._desk import find_desk
+from yatta._task_context import find_context
 from yatta._wire import frames, records
 from yatta._wire.specs import Levels
 
@@ -20,11 +20,11 @@ class Forwarder(logging.Handler):
 
     def handle(self, record: logging.LogRecord) -> bool:
         # Without the usual lock, which an interrupt could leave held.
-        if (desk := find_desk()) is not None:
-            task_id, (graph_id, handler, _), *_ = desk.order or (0, (None, None, None))
-            more = {"worker_id": desk.worker_id, "graph_id": graph_id, "handler": handler}
+        if (task_context := find_context()) is not None:
+            task_id, (graph_id, handler, _), *_ = task_context.request or (0, (None, None, None))
+            more = {"worker_id": task_context.worker_id, "graph_id": graph_id, "handler": handler}
             try:
-                desk.send(frames.LOG, records.pack(record, more), task_id)
+                task_context.send(frames.LOG, records.pack(record, more), task_id)
             except Exception:
                 self.handleError(record)
         return True

@@ -17,16 +17,16 @@ from typing import Any
 
 import uvloop
 
-from yatta._desk import Desk, current_desk
+from yatta._task_context import TaskContext, current_context
 from yatta._wire import frames
-from yatta._wire.specs import Order, WorkerSpec
+from yatta._wire.specs import Request, WorkerSpec
 from yatta._worker import logs
 from yatta._worker.calls import Codec, adopt_context, invoke
 from yatta._worker.channel import Channel
-from yatta._worker.handlers import Function, Mount
 from yatta._worker.memory import MemoryLimit
+from yatta._worker.mounts import Function, Mount
 from yatta._worker.serial import RETRY_INTERRUPT_S
-from yatta._worker.streams import Outlet
+from yatta._worker.streams import StreamWriter
 from yatta._worker.threads import ThreadCall
 
 _LAST_TASKS_S = 1.0  # how long teardown waits for tasks that are being stopped
@@ -45,20 +45,20 @@ class MultitaskWorker:
         self._tasks: dict[int, asyncio.Task[None]] = {}
         self._thread_calls: dict[int, ThreadCall] = {}
         self._chores: set[asyncio.Task[None]] = set()
-        self._outlets: dict[int, Outlet] = {}
+        self._writers: dict[int, StreamWriter] = {}
         self._finished = False
         self._failure: Exception | None = None
-        self.desk = Desk(spec.worker_id, channel.send)
+        self.task_context = TaskContext(spec.worker_id, channel.send)
 
     def serve(self) -> None:
-        current_desk.set(self.desk)
+        current_context.set(self.task_context)
         asyncio.set_event_loop(self._loop)
-        self._loop.add_reader(self._channel.orders.fileno(), self._or_die, self._read)
+        self._loop.add_reader(self._channel.requests.fileno(), self._or_die, self._read)
         while not self._finished:
             # Something that a handler left running must not take the other tasks with it.
             with suppress(SystemExit, KeyboardInterrupt):
                 self._loop.run_forever()
-        self._loop.remove_reader(self._channel.orders.fileno())
+        self._loop.remove_reader(self._channel.requests.fileno())
         self._threads.shutdown(wait=False)
         if self._failure is not None:
             raise self._failure
@@ -84,8 +84,8 @@ class MultitaskWorker:
             return
         for kind, task_id, skew_s, _, body in received:
             if kind == frames.RUN:
-                for order in self._channel.orders_in(body, task_id):
-                    self._tasks[order[0]] = loop.create_task(self._run(order, skew_s))
+                for request in self._channel.requests_in(body, task_id):
+                    self._tasks[request[0]] = loop.create_task(self._run(request, skew_s))
             elif kind == frames.LEVELS:
                 logs.follow(body)
             elif kind == frames.CREDIT:
@@ -99,8 +99,8 @@ class MultitaskWorker:
                 self._chores.add(chore)
                 chore.add_done_callback(self._chores.discard)
 
-    async def _run(self, order: Order, skew_s: float) -> None:
-        task_id, target, payload, _, _, extras = order
+    async def _run(self, request: Request, skew_s: float) -> None:
+        task_id, target, payload, _, _, extras = request
         if not self._channel.claim(1):
             del self._tasks[task_id]  # the host took it back
             return
@@ -108,7 +108,9 @@ class MultitaskWorker:
         result: Any = None
         error: BaseException | None = None
         try:
-            current_desk.set(Desk(self.desk.worker_id, self.desk.send, order, skew_s))
+            current_context.set(
+                TaskContext(self.task_context.worker_id, self.task_context.send, request, skew_s)
+            )
             function, args, kwargs = codec.load(target, payload)
             if function is operator.call:
                 function, *args = args
@@ -118,7 +120,7 @@ class MultitaskWorker:
             if extras is not None:
                 adopt_context(extras, target)
             if extras is not None and extras.streams:
-                result, error = None, await self._stream(order, function, args, kwargs)
+                result, error = None, await self._stream(request, function, args, kwargs)
             elif is_async:
                 result = await function(*args, **kwargs)
             else:
@@ -127,44 +129,49 @@ class MultitaskWorker:
                     result = await result
         except BaseException as raised:
             error = raised
-        self._or_die(self._reply, order, result, error, began, skew_s)
+        self._or_die(self._reply, request, result, error, began, skew_s)
 
     def _reply(
-        self, order: Order, result: Any, error: BaseException | None, began: float, skew_s: float
+        self,
+        request: Request,
+        result: Any,
+        error: BaseException | None,
+        began: float,
+        skew_s: float,
     ) -> None:
-        task_id, codec = order[0], self._codec
-        kind, body = codec.result(order[1], result) if error is None else codec.error(error)
+        task_id, codec = request[0], self._codec
+        kind, body = codec.result(request[1], result) if error is None else codec.error(error)
         del self._tasks[task_id]
         if self._memory and self._memory.passed():
-            self._channel.send(frames.HEAVY)
+            self._channel.send(frames.OVER_MEMORY_LIMIT)
         self._channel.send(kind, body, task_id, began - skew_s, monotonic() - began)
 
     async def _stream(
-        self, order: Order, function: Function, args: Any, kwargs: dict[str, Any]
+        self, request: Request, function: Function, args: Any, kwargs: dict[str, Any]
     ) -> BaseException | None:
-        self._outlets[order[0]] = outlet = Outlet(order, self._channel, self._codec)
+        self._writers[request[0]] = writer = StreamWriter(request, self._channel, self._codec)
 
-        def pour() -> Any:
+        def write_items() -> Any:
             # On one thread from first to last, as a generator that holds SQLite needs.
             items = invoke(function, args, kwargs)
             if isinstance(items, AsyncIterable):
                 return items
-            return outlet.pour(items, outlet.wait_for_credit)
+            return writer.write_items(items, writer.wait_for_credit)
 
         try:
             if inspect.isasyncgenfunction(function):
                 items, error = function(*args, **kwargs), None
             else:
-                items, error = await self._on_thread(order[0], ThreadCall(pour, (), {}))
+                items, error = await self._on_thread(request[0], ThreadCall(write_items, (), {}))
             if items is not None:
-                await outlet.pour_async(items)
+                await writer.write_items_async(items)
         finally:
-            del self._outlets[order[0]]
+            del self._writers[request[0]]
         return error
 
     def _credit(self, task_id: int, body: bytes) -> None:
-        if outlet := self._outlets.get(task_id):
-            outlet.on_credit(body)
+        if writer := self._writers.get(task_id):
+            writer.on_credit(body)
 
     async def _on_thread(self, task_id: int, call: ThreadCall) -> tuple[Any, BaseException | None]:
         self._thread_calls[task_id] = call
@@ -179,8 +186,8 @@ class MultitaskWorker:
             if not call.interrupt():
                 self._loop.call_later(RETRY_INTERRUPT_S, self._cancel, task_id)
         elif task := self._tasks.get(task_id):
-            outlet = self._outlets.get(task_id)
-            if not (outlet and outlet.closing):
+            writer = self._writers.get(task_id)
+            if not (writer and writer.closing):
                 task.cancel()
 
     async def _do_chore(self, kind: int, body: bytes, earlier: set[asyncio.Task[None]]) -> None:

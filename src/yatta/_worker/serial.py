@@ -20,59 +20,59 @@ from typing import Any
 
 import uvloop
 
-from yatta._desk import Desk, current_desk
 from yatta._errors import TaskInterrupted
+from yatta._task_context import TaskContext, current_context
 from yatta._wire import frames
 from yatta._wire.frames import Frame
-from yatta._wire.specs import Extras, Order, WorkerSpec
+from yatta._wire.specs import Extras, Request, WorkerSpec
 from yatta._worker import logs
 from yatta._worker.calls import Codec, adopt_context, in_handler, invoke
 from yatta._worker.channel import Channel
-from yatta._worker.handlers import Function, Mount
-from yatta._worker.manners import Manners
+from yatta._worker.child_processes import QUICKEST_SPAWN_S, ChildProcesses
 from yatta._worker.memory import MemoryLimit
-from yatta._worker.offspring import QUICKEST_SPAWN_S, Offspring
-from yatta._worker.streams import Outlet
+from yatta._worker.mounts import Function, Mount
+from yatta._worker.scheduling_policy import SchedulingPolicy
+from yatta._worker.streams import StreamWriter
 
 RETRY_INTERRUPT_S = 0.001
 
 
 class SerialWorker:
-    def __init__(self, spec: WorkerSpec, channel: Channel, notebook: int) -> None:
+    def __init__(self, spec: WorkerSpec, channel: Channel, control_file: int) -> None:
         self._channel = channel
-        self._notebook = notebook
+        self._control_file = control_file
         self._codec = Codec(spec.max_payload_bytes)
         self._functions = self._codec.functions
         self._memory = spec.max_memory_bytes and MemoryLimit(spec.max_memory_bytes)
-        self._offspring = Offspring()
-        self._manners = Manners()
+        self._children = ChildProcesses()
+        self._scheduling_policy = SchedulingPolicy()
         self._current = 0  # the id of the task in hand
         self._stopped = 0  # the id of the last task that was asked to stop
         self._interrupted = 0  # the id of the last task that needs no more asking
         self._coroutine: asyncio.Task[Any] | None = None
-        self._outlet: Outlet | None = None
+        self._writer: StreamWriter | None = None
         self._inbox: deque[Frame] = deque()  # a stream reads ahead, in search of credit
-        self.desk = Desk(spec.worker_id, channel.send)
+        self.task_context = TaskContext(spec.worker_id, channel.send)
 
     def serve(self) -> None:
-        current_desk.set(self.desk)
+        current_context.set(self.task_context)
         try:
-            self._follow_orders()
+            self._serve_requests()
             for graph_id in reversed(list(self._functions.mounts)):
                 self._unmount(graph_id)
         finally:
-            self._offspring.close()
+            self._children.close()
             if "_loop" in vars(self):
                 self._loop.close()
 
-    def _follow_orders(self) -> None:
+    def _serve_requests(self) -> None:
         channel, inbox = self._channel, self._inbox
         while True:
             while not inbox:
                 inbox += channel.receive()
             kind, number, skew_s, _, body = inbox.popleft()
             if kind == frames.RUN:
-                self._run(channel.orders_in(body, number), skew_s)
+                self._run(channel.requests_in(body, number), skew_s)
             elif kind == frames.PING:
                 channel.send(frames.PONG)
             elif kind == frames.LEVELS:
@@ -85,12 +85,17 @@ class SerialWorker:
             elif kind == frames.STOP:
                 return
 
-    def _run(self, orders: list[Order], skew_s: float) -> None:
-        claim, send, codec, desk = self._channel.claim, self._channel.send, self._codec, self.desk
-        desk.skew_s = skew_s
-        self._manners.suit(len(orders))
-        for desk.order in orders:
-            task_id, target, payload, _, _, extras = desk.order
+    def _run(self, requests: list[Request], skew_s: float) -> None:
+        claim, send, codec, task_context = (
+            self._channel.claim,
+            self._channel.send,
+            self._codec,
+            self.task_context,
+        )
+        task_context.skew_s = skew_s
+        self._scheduling_policy.suit(len(requests))
+        for task_context.request in requests:
+            task_id, target, payload, _, _, extras = task_context.request
             self._current = task_id  # before the claim, so an interrupt cannot come too early
             if not claim(1):
                 break  # the host took the rest back
@@ -98,7 +103,7 @@ class SerialWorker:
             try:
                 call = codec.load(target, payload)
                 if extras is not None:
-                    result = copy_context().run(self._run_with, extras, desk.order, call)
+                    result = copy_context().run(self._run_with, extras, task_context.request, call)
                 elif type(result := invoke(*call)) is CoroutineType:
                     result = self._await(result)
             except BaseException as error:
@@ -108,42 +113,44 @@ class SerialWorker:
             self._current = 0
             seconds = monotonic() - began
             if self._stopped == task_id:
-                self._offspring.kill_newcomers()
+                self._children.kill_newcomers()
             elif seconds > QUICKEST_SPAWN_S:
-                self._offspring.mark_task()
+                self._children.mark_task()
             if self._memory:
                 call = result = None  # type: ignore[assignment]
                 if self._memory.passed():
-                    send(frames.HEAVY)  # first, so that the host does not answer with another task
+                    send(
+                        frames.OVER_MEMORY_LIMIT
+                    )  # first, so that the host does not answer with another task
             send(kind, body, task_id, began - skew_s, seconds)
-        self._current, desk.order = 0, None
+        self._current, task_context.request = 0, None
 
-    def _run_with(self, extras: Extras, order: Order, call: tuple[Function, Any, Any]) -> Any:
-        adopt_context(extras, order[1])
+    def _run_with(self, extras: Extras, request: Request, call: tuple[Function, Any, Any]) -> Any:
+        adopt_context(extras, request[1])
         result = invoke(*call)
         if not extras.streams:
             return self._await(result) if type(result) is CoroutineType else result
-        self._outlet = outlet = Outlet(order, self._channel, self._codec)
+        self._writer = writer = StreamWriter(request, self._channel, self._codec)
         self._pass_on_credit()  # the reader may have left already
-        orders = self._channel.orders.fileno()
+        requests = self._channel.requests.fileno()
         try:
             if isinstance(result, AsyncIterable):
-                self._loop.add_reader(orders, self._read_ahead_or_stop)
+                self._loop.add_reader(requests, self._read_ahead_or_stop)
                 try:
-                    return self._await(outlet.pour_async(result))
+                    return self._await(writer.write_items_async(result))
                 finally:
-                    self._loop.remove_reader(orders)
-                    os.set_blocking(orders, True)  # as it was before uvloop watched it
+                    self._loop.remove_reader(requests)
+                    os.set_blocking(requests, True)  # as it was before uvloop watched it
             poll = select.poll()
-            poll.register(orders, select.POLLIN)
+            poll.register(requests, select.POLLIN)
 
             def listen() -> None:
-                while outlet.blocked or poll.poll(0):
+                while writer.blocked or poll.poll(0):
                     self._read_ahead()
 
-            return outlet.pour(result, listen, self._spare_clean_up)
+            return writer.write_items(result, listen, self._spare_clean_up)
         finally:
-            self._outlet = None
+            self._writer = None
 
     def _read_ahead(self) -> None:
         self._inbox += self._channel.receive()
@@ -157,9 +164,9 @@ class SerialWorker:
 
     def _pass_on_credit(self) -> None:
         for frame in [each for each in self._inbox if each[:2] == (frames.CREDIT, self._current)]:
-            assert self._outlet is not None
+            assert self._writer is not None
             self._inbox.remove(frame)
-            self._outlet.on_credit(frame[-1])
+            self._writer.on_credit(frame[-1])
 
     @cached_property
     def _loop(self) -> asyncio.AbstractEventLoop:
@@ -174,7 +181,7 @@ class SerialWorker:
             task.cancel()  # if it stopped the loop, it must not resume during another call
 
     def on_interrupt(self, _: int, frame: FrameType | None) -> None:
-        word = os.pread(self._notebook, frames.INTERRUPT_TARGET.size, 0)
+        word = os.pread(self._control_file, frames.INTERRUPT_TARGET.size, 0)
         (task_id,) = frames.INTERRUPT_TARGET.unpack(word)
         if not task_id or task_id != self._current:
             return
@@ -200,7 +207,7 @@ class SerialWorker:
         """Spares the handler's clean-up a second signal, which can fail a call into C."""
         self._interrupted = task_id
         with suppress(OSError):  # a handler may have limited the size of files
-            os.pwrite(self._notebook, frames.INTERRUPT_TARGET.pack(0), 0)
+            os.pwrite(self._control_file, frames.INTERRUPT_TARGET.pack(0), 0)
 
     def _spare_clean_up(self) -> None:
         self._interrupted = self._current
@@ -208,7 +215,7 @@ class SerialWorker:
             self._acknowledge(self._current)
 
     def _cancel(self, coroutine: asyncio.Task[Any]) -> None:
-        if not (self._outlet and self._outlet.closing):
+        if not (self._writer and self._writer.closing):
             coroutine.cancel()
 
     def _mount(self, body: bytes) -> None:
@@ -219,7 +226,7 @@ class SerialWorker:
             self._channel.send(frames.MOUNT_FAILED, self._codec.error(error)[1])
         else:
             self._functions.mounts[mount.graph_id] = mount
-            self._offspring.mark_mount()
+            self._children.mark_mount()
             self._channel.send(frames.MOUNTED, pickle.dumps(tuple(mount.handlers)))
 
     def _unmount(self, graph_id: str) -> None:

@@ -9,18 +9,18 @@ from collections.abc import AsyncIterable, Callable, Iterable
 from typing import Any
 
 from yatta._wire import frames
-from yatta._wire.specs import Order
+from yatta._wire.specs import Request
 from yatta._worker.calls import Codec, invoke
 from yatta._worker.channel import Channel
 
 _END = object()
 
 
-class Outlet:
+class StreamWriter:
     """Only the generator's steps can be interrupted: nothing is raised in it as it is closed."""
 
-    def __init__(self, order: Order, channel: Channel, codec: Codec) -> None:
-        self._task_id, self._target, *_ = order
+    def __init__(self, request: Request, channel: Channel, codec: Codec) -> None:
+        self._task_id, self._target, *_ = request
         self._channel = channel
         self._codec = codec
         # Two counts, and not their difference, because different threads may write them.
@@ -45,7 +45,7 @@ class Outlet:
             self._credit.wait()
             self._credit.clear()
 
-    def pour(
+    def write_items(
         self, items: Any, listen: Callable[[], None], on_closing: Callable[[], None] = lambda: None
     ) -> None:
         if not isinstance(items, Iterable):
@@ -65,7 +65,7 @@ class Outlet:
             if inspect.isgenerator(iterator):
                 iterator.close()
 
-    async def pour_async(self, items: AsyncIterable[Any]) -> None:
+    async def write_items_async(self, items: AsyncIterable[Any]) -> None:
         self._credit = credit = asyncio.Event()
         iterator = aiter(items)
         try:

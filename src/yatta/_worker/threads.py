@@ -10,7 +10,7 @@ from typing import Any
 
 from yatta._errors import TaskInterrupted
 from yatta._worker.calls import in_handler, invoke
-from yatta._worker.handlers import Function
+from yatta._worker.mounts import Function
 
 
 class ThreadCall:

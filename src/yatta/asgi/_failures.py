@@ -16,7 +16,7 @@ from yatta.runtime import (
     WorkerCrashError,
     WorkPausedError,
 )
-from yatta.runtime._reader import Reader, entered_readers
+from yatta.runtime._api.reader import Reader, entered_readers
 
 _log = logging.getLogger("yatta")
 

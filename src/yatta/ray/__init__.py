@@ -6,9 +6,8 @@ from collections.abc import Mapping
 from importlib.util import find_spec
 from typing import Any
 
-from yatta._launch.interface import Launcher as _Interface
-from yatta._launch.interface import LauncherChoice, Origin
-from yatta.runtime import _checks as _check
+from yatta import _checks as _check
+from yatta._launch.interface import LauncherChoice, Origin, WorkerLauncher
 
 __all__ = ["Launcher"]
 
@@ -37,7 +36,7 @@ class Launcher(LauncherChoice):
         self._runtime_env = dict(runtime_env or {})
         self._node_timeout_s = node_timeout_ms / 1000
 
-    def _open(self, origin: Origin) -> _Interface:
+    def _open(self, origin: Origin) -> WorkerLauncher:
         from yatta.ray._launcher import RayLauncher
 
         return RayLauncher(origin, self._address, self._runtime_env, self._node_timeout_s)

@@ -20,7 +20,8 @@ from ray._private import ray_constants
 from ray._private.state import available_resources_per_node
 
 from yatta._errors import MountError
-from yatta._launch.interface import Needs, Origin
+from yatta._launch.interface import Origin
+from yatta._wire.specs import WorkerNeeds
 from yatta.ray._relay import Relay
 
 T = TypeVar("T")
@@ -44,7 +45,7 @@ class PlacementError(Exception):
 class Seat:
     """One actor, from the wish for it to its end."""
 
-    needs: Needs
+    needs: WorkerNeeds
     actor: Future[Any] | None = None
     node: str | None = None
 
@@ -68,7 +69,7 @@ class Cluster:
                 graph_id="ray",
             ) from error
 
-    def reserve(self, needs: Needs) -> Seat:
+    def reserve(self, needs: WorkerNeeds) -> Seat:
         self._seats.append(seat := Seat(needs))
         return seat
 
@@ -137,7 +138,7 @@ class Cluster:
                 ray.init(address, runtime_env=runtime_env, logging_level=logging.ERROR)
                 _our_jobs[_job()] = self._runtime_env
 
-    def _create(self, needs: Needs, shunned: list[str]) -> Any:
+    def _create(self, needs: WorkerNeeds, shunned: list[str]) -> Any:
         resources = dict(needs.resources)
         return _actor_class.options(
             num_cpus=resources.pop("CPU", 0),

@@ -8,7 +8,8 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from yatta._launch.interface import Needs, Origin, Process, Watcher
+from yatta._launch.interface import Origin, Process, Watcher
+from yatta._wire.specs import WorkerNeeds
 from yatta.ray._cluster import Cluster
 from yatta.ray._line import Line
 
@@ -34,7 +35,7 @@ class RayLauncher:
         shipped = self._shipped
         return str(path.relative_to(shipped)) if shipped and shipped in path.parents else file
 
-    def spawn(self, needs: Needs, watcher: Watcher, slot: Hashable) -> Process:
+    def spawn(self, needs: WorkerNeeds, watcher: Watcher, slot: Hashable) -> Process:
         if slot not in self._lines:
             self._lines[slot] = Line(
                 self._cluster, needs, self._node_timeout_s, partial(self._lines.pop, slot)

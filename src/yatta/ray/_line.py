@@ -8,7 +8,8 @@ from itertools import count
 from time import monotonic
 from typing import Any
 
-from yatta._launch.interface import Needs, Watcher
+from yatta._launch.interface import Watcher
+from yatta._wire.specs import WorkerNeeds
 from yatta.ray._cluster import Cluster, PlacementError, gist
 from yatta.ray._process import RemoteProcess
 from yatta.ray._relay import Message
@@ -18,7 +19,11 @@ _BEATS_PER_TIMEOUT = 8
 
 class Line:
     def __init__(
-        self, cluster: Cluster, needs: Needs, timeout_s: float, on_closed: Callable[[], object]
+        self,
+        cluster: Cluster,
+        needs: WorkerNeeds,
+        timeout_s: float,
+        on_closed: Callable[[], object],
     ) -> None:
         self._loop = asyncio.get_running_loop()
         self._cluster = cluster
@@ -27,8 +32,8 @@ class Line:
         self._seat = cluster.reserve(needs)
         self._processes: dict[int, RemoteProcess] = {}
         self._numbers = count()
-        self._orders: list[Message] = []
-        self._has_orders = asyncio.Event()
+        self._requests: list[Message] = []
+        self._has_requests = asyncio.Event()
         self._tasks: list[asyncio.Task[None]] = []
         self._closed = False
         self._run(self._open())
@@ -39,9 +44,9 @@ class Line:
         self.post((number, "spawn"))
         return process
 
-    def post(self, order: Message) -> None:
-        self._orders.append(order)
-        self._has_orders.set()
+    def post(self, request: Message) -> None:
+        self._requests.append(request)
+        self._has_requests.set()
 
     def forget(self, number: int) -> None:
         del self._processes[number]
@@ -90,19 +95,19 @@ class Line:
             self._run(work(actor))
 
     async def _push(self, actor: Any) -> None:
-        while await self._has_orders.wait():
-            self._has_orders.clear()
-            orders, self._orders = self._orders, []
-            done = actor.push.remote(orders, monotonic())
-            del orders  # they may be large, and the next may be long in coming
+        while await self._has_requests.wait():
+            self._has_requests.clear()
+            requests, self._requests = self._requests, []
+            done = actor.push.remote(requests, monotonic())
+            del requests  # they may be large, and the next may be long in coming
             await done
 
     async def _pull(self, actor: Any) -> None:
         while True:
             self._deliver(await actor.pull.remote())
 
-    def _deliver(self, news: list[Message]) -> None:
-        for number, name, *arguments in news:
+    def _deliver(self, events: list[Message]) -> None:
+        for number, name, *arguments in events:
             if process := self._processes.get(number):
                 getattr(process, name)(*arguments)
 

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from yatta._launch.interface import Watcher
 from yatta._wire.frames import STOP, Frame
-from yatta._wire.parcels import Parcel
+from yatta._wire.shared_buffers import SharedBuffer
 
 if TYPE_CHECKING:
     from yatta.ray._line import Line
@@ -25,25 +25,25 @@ class RemoteProcess:
         self._number = number
         self._watcher = watcher
         self._sent = 0
-        self._dismissed = False
+        self._asked_to_stop = False
         self._unbegun: int | None = None  # known only once it has ended
 
     # For the runtime.
 
     def send(self, frame: bytes, tasks: int = 0) -> None:
         self._sent += tasks
-        self._dismissed |= frame[0] == STOP
-        self._order("send", frame, tasks)
+        self._asked_to_stop |= frame[0] == STOP
+        self._request("send", frame, tasks)
 
-    def send_parcel(self, parcel: Parcel) -> bool:
+    def send_buffer(self, shared_buffer: SharedBuffer) -> bool:
         return False  # in the frame, which Ray moves through its object store if it is large
 
-    def receive_parcel(self) -> None:
+    def receive_buffer(self) -> None:
         return None
 
-    def recall(self) -> int | None:
+    def revoke(self) -> int | None:
         if self._unbegun is None:
-            self._order("recall")
+            self._request("revoke")
             return None
         count, self._unbegun = self._unbegun, 0
         return count
@@ -55,15 +55,15 @@ class RemoteProcess:
         pass
 
     def interrupt(self, task_id: int) -> None:
-        self._order("interrupt", task_id)
+        self._request("interrupt", task_id)
 
     def request_stack(self) -> None:
-        self._order("request_stack")
+        self._request("request_stack")
 
     def kill(self) -> None:
-        self._order("kill")
+        self._request("kill")
         self._line.give_up_unless_placed()
-        if self._dismissed:  # it has no task to account for, and a shutdown cannot wait
+        if self._asked_to_stop:  # it has no task to account for, and a shutdown cannot wait
             asyncio.get_running_loop().call_later(_KILL_WAIT_S, self.on_lost, "did not answer")
 
     # For the line.
@@ -72,8 +72,8 @@ class RemoteProcess:
         self.pid = pid
         self._watcher.on_frames(frames)
 
-    def on_recalled(self, count: int) -> None:
-        self._watcher.on_recalled(count)
+    def on_revoked(self, count: int) -> None:
+        self._watcher.on_revoked(count)
 
     def on_garbage(self, what: str) -> None:
         self._watcher.on_garbage(what)
@@ -91,6 +91,6 @@ class RemoteProcess:
         if self._unbegun is None:
             self.on_exit(self._sent, None, None, None, trouble)
 
-    def _order(self, *order: Any) -> None:
+    def _request(self, *request: Any) -> None:
         if self._unbegun is None:
-            self._line.post((self._number, *order))
+            self._line.post((self._number, *request))

@@ -1,6 +1,5 @@
 """The runtime's public names. `yatta` re-exports them."""
 
-from yatta._desk import current_task, progress
 from yatta._errors import (
     HandlerNotFoundError,
     MountError,
@@ -14,11 +13,12 @@ from yatta._errors import (
     WorkPausedError,
     YattaError,
 )
-from yatta.runtime._metrics import Metrics
-from yatta.runtime._router import ref
-from yatta.runtime._runtime import Runtime, create_runtime
-from yatta.runtime._snapshots import Health, Topology
-from yatta.runtime._subsystem import Subsystem, define_subsystem
+from yatta._task_context import current_task, progress
+from yatta.runtime._api.runtime import Runtime, create_runtime
+from yatta.runtime._config.subsystem import Subsystem, define_subsystem
+from yatta.runtime._observe.metrics import Metrics
+from yatta.runtime._observe.snapshots import Health, Topology
+from yatta.runtime._submit.router import ref
 
 __all__ = [
     "HandlerNotFoundError",

@@ -8,10 +8,10 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 
+from yatta._checks import LONGEST_MS
 from yatta.runtime import Runtime, Subsystem
-from yatta.runtime._checks import LONGEST_MS
-from yatta.runtime._session import Session
-from yatta.runtime._settings import Settings
+from yatta.runtime._config.settings import Settings
+from yatta.runtime._run.session import Session
 from yatta.testing._threads import ThreadLauncher, Threads
 
 __all__ = ["inline"]

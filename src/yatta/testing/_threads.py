@@ -10,9 +10,9 @@ import threading
 from collections.abc import Hashable
 from contextlib import suppress
 
-from yatta._launch.interface import LauncherChoice, Needs, Origin, Watcher
+from yatta._launch.interface import LauncherChoice, Origin, Watcher
 from yatta._launch.process import LocalProcess
-from yatta._wire.specs import WorkerSpec
+from yatta._wire.specs import WorkerNeeds, WorkerSpec
 from yatta._worker.channel import Channel
 from yatta._worker.multitask import MultitaskWorker
 from yatta._worker.serial import SerialWorker
@@ -50,7 +50,7 @@ class ThreadLauncher:
     def locate(self, file: str) -> str:
         return file
 
-    def spawn(self, needs: Needs, watcher: Watcher, slot: Hashable) -> ThreadProcess:
+    def spawn(self, needs: WorkerNeeds, watcher: Watcher, slot: Hashable) -> ThreadProcess:
         process = ThreadProcess(asyncio.get_running_loop(), watcher, self._max_body_bytes)
         self._processes.append(process)
         process.start()
@@ -74,7 +74,7 @@ def _live(channel: Channel) -> None:
         with suppress(BrokenPipeError):
             spec: WorkerSpec = pickle.loads(channel.receive_first())
             if spec.concurrency is None:
-                SerialWorker(spec, channel, notebook=-1).serve()
+                SerialWorker(spec, channel, control_file=-1).serve()
             else:
                 MultitaskWorker(spec, channel).serve()
     finally:

@@ -1,0 +1,76 @@
+"""The wording of what went wrong: what happened, to whom, and what to try."""
+
+from __future__ import annotations
+
+from signal import SIGKILL, Signals
+
+from yatta._core.interface import Exit
+from yatta._core.task import Route, SubsystemState, Task
+from yatta._core.worker import Worker
+from yatta._errors import MountError, TaskTimeoutError, WorkerCrashError
+
+_SIGNALS = {member.value: member for member in Signals}
+
+
+def describe_exit(worker: Worker, exit: Exit, running: list[Task]) -> str:
+    if worker.kill_reason:
+        return f"{worker} was killed by Yatta: {worker.kill_reason}."
+    if exit.trouble:
+        how = exit.trouble
+    elif exit.signal is not None:
+        name = _SIGNALS[exit.signal].name if exit.signal in _SIGNALS else f"signal {exit.signal}"
+        how = f"was killed by {name}"
+    elif exit.code is not None:
+        how = f"exited with code {exit.code}"
+    else:
+        how = "died, with an unknown exit status,"
+    if running:
+        how += f" while running {', '.join(dict.fromkeys(str(task.route) for task in running))}"
+    elif worker.mounting:
+        how += f" while mounting {worker.mounting.name}"
+    unprovoked = exit.signal == SIGKILL and not exit.trouble
+    advice = " Yatta did not send the signal; check the memory limit." if unprovoked else ""
+    return f"{worker} {how.rstrip(',')}.{advice}"
+
+
+def crash(worker: Worker, exit: Exit, cause: str, task: Task) -> WorkerCrashError:
+    return WorkerCrashError(
+        cause if task.started else f"{cause} This call to {task.route} had not begun.",
+        worker_id=worker.id,
+        role=worker.pool.role,
+        pid=worker.link.pid,
+        exit_code=exit.code,
+        signal=None if exit.signal is None else _SIGNALS.get(exit.signal, exit.signal),
+        started=task.started,
+        stack=exit.stack,
+    )
+
+
+def timeout(task: Task) -> TaskTimeoutError:
+    where = (
+        "while running. Raise timeout_ms if it needs longer"
+        if task.started
+        else "before it began, and will not run. Its workers were busy or starting"
+    )
+    return TaskTimeoutError(
+        f"{task.route} passed its deadline of {task.timeout_ms:g} ms {where}.",
+        graph_id=task.route.subsystem.name,
+        handler=task.route.handler,
+        timeout_ms=task.timeout_ms,
+        started=task.started,
+    )
+
+
+def failed_mount(
+    subsystem: SubsystemState, why: str, cause: BaseException | None = None
+) -> MountError:
+    error = MountError(f"{subsystem.name} could not be mounted: {why}", graph_id=subsystem.name)
+    error.__cause__ = cause
+    return error
+
+
+def outage(route: Route, cause: BaseException) -> MountError:
+    name = route.subsystem.name
+    error = MountError(f"{name} has no worker, and Yatta keeps trying: {cause}", graph_id=name)
+    error.__cause__ = cause.__cause__
+    return error

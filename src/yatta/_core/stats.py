@@ -1,0 +1,60 @@
+"""How calls ended, and how long they took."""
+
+from __future__ import annotations
+
+from bisect import bisect_right
+from math import inf
+from typing import Literal, NamedTuple, get_args
+
+Outcome = Literal["ok", "error", "timeout", "crash", "cancelled", "refused"]
+
+BOUNDS_S = (
+    0.0001, 0.00025, 0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5,
+    1.0, 2.5, 5.0, 10.0, 30.0, 60.0, 300.0, inf,
+)  # fmt: skip
+MOST_SAMPLES = 512
+MOST_HANDLERS = 256  # of one subsystem: a callable's name can be made up at run time
+OTHER = "(other)"
+
+
+class Distribution(NamedTuple):
+    """A task only appends to `samples`. They are sorted into buckets in bulk, which is C's work."""
+
+    at_most: tuple[int, ...]  # for each of the bounds
+    total_s: float
+    samples: list[float]
+
+    def folded(self) -> Distribution:
+        """A new one, so that another thread never sees a fold half done."""
+        samples = sorted(self.samples)
+        counts = zip(BOUNDS_S, self.at_most, strict=True)
+        at_most = tuple(count + bisect_right(samples, bound) for bound, count in counts)
+        return Distribution(at_most, self.total_s + sum(samples), [])
+
+
+class HandlerStats:
+    __slots__ = ("outcomes", "queued", "ran")
+
+    def __init__(self) -> None:
+        self.outcomes: dict[Outcome, int] = dict.fromkeys(get_args(Outcome), 0)
+        self.queued, self.ran = (Distribution((0,) * len(BOUNDS_S), 0.0, []) for _ in range(2))
+
+    def time(self, queued_s: float, ran_s: float | None = None) -> None:
+        waits = self.queued.samples
+        waits.append(queued_s)
+        if ran_s is not None:
+            self.ran.samples.append(ran_s)
+        if len(waits) >= MOST_SAMPLES:
+            self.queued, self.ran = self.queued.folded(), self.ran.folded()
+
+
+class StatsTable(dict[str, dict[str, HandlerStats]]):
+    """By subsystem, then by handler."""
+
+    def of(self, subsystem: str, handler: str) -> HandlerStats:
+        handlers = self.setdefault(subsystem, {})
+        if handler not in handlers and len(handlers) >= MOST_HANDLERS:
+            handler = OTHER
+        if handler not in handlers:
+            handlers[handler] = HandlerStats()
+        return handlers[handler]

@@ -1,0 +1,103 @@
+"""The template: a clean, single-threaded process that forks workers and reports their exits.
+
+A request is one byte, with the new worker's descriptors attached.
+"""
+
+from __future__ import annotations
+
+import gc
+import importlib
+import os
+import selectors
+import signal
+import socket
+import sys
+import traceback
+from contextlib import suppress
+from typing import NoReturn
+
+from yatta._platform import adopt_orphans
+from yatta._wire.frames import EXITED, FORK_SERVER_EVENT, FORKED
+from yatta._worker import main as worker_main
+from yatta._worker import parent_death
+
+_MOST_DESCRIPTORS = 8
+
+
+class ForkServer:
+    def __init__(self, control: int, parent_death_fd: int) -> None:
+        self._control = socket.socket(fileno=control)
+        self._parent_death_pipe = parent_death_fd
+        self._workers: set[int] = set()
+        self._wakeups, self._waker = socket.socketpair()
+
+    def serve(self, preload: list[str]) -> NoReturn:
+        parent_death.shield()
+        parent_death.hold(self._parent_death_pipe)
+        adopt_orphans()
+        for name in preload:
+            with suppress(BaseException):  # each worker tries again, and reports the traceback
+                importlib.import_module(name)
+        parent_death.shield()  # an import may have set handlers of its own
+        self._waker.setblocking(False)
+        signal.set_wakeup_fd(self._waker.fileno(), warn_on_full_buffer=False)
+        signal.signal(signal.SIGCHLD, lambda *_: None)
+        gc.freeze()  # a collection in a worker would otherwise copy every page that we share
+
+        selector = selectors.PollSelector()
+        selector.register(self._control, selectors.EVENT_READ)
+        selector.register(self._wakeups, selectors.EVENT_READ)
+        with suppress(ConnectionError):
+            while True:
+                for key, _ in selector.select():
+                    if key.fileobj is self._control:
+                        self._fork()
+                    else:
+                        self._wakeups.recv(4096)
+                        self._reap()
+        os._exit(0)
+
+    def _fork(self) -> None:
+        request, descriptors, _, _ = socket.recv_fds(self._control, 1, _MOST_DESCRIPTORS)
+        if not request:
+            raise ConnectionResetError
+        try:
+            pid = os.fork()
+        except OSError as error:
+            pid = -(error.errno or 1)
+        if pid == 0:
+            self._become_worker(descriptors)
+        self._workers.add(pid)
+        for descriptor in descriptors:
+            os.close(descriptor)
+        self._control.sendall(FORK_SERVER_EVENT.pack(FORKED, pid, 0))
+
+    def _become_worker(self, descriptors: list[int]) -> NoReturn:
+        try:
+            signal.set_wakeup_fd(-1)
+            signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+            for each in (self._control, self._wakeups, self._waker):
+                each.close()
+            os.close(self._parent_death_pipe)
+            worker_main.live(descriptors)
+        except BrokenPipeError:
+            pass  # the host has gone
+        except BaseException:
+            traceback.print_exc()
+        finally:
+            os._exit(1)
+
+    def _reap(self) -> None:
+        with suppress(ChildProcessError):
+            while (ended := os.waitpid(-1, os.WNOHANG))[0]:
+                pid, status = ended
+                if pid in self._workers:
+                    self._workers.remove(pid)
+                    with suppress(ProcessLookupError, PermissionError):
+                        os.killpg(pid, signal.SIGKILL)
+                    self._control.sendall(FORK_SERVER_EVENT.pack(EXITED, pid, status))
+
+
+def main(control: int, parent_death_fd: int, preload: str) -> NoReturn:
+    del sys.argv[1:]
+    ForkServer(control, parent_death_fd).serve(preload.split())

@@ -1,0 +1,62 @@
+"""A worker, from fork to exit."""
+
+from __future__ import annotations
+
+import faulthandler
+import os
+import pickle
+import signal
+import sys
+from typing import NoReturn
+
+from yatta import _task_context
+from yatta._platform import exit_without_waiting
+from yatta._wire.frames import INTERRUPT_SIGNAL, STACK_SIGNAL
+from yatta._wire.specs import WorkerSpec
+from yatta._worker import logs, parent_death, script
+from yatta._worker.channel import Channel
+from yatta._worker.multitask import MultitaskWorker
+from yatta._worker.serial import SerialWorker
+
+
+def live(descriptors: list[int]) -> NoReturn:
+    for descriptor in descriptors:
+        os.set_inheritable(descriptor, False)
+    requests, replies, claims, descriptor_socket, control_file, parent_death_fd = descriptors
+    os.setsid()
+    parent_death.hold(parent_death_fd)
+    faulthandler.enable(control_file)
+    faulthandler.register(STACK_SIGNAL, control_file)
+
+    channel = Channel(requests, replies, claims, descriptor_socket)
+    # A process that a handler forks is an ordinary one, and does not speak for the worker.
+    os.register_at_fork(after_in_child=parent_death.unshield)
+    os.register_at_fork(after_in_child=channel.close)
+
+    spec: WorkerSpec = pickle.loads(channel.receive_first())
+    _reseed()
+    sys.argv[:] = spec.argv
+    script.install(spec.script)
+    logs.forward()
+    worker: SerialWorker | MultitaskWorker
+    if spec.concurrency is None:
+        worker = SerialWorker(spec, channel, control_file)
+        signal.signal(INTERRUPT_SIGNAL, worker.on_interrupt)
+    else:
+        worker = MultitaskWorker(spec, channel)
+    _task_context.process_context = worker.task_context
+    os.register_at_fork(after_in_child=_forget_context)
+    worker.serve()
+    exit_without_waiting(0)
+
+
+def _forget_context() -> None:
+    _task_context.process_context = None
+    _task_context.current_context.set(None)
+
+
+def _reseed() -> None:
+    # `random` sees to itself after a fork, but a preloaded NumPy or PyTorch does not.
+    for name in ("numpy.random", "torch"):
+        if module := sys.modules.get(name):
+            module.seed()

@@ -1,0 +1,206 @@
+"""The ways to make a call. A runtime has them, and so has each view from `options`."""
+
+from __future__ import annotations
+
+import asyncio
+import inspect
+from collections.abc import AsyncIterable, Callable, Coroutine, Hashable, Iterable
+from dataclasses import replace
+from typing import Any, Literal, Never, ParamSpec, TypeVar, overload
+
+from yatta import _checks as check
+from yatta.runtime._api.map import Map
+from yatta.runtime._api.stream import Stream
+from yatta.runtime._submit.call import Call, OnProgress, Options, discard
+from yatta.runtime._submit.router import Ref
+
+P = ParamSpec("P")
+T = TypeVar("T")
+A = TypeVar("A")
+
+Async = Coroutine[Any, Any, T]
+Items = Iterable[A] | AsyncIterable[A]
+Entrance = Callable[[Any, tuple[Any, ...], dict[str, Any], Options], Call]
+
+
+class Gate:
+    """Where calls go: to the session, or to a refusal. Swapping it spares each call any checks."""
+
+    __slots__ = ("call",)
+
+    def __init__(self, call: Entrance) -> None:
+        self.call = call
+
+
+class Caller:
+    """Makes calls with one set of options."""
+
+    def __init__(self, gate: Gate, options: Options) -> None:
+        self._gate = gate
+        self._options = options
+
+    def options(
+        self,
+        *,
+        timeout_ms: float | None = None,
+        retries: int | None = None,
+        key: Hashable | None = None,
+        on_progress: OnProgress | None = None,
+        **unknown: Never,
+    ) -> Caller:
+        """A view with the same call methods. Calls with equal keys reach the same worker slot."""
+        check.no_others("options", {**unknown}, ["timeout_ms", "retries", "key", "on_progress"])
+        if timeout_ms is not None:
+            check.duration("timeout_ms", timeout_ms)
+        if retries is not None:
+            check.count("retries", retries, 0)
+        if on_progress is not None and (
+            not callable(on_progress) or inspect.iscoroutinefunction(on_progress)
+        ):
+            raise TypeError(f"on_progress must be a plain function, not {on_progress!r}")
+        old = self._options
+        options = Options(
+            old.timeout_ms if timeout_ms is None else timeout_ms,
+            old.retries if retries is None else retries,
+            old.slot if key is None else _scatter(key),
+            old.on_progress if on_progress is None else on_progress,
+        )
+        return Caller(self._gate, options)
+
+    async def execute(self, graph_id: str, handler: str, /, *args: Any, **kwargs: Any) -> Any:
+        """Call a handler by name. The host need not import it."""
+        return await self._gate.call(_new(Ref, (graph_id, handler)), args, kwargs, self._options)
+
+    @overload
+    async def run(self, function: Ref, /, *args: Any, **kwargs: Any) -> Any: ...
+    @overload
+    async def run(
+        self, function: Callable[P, Async[T]], /, *args: P.args, **kwargs: P.kwargs
+    ) -> T: ...
+    @overload
+    async def run(self, function: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> T: ...
+    async def run(self, function: Any, /, *args: Any, **kwargs: Any) -> Any:
+        """Call a function in a worker. Cancelling the wait stops the work."""
+        return await self._gate.call(function, args, kwargs, self._options)
+
+    @overload
+    def submit(self, function: Ref, /, *args: Any, **kwargs: Any) -> asyncio.Future[Any]: ...
+    @overload
+    def submit(
+        self, function: Callable[P, Async[T]], /, *args: P.args, **kwargs: P.kwargs
+    ) -> asyncio.Future[T]: ...
+    @overload
+    def submit(
+        self, function: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs
+    ) -> asyncio.Future[T]: ...
+    def submit(self, function: Any, /, *args: Any, **kwargs: Any) -> asyncio.Future[Any]:
+        """Dispatch a call now, and raise now if it is refused. Cancelling the future stops it."""
+        return self._gate.call(function, args, kwargs, self._options)
+
+    @overload
+    def stream(self, function: Ref, /, *args: Any, **kwargs: Any) -> Stream[Any]: ...
+    @overload
+    def stream(
+        self, function: Callable[P, Items[T]], /, *args: P.args, **kwargs: P.kwargs
+    ) -> Stream[T]: ...
+    def stream(self, function: Any, /, *args: Any, **kwargs: Any) -> Stream[Any]:
+        """Run a generator in a worker: `async with stream(...) as items`, then `async for`."""
+
+        def dispatch(stream: Stream[Any]) -> Call:
+            return self._gate.call(function, args, kwargs, replace(self._options, stream=stream))
+
+        return Stream(dispatch)
+
+    @overload
+    def map(
+        self,
+        function: Ref,
+        items: Items[Any],
+        /,
+        *,
+        ordered: bool = ...,
+        return_exceptions: bool = ...,
+    ) -> Map[Any]: ...
+    @overload
+    def map(
+        self,
+        function: Callable[[A], Async[T]],
+        items: Items[A],
+        /,
+        *,
+        ordered: bool = ...,
+        return_exceptions: Literal[False] = ...,
+    ) -> Map[T]: ...
+    @overload
+    def map(
+        self,
+        function: Callable[[A], T],
+        items: Items[A],
+        /,
+        *,
+        ordered: bool = ...,
+        return_exceptions: Literal[False] = ...,
+    ) -> Map[T]: ...
+    @overload
+    def map(
+        self,
+        function: Callable[[A], Async[T]],
+        items: Items[A],
+        /,
+        *,
+        ordered: bool = ...,
+        return_exceptions: bool,
+    ) -> Map[T | Exception]: ...
+    @overload
+    def map(
+        self,
+        function: Callable[[A], T],
+        items: Items[A],
+        /,
+        *,
+        ordered: bool = ...,
+        return_exceptions: bool,
+    ) -> Map[T | Exception]: ...
+    def map(
+        self, function: Any, items: Any, /, *, ordered: bool = True, return_exceptions: bool = False
+    ) -> Map[Any]:
+        """Call a function on each item, lazily: `async with map(...) as results`."""
+        options = replace(self._options, deadline_from_send=True)
+
+        def dispatch(item: object) -> Call:
+            return self._gate.call(function, (item,), {}, options)
+
+        return Map(dispatch, items, ordered, return_exceptions)
+
+    @overload
+    async def broadcast(self, function: Ref, /, *args: Any, **kwargs: Any) -> list[Any]: ...
+    @overload
+    async def broadcast(
+        self, function: Callable[P, Async[T]], /, *args: P.args, **kwargs: P.kwargs
+    ) -> list[T]: ...
+    @overload
+    async def broadcast(
+        self, function: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs
+    ) -> list[T]: ...
+    async def broadcast(self, function: Any, /, *args: Any, **kwargs: Any) -> list[Any]:
+        """Call a function once on each worker of its pool. If some fail, the rest still finish."""
+        calls: list[Call] = []
+        try:
+            while not calls or len(calls) < len(calls[0].task.route.subsystem.pool.slots):
+                options = replace(self._options, slot=len(calls))
+                calls.append(self._gate.call(function, args, kwargs, options))
+            await asyncio.wait(calls)
+        finally:
+            for call in calls:
+                discard(call)
+        return [call.result() for call in calls]
+
+
+def _scatter(key: Hashable) -> int:
+    try:
+        return hash((key,)) >> 16  # a number is its own hash, and ids often share a factor
+    except TypeError as error:
+        raise TypeError(f"key must be hashable, as a dict's keys are: {error}") from None
+
+
+_new = tuple.__new__  # a NamedTuple's own constructor is a Python function, and three times slower

@@ -1,0 +1,136 @@
+"""Applies a function to the items of an iterable, of any length."""
+
+from __future__ import annotations
+
+import asyncio
+from collections import deque
+from collections.abc import AsyncIterable, Callable, Iterable
+from typing import Any, Generic, Self, TypeVar
+
+from yatta._core.task import Route
+from yatta._errors import MountError, PayloadError, QueueFullError, WorkPausedError
+from yatta.runtime._api.reader import Reader
+from yatta.runtime._submit.call import Call, discard
+from yatta.runtime._submit.window import window
+
+T = TypeVar("T", covariant=True)
+
+# Results may wait to be read while this many windows go by, so one slow item idles no worker.
+_WINDOWS_UNREAD = 4
+# These refuse one item. Any other refusal would be the same for every item, and ends the map.
+_ITEM_REFUSALS = (PayloadError, QueueFullError, MountError, WorkPausedError)
+
+
+class Map(Reader, Generic[T]):
+    """Made by `map`. Entering it begins the work, and leaving it cancels what is left."""
+
+    _feeder: asyncio.Task[None]
+
+    def __init__(
+        self,
+        dispatch: Callable[[Any], Call],
+        items: Iterable[Any] | AsyncIterable[Any],
+        ordered: bool,
+        return_exceptions: bool,
+    ) -> None:
+        if not isinstance(items, Iterable | AsyncIterable):
+            raise TypeError(f"map() needs an iterable of items, not {type(items).__name__}")
+        self._dispatch = dispatch
+        self._items = items
+        self._ordered = ordered
+        self._return_exceptions = return_exceptions
+        self._running: set[asyncio.Future[Any]] = set()
+        self._unread: deque[asyncio.Future[Any]] = deque()  # if unordered, only those that are done
+        self._route: Route | None = None
+        self._finished = 0
+        self._window = 1
+        self._room = asyncio.Event()
+        self._failure: Exception | None = None  # of the iterable, to follow the earlier results
+
+    async def __aenter__(self) -> Self:
+        self._enter()
+        self._feeder = asyncio.create_task(self._feed())
+        self._feeder.add_done_callback(lambda _: self._wake())
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        self._leave()
+        await asyncio.wait([self._feeder])
+
+    def _stop_work(self) -> None:
+        self._feeder.cancel()
+        for future in (*self._running, *self._unread):
+            future.remove_done_callback(self._on_done)
+            discard(future)
+        self._running.clear()
+        self._unread.clear()
+        self._failure = None
+
+    async def __anext__(self) -> T:
+        unread = self._unread
+        while not (unread and unread[0].done()):
+            if self._entered and self._feeder.done() and not self._running:
+                failure, self._failure = self._failure, None
+                raise StopAsyncIteration if failure is None else failure
+            await self._wait()
+        future = unread.popleft()
+        self._room.set()
+        error = future.exception() if self._return_exceptions else None
+        result: Any = future.result() if error is None else error
+        return result  # type: ignore[no-any-return]
+
+    async def _feed(self) -> None:
+        try:
+            if isinstance(self._items, AsyncIterable):
+                async for item in self._items:
+                    if self._start(item):
+                        await self._wait_for_room()
+            else:
+                for item in self._items:
+                    if self._start(item):
+                        await self._wait_for_room()
+        except Exception as error:
+            self._failure = None if self._left else error
+        except asyncio.CancelledError:
+            if not self._left:
+                self._failure = RuntimeError("The iterable of map() was cancelled before its end.")
+            raise
+
+    def _start(self, item: object) -> bool:
+        """Says whether that took the last of the room."""
+        if self._left:  # the iterable swallowed the cancellation, as `wait_for` can
+            raise asyncio.CancelledError
+        future: asyncio.Future[Any]
+        try:
+            future = call = self._dispatch(item)
+            if self._route is None:
+                self._route = call.task.route
+                self._window = window(self._route, 0)
+        except _ITEM_REFUSALS as error:
+            future = asyncio.Future()
+            future.set_exception(error)
+        future.add_done_callback(self._on_done)
+        self._running.add(future)
+        if self._ordered:
+            self._unread.append(future)
+        return self._full()
+
+    def _full(self) -> bool:
+        most = self._window
+        return len(self._running) >= most or len(self._unread) >= most * _WINDOWS_UNREAD
+
+    async def _wait_for_room(self) -> None:
+        while self._full():
+            self._room.clear()
+            await self._room.wait()
+            if self._route is not None:
+                self._window = window(self._route, self._finished)
+
+    def _on_done(self, future: asyncio.Future[Any]) -> None:
+        if future in self._running:
+            self._running.remove(future)
+            self._finished += 1
+            if not self._ordered:
+                self._unread.append(future)
+            self._room.set()
+            self._wake()

@@ -1,0 +1,99 @@
+"""The reader's end of a generator that runs in a worker."""
+
+from __future__ import annotations
+
+import asyncio
+from collections import deque
+from collections.abc import Callable
+from contextlib import suppress
+from typing import TYPE_CHECKING, Any, Generic, Self, TypeVar
+
+from yatta._wire import values
+from yatta._wire.frames import LIGHTEST_ITEM_BYTES, STREAM_WINDOW_BYTES
+from yatta._wire.values import Packed, unpack
+from yatta.runtime._api.reader import Reader
+from yatta.runtime._submit.call import Call, discard
+
+if TYPE_CHECKING:
+    from yatta.runtime._run.link import WorkerLink
+
+T = TypeVar("T", covariant=True)
+
+_KILL_S = 1.0  # from the end of the grace to the news of the worker's death
+
+
+class Stream(Reader, Generic[T]):
+    """Made by `stream`. Entering it dispatches the call, and leaving it stops the generator."""
+
+    _call: Call
+    _over = True  # whether there is nothing more to wait for
+
+    def __init__(self, dispatch: Callable[[Stream[Any]], Call]) -> None:
+        self._dispatch = dispatch
+        self._items: deque[Packed] = deque()
+        self._taken = 0  # the weight of items that the worker does not yet know were read
+
+    async def __aenter__(self) -> Self:
+        self._enter()
+        try:
+            self._call = self._dispatch(self)
+        except BaseException:
+            self._leave()
+            raise
+        self._over = False
+        self._call.add_done_callback(self._on_settled)
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        """Wait for the generator's `finally`, but no longer than it is allowed to take."""
+        self._leave()
+        task = self._call.task
+        if task.worker is not None and self._waiter is None:
+            with suppress(TimeoutError):
+                grace_s = task.route.subsystem.policy.kill_grace_ms / 1000
+                async with asyncio.timeout(grace_s + _KILL_S):
+                    while task.worker is not None:
+                        await self._wait()
+
+    async def __anext__(self) -> T:
+        while not self._items:
+            if self._entered and self._over:
+                raise StopAsyncIteration
+            if self._entered and self._call.done():
+                self._over = True
+                self._call.result()
+            else:
+                await self._wait()
+        packed = self._items.popleft()
+        self._taken += max(len(packed or b""), LIGHTEST_ITEM_BYTES)
+        if self._taken * 2 >= STREAM_WINDOW_BYTES:
+            self._credit(self._taken)
+            self._taken = 0
+        try:
+            item: T = unpack(packed)
+        except Exception as error:
+            self._stop_work()
+            what = f"An item of {self._call.task.route}"
+            raise values.cannot_cross(what, "unpickled in the host", error) from error
+        return item
+
+    def _stop_work(self) -> None:
+        self._items.clear()
+        if not self._over:
+            self._over = True
+            discard(self._call)
+
+    def _put(self, packed: Packed) -> None:
+        self._items.append(packed)
+        if self._waiter is not None:
+            self._wake()
+
+    def _on_settled(self, _: object) -> None:
+        self._credit(0)  # a generator that waits for credit is in no place to be interrupted
+        self._wake()
+
+    def _credit(self, weight: int) -> None:
+        task = self._call.task
+        if task.worker is not None:
+            link: WorkerLink = task.worker.link  # type: ignore[assignment]
+            link.credit(task, weight)

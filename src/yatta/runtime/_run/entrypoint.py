@@ -1,0 +1,88 @@
+"""Works out, without importing it, the name under which workers should import an entrypoint."""
+
+from __future__ import annotations
+
+import hashlib
+import os
+import sys
+from collections.abc import Sequence
+from importlib.machinery import PathFinder
+from pathlib import Path
+from types import ModuleType
+
+from yatta._errors import MountError
+from yatta._launch.interface import Origin
+from yatta._wire.specs import SCRIPT_MODULE, MountSpec, Script
+from yatta.runtime._config.subsystem import Subsystem
+
+
+def host_script() -> Script | None:
+    main = sys.modules["__main__"]
+    file = vars(main).get("__file__")
+    if not file or not os.path.isfile(file):
+        return None
+    # What a worker made from the script's classes names this module when it comes back.
+    sys.modules.setdefault(SCRIPT_MODULE, main)
+    return Script(os.path.abspath(file), main.__package__ or None)
+
+
+def mount_spec(subsystem: Subsystem, origin: Origin) -> MountSpec:
+    entrypoint = subsystem.entrypoint
+    roots = [Path(origin.cwd, entry).resolve() for entry in origin.path]
+    file = None
+    if isinstance(entrypoint, ModuleType):
+        module = entrypoint.__name__
+        if "." not in module and _source_of(module, roots) is None:
+            file = getattr(entrypoint, "__file__", None)
+    elif isinstance(entrypoint, str) and "/" not in entrypoint and not entrypoint.endswith(".py"):
+        module = entrypoint
+    else:
+        source = _existing_file(subsystem.name, Path(origin.cwd, entrypoint))
+        if (real_name := _real_name(source, roots)) is not None:
+            module = real_name
+        else:
+            file = str(source)
+            module = f"{source.stem}_{hashlib.sha256(os.fsencode(file)).hexdigest()[:8]}"
+    return MountSpec(
+        subsystem.name, module, file, subsystem.setup, subsystem.teardown, origin.preload
+    )
+
+
+def _existing_file(graph_id: str, given: Path) -> Path:
+    source = given / "__init__.py" if given.is_dir() else given
+    if not source.is_file():
+        raise MountError(
+            f"{graph_id} could not be mounted: there is no file {str(source)!r}. "
+            "A relative entrypoint starts from the working directory.",
+            graph_id=graph_id,
+        )
+    return source.parent.resolve() / source.name
+
+
+def _real_name(source: Path, roots: Sequence[Path]) -> str | None:
+    script = host_script()
+    if script and os.path.samefile(script.file, source):
+        return "__main__"
+    stem = source.parent if source.name == "__init__.py" else source.with_suffix("")
+    candidates = []
+    for root in roots:
+        name = ".".join(stem.relative_to(root).parts) if root in stem.parents else None
+        if name and _source_of(name, roots) == source:
+            # Best the name that the host already knows, then one from outside any package.
+            in_package = (root / "__init__.py").exists()
+            candidates.append((name not in sys.modules, in_package, name.count("."), name))
+    return min(candidates)[-1] if candidates else None
+
+
+def _source_of(name: str, roots: Sequence[Path]) -> Path | None:
+    """The file that `import name` would load, which may belong to something else of that name."""
+    parts = name.split(".")
+    if parts[0] in sys.builtin_module_names:
+        return None
+    PathFinder.invalidate_caches()
+    folders, spec = [str(root) for root in roots], None
+    for part in parts:
+        if (spec := PathFinder.find_spec(part, folders)) is None:
+            return None
+        folders = list(spec.submodule_search_locations or ())
+    return Path(spec.origin) if spec and spec.origin else None

@@ -1,0 +1,154 @@
+"""Decides which subsystem a call belongs to."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+import operator
+import pickle
+from types import BuiltinFunctionType, FunctionType, ModuleType
+from typing import Any, NamedTuple
+
+from yatta._core.stats import OTHER, HandlerStats, StatsTable
+from yatta._core.task import Route, SubsystemState
+from yatta._errors import HandlerNotFoundError, MountError, PayloadError, YattaError
+from yatta._wire import values
+from yatta._wire.specs import SCRIPT_MODULE
+
+# The target of a callable that carries state, and so travels as the first argument of each call.
+_CARRIED = pickle.dumps(operator.call)
+
+
+class Ref(NamedTuple):
+    """A handler, by name."""
+
+    graph_id: str
+    handler: str
+
+
+def ref(graph_id: str, handler: str, /) -> Ref:
+    """Name a handler without importing it. The result stands wherever a function does."""
+    return Ref(graph_id, handler)
+
+
+class Router:
+    def __init__(self, stats_table: StatsTable, has_script: bool) -> None:
+        self._stats_table = stats_table
+        self._has_script = has_script
+        self.subsystems: dict[str, SubsystemState] = {}
+        self.defaults: dict[str, SubsystemState] = {}  # by role, for functions of no subsystem
+        self.known: dict[Any, Route] = {}  # by function or name: the fast path looks here first
+        self._carried: dict[tuple[SubsystemState, str], Route] = {}
+
+    def add(self, subsystem: SubsystemState) -> None:
+        self.subsystems[subsystem.name] = subsystem
+        self._forget_routes()
+
+    def remove(self, subsystem: SubsystemState) -> None:
+        del self.subsystems[subsystem.name]
+        self._forget_routes()
+
+    def find(self, function: Any, args: tuple[Any, ...]) -> tuple[Route, tuple[Any, ...]]:
+        """The route, and the arguments to send along it."""
+        try:
+            return self._find(function, args)
+        except YattaError:
+            self.stats_of(function).outcomes["refused"] += 1
+            raise
+
+    def stats_of(self, function: Any) -> HandlerStats:
+        """Names that nobody has mounted share one tally, or callers could make any number."""
+        try:
+            return self._find(function, ())[0].stats
+        except (YattaError, TypeError, ValueError):
+            graph_id = function.graph_id if isinstance(function, Ref) else None
+            mounted = isinstance(graph_id, str) and graph_id in self.subsystems
+            return self._stats_table.of(str(graph_id) if mounted else OTHER, OTHER)
+
+    def _find(self, function: Any, args: tuple[Any, ...]) -> tuple[Route, tuple[Any, ...]]:
+        if isinstance(function, Ref):
+            self.known[function] = route = self._by_name(*function)
+            return route, args
+        if not callable(function):
+            raise TypeError(
+                f"Expected a function, not {function!r}. "
+                "To call a handler by name, use execute(graph_id, name) or ref(graph_id, name)."
+            )
+        inner = function
+        while isinstance(inner, functools.partial):
+            inner = inner.func
+        name = getattr(inner, "__qualname__", None) or type(inner).__qualname__
+        subsystem = self._home(inner, name)
+        if _is_global(function):
+            try:
+                pickled = pickle.dumps(function, values.PROTOCOL)
+            except Exception as error:
+                raise PayloadError(
+                    f"The function {name} could not be pickled: {values.describe(error)}. "
+                    "A worker finds a function by name, so define it at the top level of a module."
+                ) from error
+            self.known[function] = route = self._route(subsystem, name, pickled)
+            return route, args
+        if (subsystem, name) not in self._carried:
+            self._carried[subsystem, name] = self._route(subsystem, name, _CARRIED)
+        return self._carried[subsystem, name], (function, *args)
+
+    def subsystem(self, graph_id: str) -> SubsystemState:
+        if not isinstance(graph_id, str) or graph_id not in self.subsystems:
+            raise HandlerNotFoundError(
+                f"No subsystem has the graph id {graph_id!r}. "
+                f"Those registered are: {', '.join(self.subsystems) or 'none'}."
+            )
+        return self.subsystems[graph_id]
+
+    def _by_name(self, graph_id: str, handler: str) -> Route:
+        subsystem = self.subsystem(graph_id)
+        if handler not in subsystem.handlers:
+            raise HandlerNotFoundError(
+                f"{graph_id} has no handler {handler!r}. "
+                f"Its handlers are: {', '.join(sorted(subsystem.handlers)) or 'none'}."
+            )
+        return self._route(subsystem, handler, None)
+
+    def _route(self, subsystem: SubsystemState, handler: str, pickled: bytes | None) -> Route:
+        stats = self._stats_table.of(subsystem.name, handler)
+        return Route(subsystem, handler, (subsystem.name, handler, pickled), stats)
+
+    def _home(self, function: Any, name: str) -> SubsystemState:
+        module = getattr(function, "__module__", None)
+        if module in ("__main__", SCRIPT_MODULE) and not self._has_script:
+            raise PayloadError(
+                f"The function {name} was defined interactively, where no worker can import it. "
+                "Move it to a file."
+            )
+        homes = [each for each in self.subsystems.values() if each.spec.module == module]
+        if len(homes) > 1:
+            raise ValueError(
+                f"{name} is in {module}, which is the entrypoint of "
+                f"{' and '.join(each.name for each in homes)}. Choose one with ref(graph_id, name)."
+            )
+        if homes:
+            return homes[0]
+        is_async = any(map(inspect.iscoroutinefunction, (function, type(function).__call__)))
+        kind = "io" if is_async else "cpu"
+        if f"{kind}-pool" not in self.defaults:
+            raise MountError(
+                f"{name} belongs in the {kind}-pool, but this runtime has {kind}_workers=0.",
+                graph_id=f"{kind}-pool",
+            )
+        return self.defaults[f"{kind}-pool"]
+
+    def _forget_routes(self) -> None:
+        self.known.clear()
+        self._carried.clear()
+
+
+def _is_global(function: Any) -> bool:
+    """Whether it pickles as a name, so that one pickle serves for every call."""
+    if isinstance(function, BuiltinFunctionType):
+        return isinstance(function.__self__, ModuleType)
+    return isinstance(function, FunctionType | type)
+
+
+def carries_function(route: Route) -> bool:
+    return route.target[2] is _CARRIED

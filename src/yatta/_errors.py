@@ -9,7 +9,10 @@ from typing import Any
 def rebuild(
     kind: type[BaseException], args: tuple[Any, ...], fields: dict[str, Any]
 ) -> BaseException:
-    """Make an exception again without its `__init__`, which pickle would call wrongly."""
+    """Recreate an exception without calling its `__init__`.
+
+    Pickle would pass `args` to `__init__`, which is wrong for a class with other parameters.
+    """
     error = kind.__new__(kind, *args)
     error.args = args
     for name, value in fields.items():
@@ -52,7 +55,10 @@ class WorkerCrashError(YattaError):
 
 
 class TaskTimeoutError(YattaError):
-    """The deadline passed. Not a `TimeoutError`, which from a future means "still running"."""
+    """The deadline passed.
+
+    This is not a `TimeoutError`, because from a future that means "still running".
+    """
 
     def __init__(
         self, message: str, *, graph_id: str, handler: str, timeout_ms: float, started: bool = True
@@ -77,7 +83,7 @@ class HandlerNotFoundError(YattaError):
 
 
 class PayloadError(YattaError):
-    """An argument or a result could not cross between the host and a worker."""
+    """An argument or a result could not be passed between the host and a worker."""
 
 
 class RemoteError(YattaError):
@@ -103,7 +109,7 @@ class WorkPausedError(YattaError):
 
 
 class TaskInterrupted(BaseException):
-    """Raised inside a plain handler whose caller has gone. `except Exception` lets it pass."""
+    """Raised inside a plain handler whose caller has gone. `except Exception` does not catch it."""
 
 
 class WorkerTraceback(Exception):

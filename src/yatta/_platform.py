@@ -1,4 +1,4 @@
-"""What the operating system offers."""
+"""Wrappers for features of the operating system, with fallbacks for systems other than Linux."""
 
 import atexit
 import ctypes
@@ -23,15 +23,16 @@ libc = ctypes.CDLL(None, use_errno=True)
 
 
 def has_linux_extras() -> bool:
-    """Whether to use what only Linux has. The variable lets the tests take the portable path."""
+    """Whether to use Linux-only features. Tests set `_YATTA_PORTABLE` to run the fallbacks."""
     return sys.platform == "linux" and "_YATTA_PORTABLE" not in os.environ
 
 
 def anonymous_file(name: str) -> FileIO:
-    """A file that has no path, and so goes with its last descriptor, whoever dies."""
+    """A file with no path. It is freed with its last descriptor, so a crash cannot leak it."""
     if not has_linux_extras():
         return tempfile.TemporaryFile(buffering=0)
-    # Not `os.memfd_create`, which a Python that was built for old systems lacks, as conda's is.
+    # This calls libc because a Python that was built for old systems, as conda's is, has no
+    # `os.memfd_create`.
     descriptor = libc.memfd_create(f"yatta-{name}".encode(), _MFD_CLOEXEC)
     if descriptor < 0:
         raise last_error()
@@ -39,11 +40,15 @@ def anonymous_file(name: str) -> FileIO:
 
 
 def last_error() -> OSError:
+    """The exception for the `errno` that the last call through `libc` left."""
     return OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
 
 
 def adopt_orphans() -> None:
-    """Have orphaned descendants come to this process to be reaped: a container may have no init."""
+    """Make this process a subreaper: orphaned descendants become its children, for it to reap.
+
+    Otherwise they would go to init, and a container may have no init that reaps them.
+    """
     if has_linux_extras():
         libc.prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
 

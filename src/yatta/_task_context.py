@@ -1,4 +1,4 @@
-"""What a handler can ask of Yatta, from inside a worker."""
+"""What a handler can call from inside a worker: `current_task()` and `progress()`."""
 
 from __future__ import annotations
 
@@ -13,7 +13,11 @@ from yatta._wire.specs import Request
 
 
 class TaskContext:
-    """Where a task is worked on. A one-task worker has one, and a many-task worker one for each."""
+    """The request that is being run, and the way to send frames about it to the host.
+
+    A one-task worker has a single context, and changes its `request` for each task. A many-task
+    worker makes one for each task. Outside any task, as in a setup hook, `request` is None.
+    """
 
     __slots__ = ("request", "send", "skew_s", "worker_id")
 
@@ -30,27 +34,32 @@ class TaskContext:
         self.skew_s = skew_s  # how far this machine's clock is ahead of the host's
 
 
-current_context: ContextVar[TaskContext | None] = ContextVar("yatta.desk", default=None)
-process_context: TaskContext | None = (
-    None  # for the threads that handlers start, which inherit no context
-)
+current_context: ContextVar[TaskContext | None] = ContextVar("yatta.task_context", default=None)
+# The fallback for threads that a handler starts, which inherit no context variables.
+process_context: TaskContext | None = None
 
 
 def find_context() -> TaskContext | None:
+    """The calling code's task context, or None outside a worker."""
     return current_context.get() or process_context
 
 
 @dataclass(frozen=True, slots=True)
 class TaskInfo:
+    """What `current_task()` tells a handler about the task that it is running."""
+
     graph_id: str
     handler: str
-    attempt: int  # from 1
+    attempt: int  # counts from 1
     worker_id: str
     _deadline: float | None
 
     @property
     def remaining_ms(self) -> int | None:
-        """None if there is no deadline. Never 0, which to many functions means no limit."""
+        """The time left until the deadline, or None if there is no deadline.
+
+        It is never 0, because many functions take a timeout of 0 to mean no limit.
+        """
         if self._deadline is None:
             return None
         return max(1, int((self._deadline - monotonic()) * 1000))
@@ -69,17 +78,16 @@ def current_task() -> TaskInfo:
 def progress(done: float, total: float | None = None) -> None:
     """Have the caller's `on_progress(done, total)` called. With no such caller, do nothing."""
     task_context = find_context()
-    if (
-        task_context
-        and (request := task_context.request)
-        and request[5]
-        and request[5].reports_progress
-    ):
-        numbers = _plain(done), None if total is None else _plain(total)
-        task_context.send(frames.PROGRESS, pickle.dumps(numbers), request[0])
+    if task_context is None or (request := task_context.request) is None:
+        return
+    task_id, _, _, _, _, extras = request
+    if extras is not None and extras.reports_progress:
+        numbers = _builtin_number(done), None if total is None else _builtin_number(total)
+        task_context.send(frames.PROGRESS, pickle.dumps(numbers), task_id)
 
 
-def _plain(number: float) -> float:
+def _builtin_number(number: float) -> float:
+    """Convert any kind of number, such as NumPy's, to a built-in `int` or `float`."""
     if not hasattr(number, "__float__"):
         raise TypeError(f"progress() takes numbers, not {number!r}")
     return int(number) if hasattr(number, "__index__") else float(number)

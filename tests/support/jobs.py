@@ -1,4 +1,8 @@
-"""Handlers for the tests. Those that take a `door` knock at it once they have begun."""
+"""Handlers for the tests.
+
+A `door` is the path of a Unix socket on which the test listens (see door.py). A handler that takes
+one connects to it once it has begun, so the test can wait for that instead of sleeping.
+"""
 
 import asyncio
 import ctypes
@@ -18,21 +22,26 @@ state = {}
 
 
 class TwoPartError(Exception):
+    """An exception whose `__init__` does not accept its own `args`, so pickle cannot load it."""
+
     def __init__(self, code, reason):
         super().__init__(f"{code}: {reason}")
         self.code = code
 
 
 class Unloadable:
+    """Pickles without trouble, but fails to unpickle."""
+
     def __reduce__(self):
         return int, ("not a number",)
 
 
 def _knock(door, pid=None):
-    visit = socket.socket(socket.AF_UNIX)
-    visit.connect(door)
-    visit.sendall(b"%d\n" % (pid or os.getpid()))
-    return visit
+    """Tell the test that this point has been reached, by connecting and sending a pid."""
+    connection = socket.socket(socket.AF_UNIX)
+    connection.connect(door)
+    connection.sendall(b"%d\n" % (pid or os.getpid()))
+    return connection
 
 
 def echo(value):
@@ -76,6 +85,7 @@ def make_bytes(size):
 
 
 def scribble_on(buffer):
+    """Overwrites a buffer as native code might, and returns what it held before."""
     was = buffer.hex()
     ctypes.memset(buffer, 1, len(buffer))
     return was
@@ -90,31 +100,35 @@ def leave(code):
 
 
 def hold(door):
-    with _knock(door) as visit:
-        visit.recv(1)
+    """Blocks until the test releases it."""
+    with _knock(door) as connection:
+        connection.recv(1)
     return os.getpid()
 
 
 async def hold_async(door):
-    with _knock(door) as visit:
-        visit.setblocking(False)
+    """Waits until the test releases it, and tells the test if it is cancelled."""
+    with _knock(door) as connection:
+        connection.setblocking(False)
         try:
-            await asyncio.get_running_loop().sock_recv(visit, 1)
+            await asyncio.get_running_loop().sock_recv(connection, 1)
         except asyncio.CancelledError:
-            visit.send(b"cancelled")
+            connection.send(b"cancelled")
             raise
     return os.getpid()
 
 
 def spin(door):
-    with socket.socket(socket.AF_UNIX) as visit:
-        visit.connect(door)
+    """Loops in Python until it is interrupted, and then tells the test that it cleaned up."""
+    with socket.socket(socket.AF_UNIX) as connection:
+        connection.connect(door)
         try:
-            visit.sendall(b"%d\n" % os.getpid())  # inside, since an interrupt may follow at once
+            # This is inside the `try` because the interrupt may follow at once.
+            connection.sendall(b"%d\n" % os.getpid())
             while True:
                 time.monotonic()
         finally:
-            visit.send(b"cleaned up")
+            connection.send(b"cleaned up")
 
 
 def hold_stubbornly(door):
@@ -127,7 +141,7 @@ def hold_stubbornly(door):
 
 
 def miss_a_signal(door, fifo):
-    """As Python does with one that lands just before a blocking call."""
+    """Swallows the first interrupt signal, as Python does just before a blocking call."""
     signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGURG])
     with _knock(door):
         signal.sigwait([signal.SIGURG])
@@ -138,11 +152,12 @@ def miss_a_signal(door, fifo):
 
 
 def sleep_in_c(microseconds):
-    """Gives -1 at a signal, where Python's own calls would try again."""
+    """Returns -1 if a signal cuts the sleep short. Python's own calls would retry."""
     return ctypes.CDLL(None).usleep(microseconds)
 
 
 def clean_up_in_c(door):
+    """Sleeps in C while it cleans up, to record whether a second signal arrives."""
     try:
         spin(door)
     finally:
@@ -150,6 +165,8 @@ def clean_up_in_c(door):
 
 
 def wait_at_a_yield(door, clean_up_us):
+    """Yields an item that fills the stream's window, so it stays paused at its `yield`."""
+
     class FullWindow:
         def __reduce__(self):  # called once the generator is at its `yield`
             with _knock(door):
@@ -162,7 +179,7 @@ def wait_at_a_yield(door, clean_up_us):
 
 
 def close_before_hearing(door):
-    """Starts a child, and hears of its interrupt only once it is being closed."""
+    """Starts a child, and receives its interrupt signal only while it is being closed."""
     child = subprocess.Popen(["sleep", "60"])
 
     class FullWindow:
@@ -180,7 +197,9 @@ def close_before_hearing(door):
 
 
 def stick_in_c(door):
-    signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGURG])  # or a quick one could land first
+    """Runs a call into C that no interrupt can stop."""
+    # The signal is blocked because a quick interrupt could land before the call has begun.
+    signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGURG])
     with _knock(door):
         sum(range(10**12))
 
@@ -204,7 +223,7 @@ def wait_for_sleeper(door):
 
 
 def flood(door):
-    """Knocks from another thread once its reply has filled the pipe, and so is half written."""
+    """Connects to the door once its reply has filled the pipe, and so is half written."""
 
     def knock_when_blocked():
         main = threading.main_thread().ident
@@ -212,7 +231,8 @@ def flood(door):
             time.sleep(0.001)
         _knock(door).recv(1)
 
-    shared_buffers.MOST_OPEN = 0  # through the pipe, where a result can be cut off in the middle
+    # This forces the result through the pipe, where it can be cut off in the middle.
+    shared_buffers.MAX_OPEN = 0
     threading.Thread(target=knock_when_blocked, daemon=True).start()
     return bytes(200_000_000)
 

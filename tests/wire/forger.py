@@ -6,6 +6,7 @@ import pickle
 from support import jobs
 from yatta._task_context import find_context
 from yatta._wire import frames
+from yatta._wire.specs import RequestView
 
 NOISE = b"\x80\x05 not a pickle"
 
@@ -28,7 +29,7 @@ def _fail_once(owner, method):
 
 def _task_id():
     request = find_context().request
-    return request[0] if request else 0
+    return RequestView(*request).task_id if request else 0
 
 
 def echo(value):
@@ -88,7 +89,7 @@ def cut_and_die(kind):
 
 
 def cut_and_swallow(kind, door):
-    """Its own reply, and any other, will pass for more of this frame."""
+    """Writes only a header, so the host takes all later replies for this frame's body."""
     _write(frames.HEADER.pack(kind, _task_id(), 1 << 19, 0, 0))
     jobs.hold(door)
 

@@ -11,8 +11,8 @@ from support.door import ready_pids, until
 from wire import forger
 from yatta._wire import frames
 
-KINDS = range(frames.HELLO, frames.OVER_MEMORY_LIMIT + 1)
-# A body that is whole but unreadable, in a frame that no call depends on, is only dropped.
+KINDS = sorted(frames.KINDS)
+# No call depends on these kinds of frame, so the host just drops a body that it cannot read.
 EVENTS = {frames.PROGRESS, frames.LOG, frames.PONG, frames.OVER_MEMORY_LIMIT}
 
 
@@ -80,7 +80,7 @@ async def test_a_garbled_item_ends_only_its_stream(runtime):
 
 async def test_a_reply_out_of_turn_is_not_given_to_the_call_that_it_names(start):
     runtime = await start(on_crash="requeue")
-    forges = [n == 900 for n in range(1000)]  # by then, tasks are sent ahead
+    forges = [n == 900 for n in range(1000)]  # by then, the worker is prefetching tasks
     calls = [runtime.submit(forger.maybe_answer_for_the_next, each) for each in forges]
     outcomes = await asyncio.gather(*calls, return_exceptions=True)
     assert "forged" not in outcomes

@@ -9,7 +9,7 @@ from yatta._wire import frames
 
 LIMIT = 64
 FRAMES = st.tuples(
-    st.integers(frames.HELLO, frames.OVER_MEMORY_LIMIT),
+    st.sampled_from(sorted(frames.KINDS)),
     st.integers(0, 2**64 - 1),
     st.floats(-1e10, 1e10),
     st.floats(0, 1e8),

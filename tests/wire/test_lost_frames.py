@@ -1,4 +1,4 @@
-"""A worker that loses an order or a reply, as for want of memory, must not live on."""
+"""A worker that loses a request or a reply, as it may when memory runs out, must exit."""
 
 import pytest
 
@@ -13,7 +13,7 @@ async def runtime(request, start):
     return await start(subsystem, **counts)
 
 
-async def test_a_lost_order_costs_the_worker_and_not_the_call(runtime):
+async def test_a_lost_request_costs_the_worker_and_not_the_call(runtime):
     pid = await runtime.run(forger.lose_the_next_request)
     assert await runtime.options(retries=1).run(forger.pid) != pid
 

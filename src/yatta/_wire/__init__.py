@@ -1,1 +1,12 @@
-"""What a host and its own workers say to each other. Nothing here does any I/O."""
+"""The wire format: what a host and its workers send to each other, and how it is encoded.
+
+frames.py          the kinds of frame, their header and trailer, and the decoder
+specs.py           what frames carry to a worker: its settings, its mounts and its task requests
+values.py          pickles arguments and results, and builds the error when that fails
+shared_buffers.py  passes large values in an anonymous file instead of through a pipe
+exceptions.py      carries a handler's exception to its caller
+records.py         carries log records to the host, and the host's log levels to workers
+
+Only shared_buffers.py does any I/O. Both the host and the workers import this package, so it may
+import nothing of Yatta's but the leaf modules, such as `_errors` and `_platform`.
+"""

@@ -1,63 +1,99 @@
-"""Frames: a header, a body and a seal. A task's id is in the header, outside any pickle."""
+"""Frames, the messages between a host and a worker: a header, a body and a fixed trailer.
+
+A task's id is in the header, outside any pickle, so a body that fails to load costs only that task.
+
+To add a kind of frame:
+
+1. Give it a constant below, and add that to `KINDS_TO_WORKER` or `KINDS_FROM_WORKER`. The decoder
+   rejects every other kind.
+2. Send it. The host does so in runtime/_run/link.py, and a worker with `Channel.send`.
+3. Handle it: in runtime/_run/link.py if it comes from a worker, and in both _worker/serial.py and
+   _worker/multitask.py if it goes to one.
+"""
 
 from __future__ import annotations
 
 import signal
 from struct import Struct
-from typing import Final
+from typing import Final, NamedTuple
 
-# Orders, from the host.
-HELLO: Final = 1  # a pickled WorkerSpec; always the first
-RUN: Final = 2  # a pickled list of Order; in place of a task id, how many have parcels
-PING: Final = 3
+# From the host to a worker. Each comment says what the body holds.
+HELLO: Final = 1  # a pickled WorkerSpec; this is always the first frame
+RUN: Final = 2  # a pickled list of Request; the task id field counts their shared buffers
+PING: Final = 3  # empty; the worker answers with PONG
 MOUNT: Final = 4  # a pickled MountSpec
 UNMOUNT: Final = 5  # the graph id
-CANCEL: Final = 6  # for a many-task worker, which reads its orders while it works
-STOP: Final = 7
+CANCEL: Final = 6  # empty; only for a many-task worker, which reads frames while it works
+STOP: Final = 7  # empty; the worker runs its teardown hooks and exits
 LEVELS: Final = 8  # the pickled levels of the host's loggers
-CREDIT: Final = 9  # a stream's reader has taken this weight of items; empty if it has left
-# Replies, from the worker.
-RESULT: Final = 10  # the packed result; empty if it came as a parcel
+CREDIT: Final = 9  # how many bytes of items a stream's reader has taken; empty if it has left
+KINDS_TO_WORKER = frozenset({HELLO, RUN, PING, MOUNT, UNMOUNT, CANCEL, STOP, LEVELS, CREDIT})
+
+# From a worker to the host.
+RESULT: Final = 10  # the packed result; empty if it was sent as a shared buffer
 RAISED: Final = 11  # a packed exception
-ITEM: Final = 12  # of a stream, packed like a result
+ITEM: Final = 12  # one item of a stream, packed like a result
 PROGRESS: Final = 13  # the pickled arguments of `on_progress`
 LOG: Final = 14  # the pickled fields of a log record
-PONG: Final = 15
-MOUNTED: Final = 16  # the pickled names of the handlers; also the answer to UNMOUNT
+PONG: Final = 15  # empty
+MOUNTED: Final = 16  # the pickled names of the handlers; this is also the answer to UNMOUNT
 MOUNT_FAILED: Final = 17  # a packed exception
-OVER_MEMORY_LIMIT: Final = 18  # it has passed `max_worker_memory_mb`
-_KINDS = frozenset(range(HELLO, OVER_MEMORY_LIMIT + 1))
+OVER_MEMORY_LIMIT: Final = 18  # empty; the worker has passed `max_worker_memory_mb`
+KINDS_FROM_WORKER = frozenset(
+    {RESULT, RAISED, ITEM, PROGRESS, LOG, PONG, MOUNTED, MOUNT_FAILED, OVER_MEMORY_LIMIT}
+)
 
-# A stream may be this far ahead of its reader. Even a tiny item weighs something, so that a
-# generator does not run thousands of steps that nobody asked for.
+KINDS = KINDS_TO_WORKER | KINDS_FROM_WORKER
+
+# Flow control for streams: a generator pauses once it is this many bytes ahead of its reader.
 STREAM_WINDOW_BYTES = 1 << 20
+# Every item counts as at least this many bytes. Otherwise a generator of tiny items would run
+# thousands of steps that nobody asked for.
 LIGHTEST_ITEM_BYTES = 1 << 12
 
-# Both are ignored by default, so they are harmless to a worker that has not yet booted.
+# The signals that ask a worker to interrupt its task, and to dump its stack. Both are ignored by
+# default, so they are harmless to a worker that has not yet installed its handlers.
 INTERRUPT_SIGNAL = signal.SIGURG
 STACK_SIGNAL = signal.SIGWINCH
-# A worker's notebook is a file that it shares with the host. It starts with the id of the task
-# that INTERRUPT_SIGNAL is meant for, and stack dumps follow.
+# Each worker shares a control file with the host. It starts with this field, the id of the task
+# that INTERRUPT_SIGNAL is meant for. The worker's stack dumps follow.
 INTERRUPT_TARGET = Struct("<Q")
 
-# The template's news: (FORKED, pid or minus errno, 0), or (EXITED, pid, wait status).
+# What the fork server reports to the host: (FORKED, pid or minus errno, 0) after each request to
+# fork, and (EXITED, pid, wait status) when a worker ends. These are not frames.
 FORK_SERVER_EVENT = Struct("<Bii")
 FORKED: Final = 1
 EXITED: Final = 2
 
-# The kind, the task's id, the length of the body, a moment and a duration. In a reply those two are
-# when the task began and how long it ran. Every moment is on the host's monotonic clock, and a RUN
-# has, in place of one, how far ahead of that clock the worker's own is.
-HEADER = Struct("<BQQdd")
-# Without it, a frame that was cut short would take the start of the next for its own end.
+HEADER = Struct("<BQQdd")  # FrameHeader names the fields
+# Every frame ends with these bytes. Without them, a frame that was cut short would take the start
+# of the next frame for the rest of its own body.
 TRAILER = b"\xf7\xc1\xa5\xfd"
-SLACK_BYTES = 1 << 20  # what a frame may take beyond `max_payload_bytes`: tracebacks, names
+# How far a body may exceed `max_payload_bytes`, to leave room for tracebacks and names.
+SLACK_BYTES = 1 << 20
 
-Frame = tuple[int, int, float, float, bytes]  # kind, task id, moment, duration, body
+# A decoded frame: (kind, task_id, at, seconds, body), with the meanings that FrameHeader gives.
+# It is a plain tuple because one is built for every task.
+Frame = tuple[int, int, float, float, bytes]
+
+
+class FrameHeader(NamedTuple):
+    """The fields of `HEADER` by name, for code that is off the per-task path.
+
+    In a task's reply, `at` is when the task began, on the host's monotonic clock, and `seconds` is
+    how long it ran. In a RUN frame, `at` is the clock skew: how far the worker's monotonic clock is
+    ahead of the host's.
+    """
+
+    kind: int
+    task_id: int
+    body_length: int
+    at: float
+    seconds: float
 
 
 class ProtocolError(Exception):
-    """The stream cannot be trusted from here on."""
+    """The byte stream holds a malformed frame, so nothing after it can be trusted."""
 
 
 def encode(
@@ -66,16 +102,31 @@ def encode(
     return b"".join((HEADER.pack(kind, task_id, len(body), at, seconds), body, TRAILER))
 
 
+def kind_of(encoded: bytes) -> int:
+    """The kind of an encoded frame, which is its first byte."""
+    return encoded[0]
+
+
+def with_clock_skew(encoded: bytes, skew_s: float) -> bytes:
+    """A copy of an encoded RUN frame, for a worker whose clock is this far ahead of the host's."""
+    kind, buffer_count, length, _, _ = HEADER.unpack_from(encoded)
+    return HEADER.pack(kind, buffer_count, length, skew_s, 0) + memoryview(encoded)[HEADER.size :]
+
+
 class Decoder:
     """Turns a byte stream, split anywhere, into frames, in time linear in its length."""
 
     def __init__(self, max_body_bytes: int) -> None:
         self._max_body_bytes = max_body_bytes
-        self._chunks: list[bytes] = []
-        self._missing = 0
-        self.error: ProtocolError | None = None  # the frames before it are still good
+        self._chunks: list[bytes] = []  # the start of a frame that is not yet complete
+        self._missing = 0  # how many more bytes it needs before it is worth parsing again
+        self.error: ProtocolError | None = None
 
     def feed(self, data: bytes) -> list[Frame]:
+        """Return the frames that `data` completes.
+
+        A malformed frame sets `error`. The frames before it are still good, and are returned.
+        """
         frames: list[Frame] = []
         if self.error is not None:
             return frames
@@ -94,7 +145,7 @@ class Decoder:
             if body <= size:
                 kind, task_id, length, at, seconds = unpack(data, start)
                 sane = 0.0 <= seconds < 1e9 and -1e11 < at < 1e11
-                if kind not in _KINDS or length > self._max_body_bytes or not sane:
+                if kind not in KINDS or length > self._max_body_bytes or not sane:
                     self.error = ProtocolError(f"a bad frame (kind {kind}, {length} bytes)")
                     break
                 end += length + trailer_size

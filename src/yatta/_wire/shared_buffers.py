@@ -1,10 +1,12 @@
-"""Large values, which cross in an anonymous file instead of through a pipe.
+"""Shared buffers: large values that are passed in an anonymous file instead of through a pipe.
 
-The sender copies each buffer once, which is also what cuts it off from later changes. The
-receiver maps the file, copy-on-write, and its arrays live in that mapping. The kernel frees the
-memory when the last descriptor and mapping have gone, whoever dies.
+The sender copies each buffer into the file once, which also isolates it from later changes, and
+sends the file's descriptor over the descriptor socket. The receiver maps the file copy-on-write,
+and its arrays use that mapping directly. The kernel frees the memory when the last descriptor and
+mapping have gone, so nothing leaks if either process dies.
 
-Layout: the pickle, each buffer (aligned), a table of where they are, and the table's offset.
+Layout: a tag, the pickle, each out-of-band buffer (aligned), a table of their start and end
+offsets, and the table's own offset.
 """
 
 from __future__ import annotations
@@ -22,33 +24,35 @@ from typing import Any
 
 from yatta._platform import anonymous_file, last_error, libc
 
-LARGE_BYTES = 1 << 18
-MOST_OPEN = 128  # each takes a descriptor; past this, a parcel goes through the pipe after all
+LARGE_BYTES = 1 << 18  # a value of this size or more goes in a shared buffer
+# Each shared buffer takes a descriptor. While this many are open, large values use the pipe.
+MAX_OPEN = 128
 
 _ALIGNMENT = 64
 _MAP_FIXED = 0x10  # the same on Linux and macOS
-_TAG = b"parcel.."  # which no pickle starts with
+_TAG = b"parcel.."  # no pickle starts with this, so `values.unpack` can tell the two apart
 
-_map = libc.mmap
-_map.argtypes = [ctypes.c_void_p, ctypes.c_size_t, *[ctypes.c_int] * 3, ctypes.c_int64]
-_map.restype = ctypes.c_void_p
+_libc_mmap = libc.mmap
+_libc_mmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t, *[ctypes.c_int] * 3, ctypes.c_int64]
+_libc_mmap.restype = ctypes.c_void_p
 
-_open: set[int] = set()
+_open_descriptors: set[int] = set()
 
 
 class TooLargeError(Exception):
-    """Its argument is the size that the value had reached."""
+    """A value is over the size limit. The argument is the size that it had reached."""
 
 
 class SharedBuffer:
-    """Owns the descriptor of a packed value."""
+    """Owns the descriptor of a file that holds a packed value, and closes it when freed."""
 
     def __init__(self, descriptor: int) -> None:
         self.descriptor = descriptor
-        _open.add(descriptor)
+        _open_descriptors.add(descriptor)
 
-    def __del__(self, close: Any = os.close, forget: Any = _open.discard) -> None:
-        forget(self.descriptor)  # by default arguments, which outlive this module's globals
+    def __del__(self, close: Any = os.close, forget: Any = _open_descriptors.discard) -> None:
+        # These are default arguments because at exit the module's globals may be gone already.
+        forget(self.descriptor)
         close(self.descriptor)
 
     def __len__(self) -> int:
@@ -58,17 +62,19 @@ class SharedBuffer:
         return self.map()[:]
 
     def map(self) -> mmap.mmap:
-        # Over an anonymous mapping, because `mmap` would hold a descriptor for the array's life.
+        """Map the file into memory, copy-on-write."""
+        # The file is mapped with libc, on top of an anonymous mapping. If Python's `mmap` mapped
+        # it directly, it would keep a descriptor open for as long as any array used the memory.
         size = len(self)
         area = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE)
         address = ctypes.addressof(ctypes.c_char.from_buffer(area))
         access, flags = mmap.PROT_READ | mmap.PROT_WRITE, mmap.MAP_PRIVATE | _MAP_FIXED
-        if _map(address, size, access, flags, self.descriptor, 0) != address:
+        if _libc_mmap(address, size, access, flags, self.descriptor, 0) != address:
             raise last_error()
         return area
 
     def send(self, descriptor_socket: socket.socket) -> bool:
-        """Says whether it went. If not, `bytes(parcel)` can go through the pipe."""
+        """Send the descriptor. If this returns False, send `bytes(self)` through the pipe."""
         with suppress(OSError):
             flags = socket.MSG_DONTWAIT | getattr(socket, "MSG_NOSIGNAL", 0)
             rights = socket.SOL_SOCKET, socket.SCM_RIGHTS, array("i", [self.descriptor])
@@ -77,29 +83,36 @@ class SharedBuffer:
 
 
 def receive(descriptor_socket: socket.socket) -> SharedBuffer | None:
-    """The next parcel, which was sent before its frame. None if no descriptor was free for it."""
+    """Take the next shared buffer, which was sent before the frame that refers to it.
+
+    Return None if this process had no free descriptor for it.
+    """
     with suppress(OSError):
-        for descriptor in socket.recv_fds(descriptor_socket, 1, 1)[1]:
+        _, descriptors, _, _ = socket.recv_fds(descriptor_socket, 1, 1)
+        for descriptor in descriptors:
             os.set_inheritable(descriptor, False)
             return SharedBuffer(descriptor)
     return None
 
 
 def pack(value: Any, max_bytes: int) -> SharedBuffer | bytes:
+    """Pickle a value with its buffers out of band, so that each is copied only once."""
     pieces, buffers = _Pieces(), list[pickle.PickleBuffer]()
     _Pickler(pieces, 5, buffer_callback=buffers.append).dump(value)
     views = [buffer.raw() for buffer in buffers]
     size = sum(map(len, (*pieces, *views)))
-    if size > max_bytes:  # nothing large has been copied yet
+    if size > max_bytes:  # checked here, before anything large has been copied
         raise TooLargeError(size)
     return _store([pieces, *([view] for view in views)])
 
 
 def wrap(pickled: bytes) -> SharedBuffer | bytes:
+    """Put a finished pickle into a shared buffer."""
     return _store([[pickled]])
 
 
 def unpack(packed: SharedBuffer | bytes | None) -> Any:
+    """Load a value from a shared buffer, or from its contents. None is one that was lost."""
     if packed is None:
         raise OSError("too many open files")
     view = memoryview(packed.map() if isinstance(packed, SharedBuffer) else bytearray(packed))
@@ -109,6 +122,7 @@ def unpack(packed: SharedBuffer | bytes | None) -> Any:
 
 
 def _store(sections: list[list[Any]]) -> SharedBuffer | bytes:
+    """Write the layout to a new file. Return it as bytes if it is small, or if that fails."""
     pieces, table, size = [_TAG], array("Q"), len(_TAG)
     for section in sections:
         padding = bytes(-size % _ALIGNMENT)
@@ -117,7 +131,7 @@ def _store(sections: list[list[Any]]) -> SharedBuffer | bytes:
         pieces += [padding, *section]
         table.extend((start, size))
     pieces += [table.tobytes(), size.to_bytes(8, "little")]
-    if size >= LARGE_BYTES and len(_open) < MOST_OPEN:
+    if size >= LARGE_BYTES and len(_open_descriptors) < MAX_OPEN:
         with suppress(OSError), anonymous_file("shared_buffer") as raw, BufferedWriter(raw) as file:
             file.writelines(pieces)
             file.flush()
@@ -126,14 +140,16 @@ def _store(sections: list[list[Any]]) -> SharedBuffer | bytes:
 
 
 class _Pieces(list[Any]):
-    """A file that keeps what it is given. Pickle hands it a large `bytes` without a copy."""
+    """A file-like list of what pickle writes. A large `bytes` arrives here without a copy."""
 
     write = list.append
 
 
 class _Pickler(pickle.Pickler):
+    """Pickles a read-only NumPy array so that the receiver gets a writable one."""
+
     def reducer_override(self, value: Any) -> Any:
         numpy = sys.modules.get("numpy")
         if numpy and type(value) is numpy.ndarray and not value.flags.writeable:
-            return value.copy("K").__reduce_ex__(5)  # or pickle would keep it read-only
+            return value.copy("K").__reduce_ex__(5)  # the copy is writable
         return NotImplemented

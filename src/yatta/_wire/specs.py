@@ -1,4 +1,4 @@
-"""The descriptions that a worker is sent."""
+"""What the host sends to a worker: its settings, the subsystems to mount, and task requests."""
 
 from __future__ import annotations
 
@@ -6,18 +6,27 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from yatta._wire.values import Bare, Packed
+from yatta._wire.values import InlineArgs, Packed
 
-# What the host's script is called inside a worker, so that its `__main__` guard holds. It is
-# the name that `multiprocessing` uses, so that either kind of pool can be nested in the other.
+# The module name of the host's script inside a worker. It is not "__main__", so the code under the
+# script's `__main__` guard does not run there. It is the name that `multiprocessing` uses, so that
+# either kind of pool can be nested in the other.
 SCRIPT_MODULE = "__mp_main__"
 
-# The graph id, the handler's name, and the pickled function unless it is to be found by name.
+# The function that a task calls. It is a plain tuple, which is much cheaper to pickle than a class.
 Target = tuple[str, str, bytes | None]
 
 
+class TargetView(NamedTuple):
+    """A `Target`'s fields by name, for code off the per-task path: `TargetView(*target)`."""
+
+    graph_id: str
+    handler: str
+    pickled_function: bytes | None  # None if the worker is to look the handler up by name
+
+
 class Extras(NamedTuple):
-    """What few tasks need, so that the rest pay nothing for it."""
+    """The parts of a request that few tasks need. Other tasks send None, and pay nothing."""
 
     streams: bool
     reports_progress: bool
@@ -25,14 +34,28 @@ class Extras(NamedTuple):
     trace: dict[str, str] | None  # the caller's span, as W3C headers
 
 
-# The task's id, its target, its arguments, its deadline, its attempt.
-Request = tuple[int, Target, Bare | Packed, float | None, int, Extras | None]
-Levels = tuple[int, dict[str, int]]  # what `logging.disable` was given, and each logger's level
+# One task for a worker to run. It is a plain tuple because one is built and pickled for every task.
+Request = tuple[int, Target, InlineArgs | Packed, float | None, int, Extras | None]
+
+
+class RequestView(NamedTuple):
+    """A `Request`'s fields by name, for code off the per-task path: `RequestView(*request)`."""
+
+    task_id: int
+    target: Target
+    payload: InlineArgs | Packed  # the arguments; None on the wire if they are in a shared buffer
+    deadline: float | None  # on the host's monotonic clock
+    attempt: int  # counts from 1
+    extras: Extras | None
+
+
+# The host's log levels: the level that `logging.disable` was given, and each logger's own by name.
+Levels = tuple[int, dict[str, int]]
 
 
 @dataclass(frozen=True, slots=True)
 class Script:
-    """The host's `__main__`."""
+    """Where to find the host's `__main__` module."""
 
     file: str
     package: str | None
@@ -40,7 +63,7 @@ class Script:
 
 @dataclass(frozen=True)
 class WorkerNeeds:
-    """What the workers of one pool must have."""
+    """The environment variables and cluster resources that a pool's workers must have."""
 
     env: Mapping[str, str] = field(default_factory=dict)
     resources: Mapping[str, float] = field(default_factory=dict)
@@ -48,6 +71,8 @@ class WorkerNeeds:
 
 @dataclass(frozen=True, slots=True)
 class WorkerSpec:
+    """A worker's settings, which it receives in its first frame."""
+
     worker_id: str
     concurrency: int | None  # None for a one-task worker
     max_payload_bytes: int
@@ -58,8 +83,10 @@ class WorkerSpec:
 
 @dataclass(frozen=True, slots=True)
 class MountSpec:
+    """How a worker imports one subsystem, and which hooks it calls."""
+
     graph_id: str
-    module: str | None = None  # None for a pool's loose functions
+    module: str | None = None  # None for a pool's default subsystem, which has no module
     file: str | None = None  # only for a module that cannot be imported by its name
     setup: str | None = None
     teardown: str | None = None

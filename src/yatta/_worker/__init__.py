@@ -1,1 +1,21 @@
-"""All that runs inside a worker, and inside the template that workers are forked from."""
+"""All that runs inside a worker, and inside the fork server that workers are forked from.
+
+fork_server.py        the fork server: preloads modules, forks workers and reports their exits
+main.py               a worker's start-up, from the fork to its main loop
+serial.py             the main loop of a one-task worker
+multitask.py          the main loop of a many-task worker
+channel.py            the worker's ends of its pipes: receives and sends frames
+calls.py              turns a request into a call, and its outcome into a reply
+mounts.py             mounts and unmounts subsystems, and looks up their handlers
+script.py             imports the host's `__main__` when a call needs it
+streams.py            sends a generator's items, with flow control
+threads.py            runs a plain handler on a thread that can be interrupted
+logs.py               forwards log records to the host
+spans.py              joins the caller's OpenTelemetry trace
+memory.py             checks the worker's memory against its limit
+child_processes.py    kills the processes that a stopped task left behind
+parent_death.py       ignores stop signals, and has the process killed when the host dies
+scheduling_policy.py  switches to SCHED_BATCH while tasks come in large batches
+
+It may import `_wire`, `_task_context` and the leaf modules, such as `_errors` and `_platform`.
+"""

@@ -13,27 +13,36 @@ from yatta._errors import HandlerNotFoundError, MountError, PayloadError
 from yatta._wire import exceptions, values
 from yatta._wire.frames import RAISED, RESULT
 from yatta._wire.shared_buffers import SharedBuffer, TooLargeError
-from yatta._wire.specs import Extras, Target
-from yatta._wire.values import Bare, Packed, pack, unpack
-from yatta._worker.mounts import Function, Functions
+from yatta._wire.specs import Extras, Target, TargetView
+from yatta._wire.values import InlineArgs, Packed, pack, unpack
+from yatta._worker.mounts import Function, FunctionCache
 from yatta._worker.script import ScriptError
 
-Reply = tuple[int, bytes | SharedBuffer]
+Reply = tuple[int, bytes | SharedBuffer]  # a frame's kind and its body
 
-_ROOM_FOR_ERRORS = 1 << 16  # so that a small payload limit does not cost errors their type
+# A pickled exception may exceed the payload limit by this much. Otherwise a small limit would turn
+# every exception into a RemoteError.
+_ERROR_SLACK_BYTES = 1 << 16
 
 
 def invoke(function: Function, args: Any, kwargs: dict[str, Any]) -> Any:
-    """The border between Yatta's code and a handler's. Its caller catches everything."""
+    """Call a handler. The caller must catch every exception, `BaseException` included.
+
+    This function's stack frame marks where Yatta's code ends and the handler's begins.
+    """
     return function(*args, **kwargs)
 
 
 def invoke_each(function: Function, chunk: Iterable[tuple[Any, ...]]) -> list[Any]:
+    """Call a function for each tuple of arguments in one chunk of an executor's `map`."""
     return [invoke(function, args, {}) for args in chunk]
 
 
 def in_handler(frame: FrameType | None) -> bool:
-    """Whether an exception raised in this frame would unwind nothing but a handler."""
+    """Whether it is safe to raise an interrupt in this frame.
+
+    It is if the frame was reached through `invoke`, with none of Yatta's own code in between.
+    """
     while frame is not None and frame.f_code is not invoke.__code__:
         if str(frame.f_globals.get("__name__")).startswith("yatta."):
             return False
@@ -41,58 +50,69 @@ def in_handler(frame: FrameType | None) -> bool:
     return frame is not None
 
 
-def adopt_context(extras: Extras, target: Target) -> None:
-    """Set what the caller had set. The current context must be this task's own."""
+def restore_context(extras: Extras, target: Target) -> None:
+    """Restore the caller's context variables and trace.
+
+    The current `contextvars` context must be this task's own, because nothing is reset afterwards.
+    """
     try:
         for module, name, value in pickle.loads(extras.context) if extras.context else ():
             getattr(importlib.import_module(module), name).set(value)
     except BaseException as error:
-        what = f"The context of {target[1]}"
+        what = f"The context of {TargetView(*target).handler}"
         raise values.cannot_cross(what, "set in the worker", error) from error
     if extras.trace:
-        from yatta._worker import spans  # only now, because it imports OpenTelemetry
+        from yatta._worker import spans  # imported late, because it imports OpenTelemetry
 
         spans.join(extras.trace)
 
 
 class Codec:
-    """Turns an order into a call, and its outcome into a reply."""
+    """Turns a request into a call, and the call's outcome into a reply."""
 
     def __init__(self, max_payload_bytes: int) -> None:
-        self.functions = Functions()
+        self.functions = FunctionCache()
         self._limit = max_payload_bytes
 
-    def load(self, target: Target, payload: Bare | Packed) -> tuple[Function, Any, dict[str, Any]]:
+    def load(
+        self, target: Target, payload: InlineArgs | Packed
+    ) -> tuple[Function, Any, dict[str, Any]]:
+        """Find a request's function, and unpickle its positional and keyword arguments."""
         what = "The function"
         try:
             function = self.functions[target]
             what = "An argument of"
             args, kwargs = (payload, {}) if isinstance(payload, tuple) else unpack(payload)
         except ScriptError as error:
-            raise MountError(str(error), graph_id=target[0]) from error.__cause__
+            raise MountError(str(error), graph_id=TargetView(*target).graph_id) from error.__cause__
         except HandlerNotFoundError:
             raise
         except BaseException as error:
-            step = "unpickled in the worker"
-            raise values.cannot_cross(f"{what} {target[1]}", step, error) from error
+            what = f"{what} {TargetView(*target).handler}"
+            raise values.cannot_cross(what, "unpickled in the worker", error) from error
         return function, args, kwargs
 
     def pack(self, value: Any, what: str, target: Target) -> bytes | SharedBuffer:
+        """Pack a value, or raise a `PayloadError` that calls it `what`."""
         try:
             return pack(value, self._limit, (value,))
         except BaseException as error:
-            raise self._explain(value, f"{what} of {target[1]}", error) from None
+            raise self._explain(value, f"{what} of {TargetView(*target).handler}", error) from None
 
     def result(self, target: Target, result: Any) -> Reply:
+        """The reply for a handler that returned. It is an error if the result cannot be sent."""
         try:
             return RESULT, pack(result, self._limit, (result,))
         except BaseException as error:
-            return self.error(self._explain(result, f"The result of {target[1]}", error))
+            what = f"The result of {TargetView(*target).handler}"
+            return self.error(self._explain(result, what, error))
 
     def error(self, error: BaseException) -> Reply:
-        return RAISED, exceptions.pack(error, self._limit + _ROOM_FOR_ERRORS)
+        """The reply for a handler that raised."""
+        return RAISED, exceptions.pack(error, self._limit + _ERROR_SLACK_BYTES)
 
     def _explain(self, value: Any, what: str, error: BaseException) -> PayloadError:
+        """Build the error that says why a value could not be packed, and what to try."""
         if isinstance(error, TooLargeError):
             return values.too_large(what, error, self._limit)
         if inspect.isgenerator(value) or inspect.isasyncgen(value):

@@ -10,7 +10,7 @@ import threading
 from io import FileIO
 
 from yatta._wire import shared_buffers
-from yatta._wire.frames import HEADER, TRAILER, Decoder, Frame
+from yatta._wire.frames import HEADER, TRAILER, Decoder, Frame, FrameHeader
 from yatta._wire.shared_buffers import SharedBuffer
 from yatta._wire.specs import Request
 
@@ -18,28 +18,38 @@ _READ_BYTES = 1 << 16
 
 
 class Channel:
+    """Receives frames from the host and sends frames to it. Any thread may send.
+
+    The arguments are the descriptors that `LocalProcess`, in _launch/process.py, describes.
+    """
+
     def __init__(self, requests: int, replies: int, claims: int, descriptor_socket: int) -> None:
         self.requests = FileIO(requests, "r")
         self._replies = FileIO(replies, "w")
         self._claims = FileIO(claims, "r")
-        self._descriptor_socket = socket.socket(
-            fileno=descriptor_socket
-        )  # for the descriptors of parcels
+        self._descriptor_socket = socket.socket(fileno=descriptor_socket)
         self._descriptor_socket.setblocking(False)
         self._decoder = Decoder(sys.maxsize)
         self._failure: Exception | None = None
-        self._sending = threading.RLock()  # any thread may log, and so may a `__del__` in `send`
-        # The host writes one byte for each task that it sends, and takes tasks back by reading
-        # them again. A read from a pipe is atomic, so whoever gets the byte owns the task.
+        # Any thread may log. The lock is reentrant because a `__del__` that runs in the middle of
+        # `send` may log too.
+        self._send_lock = threading.RLock()
+        # A worker may start a task only if `claim(1)` returns a byte. The host writes one byte for
+        # each task that it sends, and revokes tasks by reading the bytes back. A read from a pipe
+        # is atomic, so whoever gets the byte owns the task.
         self.claim = self._claims.read
 
     def receive_first(self) -> bytes:
-        """The body of the first frame, and not a byte of the next."""
-        length = HEADER.unpack(self._read_exactly(HEADER.size))[2]
+        """Read the first frame and return its body, leaving all later frames in the pipe."""
+        length = FrameHeader(*HEADER.unpack(self._read_exactly(HEADER.size))).body_length
         return self._read_exactly(length + len(TRAILER))[:length]
 
     def receive(self) -> list[Frame]:
-        """Once this has failed it always does: after a gap, claims would not match orders."""
+        """Read once from the request pipe, and return the frames that this completes.
+
+        After one failure, every later call fails too. Requests may have been lost, and the claim
+        bytes would then no longer match the requests.
+        """
         if self._failure is not None:
             raise self._failure
         try:
@@ -51,15 +61,14 @@ class Channel:
             self._failure = error
             raise
 
-    def requests_in(self, body: bytes, buffer_count: int) -> list[Request]:
+    def load_requests(self, body: bytes, buffer_count: int) -> list[Request]:
+        """Unpickle a RUN frame's requests, and give each its shared buffer if it has one."""
         requests: list[Request] = pickle.loads(body)
         if buffer_count:
-            return [
-                (*o[:2], shared_buffers.receive(self._descriptor_socket), *o[3:])
-                if o[2] is None
-                else o
-                for o in requests
-            ]
+            for index, (task_id, target, payload, deadline, attempt, extras) in enumerate(requests):
+                if payload is None:
+                    payload_buffer = shared_buffers.receive(self._descriptor_socket)
+                    requests[index] = task_id, target, payload_buffer, deadline, attempt, extras
         return requests
 
     def send(
@@ -70,8 +79,8 @@ class Channel:
         at: float = 0.0,
         seconds: float = 0.0,
     ) -> None:
-        """Write at once: a reply that was held back would be lost if the next task crashed."""
-        with self._sending:
+        """Write a frame at once. A buffered reply would be lost if the next task crashed."""
+        with self._send_lock:
             if type(body) is not bytes:
                 body = b"" if body.send(self._descriptor_socket) else bytes(body)  # type: ignore[union-attr]
             frame = b"".join((HEADER.pack(kind, task_id, len(body), at, seconds), body, TRAILER))

@@ -12,76 +12,89 @@ from pathlib import Path
 
 from yatta._platform import has_linux_extras
 
-# A task that was quicker than this cannot have started a process.
-QUICKEST_SPAWN_S = 100e-6
+# A task that was quicker than this cannot have started a process, so it needs no checkpoint.
+MIN_SPAWN_S = 100e-6
+
+# Positions among the fields of /proc/<pid>/stat that follow the command's name.
+_STAT_PARENT_PID = 1
+_STAT_START_TIME = 19
 
 
 class ChildProcesses:
-    """Tells elders, which `setup` or an earlier task started, from the current task's processes.
+    """Tells the current task's processes from those that `setup` or an earlier task started.
 
-    Linux shows the last pid that it gave out, so there a mark is cheap enough to follow every task.
-    Elsewhere a mark lists the group, and only a mount makes one.
+    A checkpoint records which processes exist so far, and those are never killed. Linux shows the
+    last pid that it gave out, in /proc/loadavg, so there a checkpoint is cheap enough to follow
+    every task. Elsewhere it has to list the process group with `ps`, so only a mount makes one.
     """
 
     def __init__(self) -> None:
         self._loadavg = FileIO("/proc/loadavg") if has_linux_extras() else None
         self._ticks_per_s = os.sysconf("SC_CLK_TCK")
-        self._elders: set[int] = set()
-        self._mark = 0.0, b""
-        self.mark_mount()
+        self._older_pids: set[int] = set()  # the checkpoint off Linux: the group's pids
+        self._checkpoint = (
+            0.0,
+            b"",
+        )  # the checkpoint on Linux: the time, and the text of /proc/loadavg
+        self.checkpoint_after_mount()
 
     def close(self) -> None:
         if self._loadavg is not None:
             self._loadavg.close()
 
-    def mark_mount(self) -> None:
+    def checkpoint_after_mount(self) -> None:
         if self._loadavg is None:
-            self._elders = set(_group_from_ps())
-        self.mark_task()
+            self._older_pids = set(_group_from_ps())
+        self.checkpoint_after_task()
 
-    def mark_task(self) -> None:
+    def checkpoint_after_task(self) -> None:
         if self._loadavg is not None:
-            last_pid = os.pread(self._loadavg.fileno(), 128, 0)
-            self._mark = time.clock_gettime(time.CLOCK_BOOTTIME), last_pid
+            loadavg = os.pread(self._loadavg.fileno(), 128, 0)
+            self._checkpoint = time.clock_gettime(time.CLOCK_BOOTTIME), loadavg
 
-    def kill_newcomers(self) -> None:
+    def kill_since_checkpoint(self) -> None:
+        """Kill the processes newer than the checkpoint, unless an older child started them."""
         me, killed = os.getpid(), set[int]()
-        for _ in range(10):  # one may fork while another is being killed
-            parents, elders = self._census()
-            doomed = {pid for pid in parents if not _descends(pid, elders - {me}, parents)}
-            doomed -= {me, *killed}
-            if not doomed:
+        # This takes several rounds, because one process may fork while another is being killed.
+        for _ in range(10):
+            parents, older = self._list_group()
+            to_kill = {pid for pid in parents if not _descends_from(pid, older - {me}, parents)}
+            to_kill -= {me, *killed}
+            if not to_kill:
                 return
-            killed |= doomed
-            for pid in doomed:
+            killed |= to_kill
+            for pid in to_kill:
                 with suppress(ProcessLookupError, PermissionError, ChildProcessError):
                     os.kill(pid, signal.SIGKILL)
                     os.waitpid(pid, 0)
 
-    def _census(self) -> tuple[dict[int, int], set[int]]:
-        """The parent of each member of the group, and which members are elders."""
+    def _list_group(self) -> tuple[dict[int, int], set[int]]:
+        """Return the parent of each process in the group, and which predate the checkpoint."""
         if self._loadavg is None:
-            return _group_from_ps(), self._elders
-        seconds, loadavg = self._mark
-        mark = int(seconds * self._ticks_per_s), int(loadavg.split()[-1])
-        group, parents, elders = os.getpgrp(), {}, set()
+            return _group_from_ps(), self._older_pids
+        seconds, loadavg = self._checkpoint
+        checkpoint = int(seconds * self._ticks_per_s), int(loadavg.split()[-1])
+        group, parents, older = os.getpgrp(), {}, set()
         for pid in map(int, filter(str.isdigit, os.listdir("/proc"))):
             with suppress(OSError):
                 if os.getpgid(pid) == group:
                     stat = Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()
-                    parents[pid] = int(stat[1])
-                    if (int(stat[19]), pid) <= mark:  # start times are coarse, and pids wrap
-                        elders.add(pid)
-        return parents, elders
+                    parents[pid] = int(stat[_STAT_PARENT_PID])
+                    # Start times are coarse and pids wrap around, so neither is enough alone.
+                    if (int(stat[_STAT_START_TIME]), pid) <= checkpoint:
+                        older.add(pid)
+        return parents, older
 
 
-def _descends(pid: int, ancestors: set[int], parents: dict[int, int]) -> bool:
+def _descends_from(pid: int, ancestors: set[int], parents: dict[int, int]) -> bool:
+    """Whether `pid` is one of `ancestors`, or descends from one within the process group."""
     while pid in parents and pid not in ancestors:
         pid = parents[pid]
     return pid in parents
 
 
 def _group_from_ps() -> dict[int, int]:
+    """Map each pid in this process group to its parent's."""
     command = ["/bin/ps", "-A", "-o", "pid=", "-o", "ppid=", "-o", "pgid="]
     listing = subprocess.check_output(command, start_new_session=True)
     rows = (map(int, line.split()) for line in listing.splitlines())

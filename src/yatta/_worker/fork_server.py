@@ -1,6 +1,7 @@
-"""The template: a clean, single-threaded process that forks workers and reports their exits.
+"""The fork server: a clean, single-threaded process that forks workers and reports their exits.
 
-A request is one byte, with the new worker's descriptors attached.
+A request from the host is one byte, with the new worker's descriptors attached. The server sends
+back `FORK_SERVER_EVENT`s. _launch/fork_server.py is the host's side.
 """
 
 from __future__ import annotations
@@ -21,10 +22,12 @@ from yatta._wire.frames import EXITED, FORK_SERVER_EVENT, FORKED
 from yatta._worker import main as worker_main
 from yatta._worker import parent_death
 
-_MOST_DESCRIPTORS = 8
+_MAX_DESCRIPTORS = 8
 
 
 class ForkServer:
+    """Waits for two things: a request on the control socket, and SIGCHLD from a worker."""
+
     def __init__(self, control: int, parent_death_fd: int) -> None:
         self._control = socket.socket(fileno=control)
         self._parent_death_pipe = parent_death_fd
@@ -32,17 +35,20 @@ class ForkServer:
         self._wakeups, self._waker = socket.socketpair()
 
     def serve(self, preload: list[str]) -> NoReturn:
-        parent_death.shield()
-        parent_death.hold(self._parent_death_pipe)
+        """Import the `preload` modules, then fork and reap workers until the host has gone."""
+        parent_death.ignore_stop_signals()
+        parent_death.die_with_host(self._parent_death_pipe)
         adopt_orphans()
         for name in preload:
             with suppress(BaseException):  # each worker tries again, and reports the traceback
                 importlib.import_module(name)
-        parent_death.shield()  # an import may have set handlers of its own
+        parent_death.ignore_stop_signals()  # again: an import may have set handlers of its own
         self._waker.setblocking(False)
         signal.set_wakeup_fd(self._waker.fileno(), warn_on_full_buffer=False)
         signal.signal(signal.SIGCHLD, lambda *_: None)
-        gc.freeze()  # a collection in a worker would otherwise copy every page that we share
+        # Hide what exists so far from the garbage collector. Otherwise a collection in a worker
+        # would write to every page that it shares with this process, and so copy them all.
+        gc.freeze()
 
         selector = selectors.PollSelector()
         selector.register(self._control, selectors.EVENT_READ)
@@ -58,7 +64,7 @@ class ForkServer:
         os._exit(0)
 
     def _fork(self) -> None:
-        request, descriptors, _, _ = socket.recv_fds(self._control, 1, _MOST_DESCRIPTORS)
+        request, descriptors, _, _ = socket.recv_fds(self._control, 1, _MAX_DESCRIPTORS)
         if not request:
             raise ConnectionResetError
         try:
@@ -73,13 +79,14 @@ class ForkServer:
         self._control.sendall(FORK_SERVER_EVENT.pack(FORKED, pid, 0))
 
     def _become_worker(self, descriptors: list[int]) -> NoReturn:
+        """In the forked child: drop what belongs to the fork server, and run the worker."""
         try:
             signal.set_wakeup_fd(-1)
             signal.signal(signal.SIGCHLD, signal.SIG_DFL)
             for each in (self._control, self._wakeups, self._waker):
                 each.close()
             os.close(self._parent_death_pipe)
-            worker_main.live(descriptors)
+            worker_main.run_worker(descriptors)
         except BrokenPipeError:
             pass  # the host has gone
         except BaseException:
@@ -88,9 +95,12 @@ class ForkServer:
             os._exit(1)
 
     def _reap(self) -> None:
+        """Reap every child that has exited. For a worker, kill its group and tell the host."""
         with suppress(ChildProcessError):
-            while (ended := os.waitpid(-1, os.WNOHANG))[0]:
-                pid, status = ended
+            while True:
+                pid, status = os.waitpid(-1, os.WNOHANG)
+                if not pid:
+                    break
                 if pid in self._workers:
                     self._workers.remove(pid)
                     with suppress(ProcessLookupError, PermissionError):
@@ -99,5 +109,6 @@ class ForkServer:
 
 
 def main(control: int, parent_death_fd: int, preload: str) -> NoReturn:
+    """The entry point that the host's command line calls."""
     del sys.argv[1:]
     ForkServer(control, parent_death_fd).serve(preload.split())

@@ -11,38 +11,48 @@ from yatta._wire import frames, records
 from yatta._wire.specs import Levels
 
 
-class Forwarder(logging.Handler):
-    """Writes each record at once, and so a host that falls behind slows the handler down."""
+class LogForwarder(logging.Handler):
+    """Sends each log record to the host, with the worker and the task that it came from.
+
+    It writes at once, so a host that falls behind slows down the handler that logs.
+    """
 
     def __init__(self) -> None:
         super().__init__()
-        self.followed: set[str] = set()
+        self.logger_names: set[str] = set()  # the loggers whose level the host has set
 
     def handle(self, record: logging.LogRecord) -> bool:
-        # Without the usual lock, which an interrupt could leave held.
+        # This overrides `handle`, not `emit`, to skip the usual lock. An interrupt could leave
+        # that lock held.
         if (task_context := find_context()) is not None:
             task_id, (graph_id, handler, _), *_ = task_context.request or (0, (None, None, None))
-            more = {"worker_id": task_context.worker_id, "graph_id": graph_id, "handler": handler}
+            task_fields = {
+                "worker_id": task_context.worker_id,
+                "graph_id": graph_id,
+                "handler": handler,
+            }
             try:
-                task_context.send(frames.LOG, records.pack(record, more), task_id)
+                task_context.send(frames.LOG, records.pack(record, task_fields), task_id)
             except Exception:
                 self.handleError(record)
         return True
 
 
-_forwarder = Forwarder()
+_forwarder = LogForwarder()
 
 
-def forward() -> None:
+def forward_to_host() -> None:
+    """Send this process's log records to the host, and to nowhere else from the root logger."""
     logging.root.handlers[:] = [_forwarder]  # a preloaded module may have added its own
     os.register_at_fork(after_in_child=lambda: logging.root.removeHandler(_forwarder))
 
 
-def follow(body: bytes) -> None:
+def apply_levels(body: bytes) -> None:
+    """Apply a LEVELS frame, unless this process is not forwarding its records."""
     if _forwarder in logging.root.handlers:
         levels: Levels = pickle.loads(body)
         disabled, by_name = levels
         logging.disable(disabled)
-        for name in _forwarder.followed | by_name.keys():
+        for name in _forwarder.logger_names | by_name.keys():
             logging.getLogger(name).setLevel(by_name.get(name, logging.NOTSET))
-        _forwarder.followed = set(by_name)
+        _forwarder.logger_names = set(by_name)

@@ -19,25 +19,27 @@ from yatta._worker.multitask import MultitaskWorker
 from yatta._worker.serial import SerialWorker
 
 
-def live(descriptors: list[int]) -> NoReturn:
+def run_worker(descriptors: list[int]) -> NoReturn:
+    """Set up a newly forked process as a worker, serve the host, and exit."""
     for descriptor in descriptors:
         os.set_inheritable(descriptor, False)
     requests, replies, claims, descriptor_socket, control_file, parent_death_fd = descriptors
     os.setsid()
-    parent_death.hold(parent_death_fd)
+    parent_death.die_with_host(parent_death_fd)
     faulthandler.enable(control_file)
     faulthandler.register(STACK_SIGNAL, control_file)
 
     channel = Channel(requests, replies, claims, descriptor_socket)
-    # A process that a handler forks is an ordinary one, and does not speak for the worker.
-    os.register_at_fork(after_in_child=parent_death.unshield)
+    # A process that a handler forks is an ordinary one: signals stop it as usual, and it cannot
+    # use the worker's pipes.
+    os.register_at_fork(after_in_child=parent_death.restore_stop_signals)
     os.register_at_fork(after_in_child=channel.close)
 
     spec: WorkerSpec = pickle.loads(channel.receive_first())
     _reseed()
     sys.argv[:] = spec.argv
     script.install(spec.script)
-    logs.forward()
+    logs.forward_to_host()
     worker: SerialWorker | MultitaskWorker
     if spec.concurrency is None:
         worker = SerialWorker(spec, channel, control_file)
@@ -56,7 +58,10 @@ def _forget_context() -> None:
 
 
 def _reseed() -> None:
-    # `random` sees to itself after a fork, but a preloaded NumPy or PyTorch does not.
+    """Reseed a preloaded NumPy or PyTorch, so that workers do not all draw the same numbers.
+
+    The `random` module reseeds itself after a fork, but they do not.
+    """
     for name in ("numpy.random", "torch"):
         if module := sys.modules.get(name):
             module.seed()

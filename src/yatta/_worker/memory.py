@@ -9,16 +9,20 @@ from mmap import PAGESIZE
 
 from yatta._platform import has_linux_extras
 
+_STATM_RESIDENT_PAGES = 1  # the position of that field in /proc/self/statm
+
 
 class MemoryLimit:
+    """Compares this process's resident memory with `max_worker_memory_mb`."""
+
     def __init__(self, max_bytes: int) -> None:
         self._max_bytes = max_bytes
         self._statm = os.open("/proc/self/statm", os.O_RDONLY) if has_linux_extras() else None
 
-    def passed(self) -> bool:
+    def exceeded(self) -> bool:
         if self._statm is not None:
-            resident = int(os.pread(self._statm, 128, 0).split()[1]) * PAGESIZE
-        else:  # POSIX offers only the peak
+            resident = int(os.pread(self._statm, 128, 0).split()[_STATM_RESIDENT_PAGES]) * PAGESIZE
+        else:  # POSIX offers only the peak size, not the current one
             unit = 1 if sys.platform == "darwin" else 1024
             resident = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit
         return resident > self._max_bytes

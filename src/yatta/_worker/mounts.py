@@ -1,4 +1,8 @@
-"""Mounts subsystems, and finds the function that an order names."""
+"""Mounts and unmounts subsystems, and finds the function that a request names.
+
+To mount a subsystem is to import its module and call its `setup` hook. To unmount it is to call its
+`teardown` hook and forget its handlers.
+"""
 
 from __future__ import annotations
 
@@ -6,13 +10,18 @@ import importlib
 import inspect
 import logging
 import pickle
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from types import ModuleType
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from yatta._errors import HandlerNotFoundError
+from yatta._wire import frames
 from yatta._wire.specs import MountSpec, Target
 from yatta._worker import script
+
+if TYPE_CHECKING:
+    from yatta._worker.calls import Codec
+    from yatta._worker.channel import Channel
 
 Function = Callable[..., Any]
 
@@ -20,23 +29,23 @@ _log = logging.getLogger("yatta")
 
 
 class Mount:
-    """An imported subsystem. Its worker calls the hooks, which may be `async def`."""
+    """An imported subsystem: its handlers, and its hooks, which may be `async def`."""
 
     def __init__(self, spec: MountSpec) -> None:
         module = _import(spec)
         self.graph_id = spec.graph_id
         self.setup = (
-            pickle.loads(spec.initializer) if spec.initializer else _hook(module, spec.setup)
+            pickle.loads(spec.initializer) if spec.initializer else _find_hook(module, spec.setup)
         )
-        self.teardown = _hook(module, spec.teardown)
-        self.handlers = _handlers(module, hooks=(spec.setup, spec.teardown))
+        self.teardown = _find_hook(module, spec.teardown)
+        self.handlers = _find_handlers(module, hooks=(spec.setup, spec.teardown))
 
     def log_failed_teardown(self) -> None:
         _log.exception("The teardown of %s failed.", self.graph_id)
 
 
-class Functions(dict[Target, Function]):
-    """Each target is resolved once."""
+class FunctionCache(dict[Target, Function]):
+    """Maps each target to its function, which is looked up or unpickled on first use."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -48,7 +57,7 @@ class Functions(dict[Target, Function]):
             function: Function = pickle.loads(pickled)
         elif name in (handlers := self.mounts[graph_id].handlers):
             function = handlers[name]
-        else:  # the file changed since the first worker mounted it
+        else:  # the module's file has changed since the first worker mounted it
             raise HandlerNotFoundError(
                 f"{graph_id} no longer has {name!r}. Its handlers are: {', '.join(handlers)}."
             )
@@ -56,12 +65,73 @@ class Functions(dict[Target, Function]):
         return function
 
     def unmount(self, graph_id: str) -> Mount | None:
+        """Remove a mount and return it. The cache is emptied, as it may hold its functions."""
         self.clear()
         return self.mounts.pop(graph_id, None)
 
 
+class MountManager:
+    """Handles MOUNT and UNMOUNT frames, and the teardown at exit, for both kinds of worker.
+
+    The two kinds differ in how they call a hook, so each brings its own `call_hook`. A many-task
+    worker's returns an awaitable. A one-task worker's runs the hook to its end and returns None.
+    The methods here then never suspend, so that worker runs them without an event loop.
+
+    `on_mounted` is called after a successful setup, before the host is told.
+    """
+
+    def __init__(
+        self,
+        channel: Channel,
+        codec: Codec,
+        call_hook: Callable[[Function], Awaitable[None] | None],
+        on_mounted: Callable[[], None] = lambda: None,
+    ) -> None:
+        self._channel = channel
+        self._codec = codec
+        self._functions = codec.functions
+        self._call_hook = call_hook
+        self._on_mounted = on_mounted
+
+    async def mount(self, body: bytes) -> None:
+        """Import a subsystem and call its setup. Answer with its handlers, or with the error."""
+        try:
+            mount = Mount(pickle.loads(body))
+            if (pending := self._call_hook(mount.setup)) is not None:
+                await pending
+        except BaseException as error:
+            _, packed = self._codec.error(error)
+            self._channel.send(frames.MOUNT_FAILED, packed)
+        else:
+            self._functions.mounts[mount.graph_id] = mount
+            self._on_mounted()
+            self._channel.send(frames.MOUNTED, pickle.dumps(tuple(mount.handlers)))
+
+    async def unmount(self, body: bytes) -> None:
+        """Tear a subsystem down, and answer with a MOUNTED frame that lists no handlers."""
+        await self._tear_down(body.decode())
+        self._channel.send(frames.MOUNTED, pickle.dumps(()))
+
+    async def tear_down_all(self) -> None:
+        """Tear down every subsystem, newest first. This is for a worker that is about to exit."""
+        for graph_id in reversed(list(self._functions.mounts)):
+            await self._tear_down(graph_id)
+
+    async def _tear_down(self, graph_id: str) -> None:
+        if mount := self._functions.unmount(graph_id):
+            try:
+                if (pending := self._call_hook(mount.teardown)) is not None:
+                    await pending
+            except BaseException:
+                mount.log_failed_teardown()
+
+
 def initialize(authkey: bytes, initializer: bytes | None) -> None:
-    """An executor's `setup`. The key comes first, since a manager's proxy connects as it loads."""
+    """The setup hook of an executor's workers: set the host's authkey, then call the initializer.
+
+    The key comes first because the initializer's arguments may include a `multiprocessing`
+    manager's proxy, which connects as it is unpickled.
+    """
     import multiprocessing
 
     multiprocessing.current_process().authkey = authkey
@@ -72,7 +142,7 @@ def initialize(authkey: bytes, initializer: bytes | None) -> None:
 def _import(spec: MountSpec) -> ModuleType:
     importlib.invalidate_caches()  # the file may be newer than this process
     for name in spec.preload:
-        importlib.import_module(name)  # nothing to do, unless it failed in the template
+        importlib.import_module(name)  # already loaded, unless it failed in the fork server
     if spec.module is None:
         return ModuleType(spec.graph_id)
     if spec.module == "__main__":
@@ -82,7 +152,7 @@ def _import(spec: MountSpec) -> ModuleType:
     return script.import_file(spec.module, spec.file)
 
 
-def _hook(module: ModuleType, name: str | None) -> Function:
+def _find_hook(module: ModuleType, name: str | None) -> Function:
     if name is None:
         return lambda: None
     hook: Function = getattr(module, name)
@@ -91,7 +161,7 @@ def _hook(module: ModuleType, name: str | None) -> Function:
     return hook
 
 
-def _handlers(module: ModuleType, hooks: tuple[str | None, ...]) -> dict[str, Function]:
+def _find_handlers(module: ModuleType, hooks: tuple[str | None, ...]) -> dict[str, Function]:
     """The public functions that the module itself defines, and whatever `__all__` names."""
     found = {
         name: value

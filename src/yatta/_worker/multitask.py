@@ -6,7 +6,6 @@ import asyncio
 import contextvars
 import inspect
 import operator
-import pickle
 from collections.abc import AsyncIterable, Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
@@ -19,43 +18,49 @@ import uvloop
 
 from yatta._task_context import TaskContext, current_context
 from yatta._wire import frames
-from yatta._wire.specs import Request, WorkerSpec
+from yatta._wire.specs import Request, RequestView, Target, WorkerSpec
 from yatta._worker import logs
-from yatta._worker.calls import Codec, adopt_context, invoke
+from yatta._worker.calls import Codec, invoke, restore_context
 from yatta._worker.channel import Channel
 from yatta._worker.memory import MemoryLimit
-from yatta._worker.mounts import Function, Mount
+from yatta._worker.mounts import Function, MountManager
 from yatta._worker.serial import RETRY_INTERRUPT_S
 from yatta._worker.streams import StreamWriter
 from yatta._worker.threads import ThreadCall
 
-_LAST_TASKS_S = 1.0  # how long teardown waits for tasks that are being stopped
+_STOP_WAIT_S = 1.0  # how long teardown waits for tasks that are being stopped
 
 _is_async = lru_cache(maxsize=1024)(inspect.iscoroutinefunction)
 
 
 class MultitaskWorker:
+    """Reads frames on an event loop, and runs each request as an asyncio task."""
+
     def __init__(self, spec: WorkerSpec, channel: Channel) -> None:
         self._channel = channel
         self._codec = Codec(spec.max_payload_bytes)
-        self._functions = self._codec.functions
-        self._memory = spec.max_memory_bytes and MemoryLimit(spec.max_memory_bytes)
+        self._mounts = MountManager(channel, self._codec, _call_hook)
+        self._memory_limit = spec.max_memory_bytes and MemoryLimit(spec.max_memory_bytes)
         self._loop = uvloop.new_event_loop()
         self._threads = ThreadPoolExecutor(spec.concurrency, thread_name_prefix=spec.worker_id)
         self._tasks: dict[int, asyncio.Task[None]] = {}
         self._thread_calls: dict[int, ThreadCall] = {}
-        self._chores: set[asyncio.Task[None]] = set()
+        self._control_tasks: set[asyncio.Task[None]] = set()  # for MOUNT, UNMOUNT and STOP frames
         self._writers: dict[int, StreamWriter] = {}
         self._finished = False
         self._failure: Exception | None = None
         self.task_context = TaskContext(spec.worker_id, channel.send)
 
     def serve(self) -> None:
+        """Run the loop until the host sends STOP or goes away, or the channel fails."""
         current_context.set(self.task_context)
         asyncio.set_event_loop(self._loop)
-        self._loop.add_reader(self._channel.requests.fileno(), self._or_die, self._read)
+        self._loop.add_reader(
+            self._channel.requests.fileno(), self._run_or_exit, self._handle_frames
+        )
         while not self._finished:
-            # Something that a handler left running must not take the other tasks with it.
+            # A callback or task that a handler left running may raise one of these, which stops
+            # the loop. The other tasks must not end with it, so the loop is run again.
             with suppress(SystemExit, KeyboardInterrupt):
                 self._loop.run_forever()
         self._loop.remove_reader(self._channel.requests.fileno())
@@ -64,8 +69,11 @@ class MultitaskWorker:
             raise self._failure
         self._loop.close()
 
-    def _or_die(self, step: Callable[..., None], *args: Any) -> None:
-        """The loop would only log a failure, and the host would wait for ever for what was lost."""
+    def _run_or_exit(self, step: Callable[..., None], *args: Any) -> None:
+        """Run a step that uses the channel, and end the worker if it fails.
+
+        The loop would only log the failure, and the host would wait for ever for the lost frame.
+        """
         try:
             if self._failure is None:
                 step(*args)
@@ -74,8 +82,12 @@ class MultitaskWorker:
         if self._failure is not None:
             self._finish()
 
-    def _read(self) -> None:
-        # Tasks and `call_soon` run in order, so each order takes effect after those before it.
+    def _handle_frames(self) -> None:
+        """Handle the frames that have arrived.
+
+        The loop starts tasks and `call_soon` callbacks in the order in which they were made, so
+        each frame takes effect after those before it.
+        """
         loop = self._loop
         try:
             received = self._channel.receive()
@@ -84,25 +96,30 @@ class MultitaskWorker:
             return
         for kind, task_id, skew_s, _, body in received:
             if kind == frames.RUN:
-                for request in self._channel.requests_in(body, task_id):
-                    self._tasks[request[0]] = loop.create_task(self._run(request, skew_s))
+                buffer_count = task_id  # that is what the field holds in a RUN frame
+                for request in self._channel.load_requests(body, buffer_count):
+                    new_id, _, _, _, _, _ = request
+                    self._tasks[new_id] = loop.create_task(self._run(request, skew_s))
             elif kind == frames.LEVELS:
-                logs.follow(body)
+                logs.apply_levels(body)
             elif kind == frames.CREDIT:
-                loop.call_soon(self._or_die, self._credit, task_id, body)
+                loop.call_soon(self._run_or_exit, self._apply_credit, task_id, body)
             elif kind == frames.PING:
-                loop.call_soon(self._or_die, self._channel.send, frames.PONG)
+                loop.call_soon(self._run_or_exit, self._channel.send, frames.PONG)
             elif kind == frames.CANCEL:
                 loop.call_soon(self._cancel, task_id)
             else:
-                chore = loop.create_task(self._do_chore(kind, body, set(self._chores)))
-                self._chores.add(chore)
-                chore.add_done_callback(self._chores.discard)
+                control = loop.create_task(
+                    self._handle_control_frame(kind, body, set(self._control_tasks))
+                )
+                self._control_tasks.add(control)
+                control.add_done_callback(self._control_tasks.discard)
 
     async def _run(self, request: Request, skew_s: float) -> None:
+        """Claim one task, run it and reply. This is the per-task path."""
         task_id, target, payload, _, _, extras = request
         if not self._channel.claim(1):
-            del self._tasks[task_id]  # the host took it back
+            del self._tasks[task_id]  # the host has revoked it
             return
         began, codec = monotonic(), self._codec
         result: Any = None
@@ -112,47 +129,54 @@ class MultitaskWorker:
                 TaskContext(self.task_context.worker_id, self.task_context.send, request, skew_s)
             )
             function, args, kwargs = codec.load(target, payload)
-            if function is operator.call:
+            if function is operator.call:  # the real callable was sent as the first argument
                 function, *args = args
                 is_async = inspect.iscoroutinefunction(function)
             else:
                 is_async = _is_async(function)
             if extras is not None:
-                adopt_context(extras, target)
+                restore_context(extras, target)
             if extras is not None and extras.streams:
                 result, error = None, await self._stream(request, function, args, kwargs)
             elif is_async:
                 result = await function(*args, **kwargs)
             else:
-                result, error = await self._on_thread(task_id, ThreadCall(function, args, kwargs))
+                result, error = await self._run_on_thread(
+                    task_id, ThreadCall(function, args, kwargs)
+                )
                 if type(result) is CoroutineType:
                     result = await result
         except BaseException as raised:
             error = raised
-        self._or_die(self._reply, request, result, error, began, skew_s)
+        self._run_or_exit(self._reply, task_id, target, result, error, began, skew_s)
 
     def _reply(
         self,
-        request: Request,
+        task_id: int,
+        target: Target,
         result: Any,
         error: BaseException | None,
         began: float,
         skew_s: float,
     ) -> None:
-        task_id, codec = request[0], self._codec
-        kind, body = codec.result(request[1], result) if error is None else codec.error(error)
+        codec = self._codec
+        kind, body = codec.result(target, result) if error is None else codec.error(error)
         del self._tasks[task_id]
-        if self._memory and self._memory.passed():
+        if self._memory_limit and self._memory_limit.exceeded():
+            # This goes before the reply, or the host would answer that with another task.
             self._channel.send(frames.OVER_MEMORY_LIMIT)
         self._channel.send(kind, body, task_id, began - skew_s, monotonic() - began)
 
     async def _stream(
         self, request: Request, function: Function, args: Any, kwargs: dict[str, Any]
     ) -> BaseException | None:
-        self._writers[request[0]] = writer = StreamWriter(request, self._channel, self._codec)
+        """Send the items that a handler yields. Return the error if it raised on a thread."""
+        task_id = RequestView(*request).task_id
+        self._writers[task_id] = writer = StreamWriter(request, self._channel, self._codec)
 
         def write_items() -> Any:
-            # On one thread from first to last, as a generator that holds SQLite needs.
+            # A plain generator runs on one thread from start to finish, because it may hold
+            # something that is bound to a thread, such as a SQLite connection.
             items = invoke(function, args, kwargs)
             if isinstance(items, AsyncIterable):
                 return items
@@ -162,18 +186,21 @@ class MultitaskWorker:
             if inspect.isasyncgenfunction(function):
                 items, error = function(*args, **kwargs), None
             else:
-                items, error = await self._on_thread(request[0], ThreadCall(write_items, (), {}))
+                items, error = await self._run_on_thread(task_id, ThreadCall(write_items, (), {}))
             if items is not None:
                 await writer.write_items_async(items)
         finally:
-            del self._writers[request[0]]
+            del self._writers[task_id]
         return error
 
-    def _credit(self, task_id: int, body: bytes) -> None:
+    def _apply_credit(self, task_id: int, body: bytes) -> None:
         if writer := self._writers.get(task_id):
             writer.on_credit(body)
 
-    async def _on_thread(self, task_id: int, call: ThreadCall) -> tuple[Any, BaseException | None]:
+    async def _run_on_thread(
+        self, task_id: int, call: ThreadCall
+    ) -> tuple[Any, BaseException | None]:
+        """Run a call on the thread pool, in this task's context. Return (result, error)."""
         self._thread_calls[task_id] = call
         try:
             context = contextvars.copy_context()
@@ -182,6 +209,7 @@ class MultitaskWorker:
             del self._thread_calls[task_id]
 
     def _cancel(self, task_id: int) -> None:
+        """Interrupt a task's thread or cancel its coroutine, unless its stream is closing."""
         if call := self._thread_calls.get(task_id):
             if not call.interrupt():
                 self._loop.call_later(RETRY_INTERRUPT_S, self._cancel, task_id)
@@ -190,41 +218,26 @@ class MultitaskWorker:
             if not (writer and writer.closing):
                 task.cancel()
 
-    async def _do_chore(self, kind: int, body: bytes, earlier: set[asyncio.Task[None]]) -> None:
+    async def _handle_control_frame(
+        self, kind: int, body: bytes, earlier: set[asyncio.Task[None]]
+    ) -> None:
+        """Handle MOUNT, UNMOUNT or STOP. `earlier` holds the tasks for earlier such frames."""
         if kind == frames.MOUNT:
-            await self._mount(body)
+            await self._mounts.mount(body)
         elif kind == frames.UNMOUNT:
-            await self._unmount(body.decode())
-            self._channel.send(frames.MOUNTED, pickle.dumps(()))
+            await self._mounts.unmount(body)
         elif kind == frames.STOP:
             if unfinished := {*earlier, *self._tasks.values()}:
-                await asyncio.wait(unfinished, timeout=_LAST_TASKS_S)
-            for graph_id in reversed(list(self._functions.mounts)):
-                await self._unmount(graph_id)
+                await asyncio.wait(unfinished, timeout=_STOP_WAIT_S)
+            await self._mounts.tear_down_all()
             self._finish()
 
     def _finish(self) -> None:
         self._finished = True
         self._loop.stop()
 
-    async def _mount(self, body: bytes) -> None:
-        try:
-            mount = Mount(pickle.loads(body))
-            await _call_hook(mount.setup)
-        except BaseException as error:
-            self._channel.send(frames.MOUNT_FAILED, self._codec.error(error)[1])
-        else:
-            self._functions.mounts[mount.graph_id] = mount
-            self._channel.send(frames.MOUNTED, pickle.dumps(tuple(mount.handlers)))
-
-    async def _unmount(self, graph_id: str) -> None:
-        if mount := self._functions.unmount(graph_id):
-            try:
-                await _call_hook(mount.teardown)
-            except BaseException:
-                mount.log_failed_teardown()
-
 
 async def _call_hook(hook: Function) -> None:
+    """Call a setup or teardown hook on the loop, and await it if it is `async def`."""
     if isinstance(outcome := hook(), CoroutineType):
         await outcome

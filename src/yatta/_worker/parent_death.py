@@ -1,4 +1,8 @@
-"""Ties a process to its host: it ignores everyone else's requests to stop, and dies with it."""
+"""Ties a process's life to its host's: it ignores stop signals, and is killed when the host dies.
+
+A Ctrl-C or a SIGTERM may reach every process of a service, but only the host decides when its
+workers stop.
+"""
 
 from __future__ import annotations
 
@@ -10,40 +14,45 @@ import subprocess
 
 from yatta._platform import has_linux_extras
 
-SHIELDED = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
+_STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 
+# The fallback off Linux: a background shell that waits for its standard input to close, and then
+# kills the process group.
 _WATCHDOG = "trap '' INT TERM HUP; exec 3<&0; (read _ <&3; kill -s KILL 0) &"
 
 
-def shield() -> None:
-    # A handler that does nothing, because SIG_IGN would pass on to the programs that we start.
-    for number in SHIELDED:
+def ignore_stop_signals() -> None:
+    """Ignore SIGINT, SIGTERM and SIGHUP, and unblock all signals."""
+    # This uses a handler that does nothing, because the programs that we start would inherit
+    # SIG_IGN.
+    for number in _STOP_SIGNALS:
         signal.signal(number, lambda *_: None)
         signal.siginterrupt(number, False)
     signal.pthread_sigmask(signal.SIG_SETMASK, ())
 
 
-def unshield() -> None:
+def restore_stop_signals() -> None:
     signal.signal(signal.SIGINT, signal.default_int_handler)
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
     signal.signal(signal.SIGHUP, signal.SIG_DFL)
 
 
-def hold(parent_death: int) -> None:
-    """Have this process group killed when the host's end of the pipe closes.
+def die_with_host(pipe: int) -> None:
+    """Have this process group killed when the host's end of the parent-death pipe closes.
 
-    Neither way needs this process to run any code, so both work while it is stuck in C.
+    On Linux the kernel sends SIGKILL, and elsewhere a watchdog shell does. Neither needs this
+    process to run any code, so both work while it is stuck in C.
     """
     if has_linux_extras():
-        fcntl.fcntl(parent_death, fcntl.F_SETOWN, -os.getpgrp())
-        fcntl.fcntl(parent_death, fcntl.F_SETSIG, signal.SIGKILL)
-        fcntl.fcntl(parent_death, fcntl.F_SETFL, os.O_ASYNC)
+        fcntl.fcntl(pipe, fcntl.F_SETOWN, -os.getpgrp())
+        fcntl.fcntl(pipe, fcntl.F_SETSIG, signal.SIGKILL)
+        fcntl.fcntl(pipe, fcntl.F_SETFL, os.O_ASYNC)
     else:
         quiet = subprocess.DEVNULL
         subprocess.run(
-            ["/bin/sh", "-c", _WATCHDOG], stdin=parent_death, stdout=quiet, stderr=quiet, check=True
+            ["/bin/sh", "-c", _WATCHDOG], stdin=pipe, stdout=quiet, stderr=quiet, check=True
         )
     poll = select.poll()
-    poll.register(parent_death)
-    if poll.poll(0):  # it closed before anyone was watching
+    poll.register(pipe)
+    if poll.poll(0):  # the pipe had closed before the watch was set up
         os.killpg(0, signal.SIGKILL)

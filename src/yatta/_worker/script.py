@@ -17,10 +17,14 @@ _loading = threading.RLock()
 
 
 class ScriptError(MountError):
-    """Kept apart so that it is not mistaken for an argument that failed to unpickle."""
+    """The host's script failed to import.
+
+    It has its own class so that it is not mistaken for an argument that failed to unpickle.
+    """
 
 
 def import_file(name: str, file: str) -> ModuleType:
+    """Import a file as the module `name`, unless that module is loaded already."""
     if name in sys.modules:
         return sys.modules[name]
     loader = SourceFileLoader(name, file)
@@ -36,7 +40,7 @@ def import_file(name: str, file: str) -> ModuleType:
 
 
 class _LazyScript(ModuleType):
-    """Runs the script, in its own namespace, when a name is first missed there."""
+    """A module that runs the script in its own namespace when a lookup there first fails."""
 
     __slots__ = ("_loaded",)
 
@@ -52,6 +56,7 @@ class _LazyScript(ModuleType):
 
 
 def _load(module: _LazyScript) -> None:
+    """Run the script once. If it fails, reset the module so that the next lookup tries again."""
     with _loading:
         if module._loaded:
             return
@@ -70,11 +75,13 @@ def _load(module: _LazyScript) -> None:
 
 
 def install(script: Script | None) -> None:
+    """Replace the fork server's `__main__` with a lazy stand-in for the host's."""
     main = _LazyScript(script) if script else ModuleType("__main__")
     sys.modules["__main__"] = sys.modules[SCRIPT_MODULE] = main
 
 
 def load() -> ModuleType:
+    """Return `__main__`, running the host's script first if it has not run yet."""
     main = sys.modules["__main__"]
     if isinstance(main, _LazyScript):
         _load(main)

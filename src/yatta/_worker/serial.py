@@ -5,7 +5,6 @@ from __future__ import annotations
 import _thread
 import asyncio
 import os
-import pickle
 import select
 import signal
 import time
@@ -26,167 +25,194 @@ from yatta._wire import frames
 from yatta._wire.frames import Frame
 from yatta._wire.specs import Extras, Request, WorkerSpec
 from yatta._worker import logs
-from yatta._worker.calls import Codec, adopt_context, in_handler, invoke
+from yatta._worker.calls import Codec, in_handler, invoke, restore_context
 from yatta._worker.channel import Channel
-from yatta._worker.child_processes import QUICKEST_SPAWN_S, ChildProcesses
+from yatta._worker.child_processes import MIN_SPAWN_S, ChildProcesses
 from yatta._worker.memory import MemoryLimit
-from yatta._worker.mounts import Function, Mount
+from yatta._worker.mounts import Function, MountManager
 from yatta._worker.scheduling_policy import SchedulingPolicy
 from yatta._worker.streams import StreamWriter
 
+# How long to wait before trying again, when an interrupt finds the thread in Yatta's own code.
 RETRY_INTERRUPT_S = 0.001
 
 
 class SerialWorker:
+    """Handles frames in order, and runs one task at a time.
+
+    It has an event loop only for `async def` handlers and hooks, and the loop runs only while one
+    of those does.
+    """
+
     def __init__(self, spec: WorkerSpec, channel: Channel, control_file: int) -> None:
         self._channel = channel
         self._control_file = control_file
         self._codec = Codec(spec.max_payload_bytes)
-        self._functions = self._codec.functions
-        self._memory = spec.max_memory_bytes and MemoryLimit(spec.max_memory_bytes)
+        self._memory_limit = spec.max_memory_bytes and MemoryLimit(spec.max_memory_bytes)
         self._children = ChildProcesses()
         self._scheduling_policy = SchedulingPolicy()
-        self._current = 0  # the id of the task in hand
-        self._stopped = 0  # the id of the last task that was asked to stop
-        self._interrupted = 0  # the id of the last task that needs no more asking
+        self._mounts = MountManager(
+            channel, self._codec, self._call_hook, self._children.checkpoint_after_mount
+        )
+        self._current_id = 0  # the task that is running, or 0 between tasks
+        self._stop_requested_id = 0  # the last task that the host asked to stop
+        self._cleaning_up_id = 0  # the last task that is cleaning up, and must not be interrupted
         self._coroutine: asyncio.Task[Any] | None = None
         self._writer: StreamWriter | None = None
-        self._inbox: deque[Frame] = deque()  # a stream reads ahead, in search of credit
+        # Frames that are not yet handled. A stream that looks for CREDIT leaves the others here.
+        self._inbox: deque[Frame] = deque()
         self.task_context = TaskContext(spec.worker_id, channel.send)
 
     def serve(self) -> None:
+        """Handle frames until the host sends STOP, and then run the teardown hooks."""
         current_context.set(self.task_context)
         try:
-            self._serve_requests()
-            for graph_id in reversed(list(self._functions.mounts)):
-                self._unmount(graph_id)
+            self._handle_frames()
+            _run_without_loop(self._mounts.tear_down_all())
         finally:
             self._children.close()
-            if "_loop" in vars(self):
+            if "_loop" in vars(self):  # the loop is only made on first use
                 self._loop.close()
 
-    def _serve_requests(self) -> None:
+    def _handle_frames(self) -> None:
         channel, inbox = self._channel, self._inbox
         while True:
             while not inbox:
                 inbox += channel.receive()
-            kind, number, skew_s, _, body = inbox.popleft()
+            # The middle fields are named for what they hold in a RUN frame.
+            kind, buffer_count, skew_s, _, body = inbox.popleft()
             if kind == frames.RUN:
-                self._run(channel.requests_in(body, number), skew_s)
+                self._run_batch(channel.load_requests(body, buffer_count), skew_s)
             elif kind == frames.PING:
                 channel.send(frames.PONG)
             elif kind == frames.LEVELS:
-                logs.follow(body)
+                logs.apply_levels(body)
             elif kind == frames.MOUNT:
-                self._mount(body)
+                _run_without_loop(self._mounts.mount(body))
             elif kind == frames.UNMOUNT:
-                self._unmount(body.decode())
-                channel.send(frames.MOUNTED, pickle.dumps(()))
+                _run_without_loop(self._mounts.unmount(body))
             elif kind == frames.STOP:
                 return
 
-    def _run(self, requests: list[Request], skew_s: float) -> None:
-        claim, send, codec, task_context = (
-            self._channel.claim,
-            self._channel.send,
-            self._codec,
-            self.task_context,
-        )
+    def _run_batch(self, requests: list[Request], skew_s: float) -> None:
+        """Run a batch of tasks, and reply to each as it ends. This is the per-task path."""
+        claim, send = self._channel.claim, self._channel.send
+        codec, task_context = self._codec, self.task_context
         task_context.skew_s = skew_s
-        self._scheduling_policy.suit(len(requests))
+        self._scheduling_policy.adjust(len(requests))
         for task_context.request in requests:
             task_id, target, payload, _, _, extras = task_context.request
-            self._current = task_id  # before the claim, so an interrupt cannot come too early
+            # The id is set before the claim. The host may interrupt a task as soon as it is
+            # claimed, and an interrupt for any id but this one is ignored.
+            self._current_id = task_id
             if not claim(1):
-                break  # the host took the rest back
+                break  # the host has revoked the rest of the batch
             began = monotonic()
             try:
                 call = codec.load(target, payload)
                 if extras is not None:
-                    result = copy_context().run(self._run_with, extras, task_context.request, call)
+                    result = copy_context().run(
+                        self._run_with_extras, extras, task_context.request, call
+                    )
                 elif type(result := invoke(*call)) is CoroutineType:
                     result = self._await(result)
             except BaseException as error:
                 kind, body = codec.error(error)
             else:
                 kind, body = codec.result(target, result)
-            self._current = 0
+            self._current_id = 0
             seconds = monotonic() - began
-            if self._stopped == task_id:
-                self._children.kill_newcomers()
-            elif seconds > QUICKEST_SPAWN_S:
-                self._children.mark_task()
-            if self._memory:
+            if self._stop_requested_id == task_id:
+                self._children.kill_since_checkpoint()
+            elif seconds > MIN_SPAWN_S:
+                self._children.checkpoint_after_task()
+            if self._memory_limit:
+                # Free the arguments and the result, so that they do not count towards the limit.
                 call = result = None  # type: ignore[assignment]
-                if self._memory.passed():
-                    send(
-                        frames.OVER_MEMORY_LIMIT
-                    )  # first, so that the host does not answer with another task
+                if self._memory_limit.exceeded():
+                    # This goes before the reply, or the host would answer that with another task.
+                    send(frames.OVER_MEMORY_LIMIT)
             send(kind, body, task_id, began - skew_s, seconds)
-        self._current, task_context.request = 0, None
+        self._current_id, task_context.request = 0, None
 
-    def _run_with(self, extras: Extras, request: Request, call: tuple[Function, Any, Any]) -> Any:
-        adopt_context(extras, request[1])
+    def _run_with_extras(
+        self, extras: Extras, request: Request, call: tuple[Function, Any, Any]
+    ) -> Any:
+        """Run a task that has extras: the caller's context, a trace, progress or a stream."""
+        _, target, _, _, _, _ = request
+        restore_context(extras, target)
         result = invoke(*call)
         if not extras.streams:
             return self._await(result) if type(result) is CoroutineType else result
         self._writer = writer = StreamWriter(request, self._channel, self._codec)
-        self._pass_on_credit()  # the reader may have left already
-        requests = self._channel.requests.fileno()
+        self._apply_credit()  # the reader may have left already
+        request_pipe = self._channel.requests.fileno()
         try:
             if isinstance(result, AsyncIterable):
-                self._loop.add_reader(requests, self._read_ahead_or_stop)
+                self._loop.add_reader(request_pipe, self._read_ahead_or_stop)
                 try:
                     return self._await(writer.write_items_async(result))
                 finally:
-                    self._loop.remove_reader(requests)
-                    os.set_blocking(requests, True)  # as it was before uvloop watched it
+                    self._loop.remove_reader(request_pipe)
+                    os.set_blocking(request_pipe, True)  # uvloop made it non-blocking
             poll = select.poll()
-            poll.register(requests, select.POLLIN)
+            poll.register(request_pipe, select.POLLIN)
 
-            def listen() -> None:
+            def read_credit() -> None:
                 while writer.blocked or poll.poll(0):
                     self._read_ahead()
 
-            return writer.write_items(result, listen, self._spare_clean_up)
+            return writer.write_items(result, read_credit, self._suppress_interrupts)
         finally:
             self._writer = None
 
     def _read_ahead(self) -> None:
+        """Read frames in the middle of a stream, to find its credit."""
         self._inbox += self._channel.receive()
-        self._pass_on_credit()
+        self._apply_credit()
 
     def _read_ahead_or_stop(self) -> None:
         try:
             self._read_ahead()
         except Exception:
-            self._loop.stop()  # it would only log this, and go on waiting for credit that was lost
+            # The loop would only log the error, and go on waiting for credit that was lost.
+            self._loop.stop()
 
-    def _pass_on_credit(self) -> None:
-        for frame in [each for each in self._inbox if each[:2] == (frames.CREDIT, self._current)]:
-            assert self._writer is not None
-            self._inbox.remove(frame)
-            self._writer.on_credit(frame[-1])
+    def _apply_credit(self) -> None:
+        """Move the current task's CREDIT frames from the inbox to its stream writer."""
+        for frame in list(self._inbox):
+            kind, task_id, _, _, body = frame
+            if kind == frames.CREDIT and task_id == self._current_id:
+                assert self._writer is not None
+                self._inbox.remove(frame)
+                self._writer.on_credit(body)
 
     @cached_property
     def _loop(self) -> asyncio.AbstractEventLoop:
         return uvloop.new_event_loop()
 
     def _await(self, coroutine: Coroutine[Any, Any, Any]) -> Any:
+        """Run a coroutine to its end on this worker's loop, where an interrupt can cancel it."""
         self._coroutine = task = self._loop.create_task(coroutine)
         try:
             return self._loop.run_until_complete(task)
         finally:
             self._coroutine = None
-            task.cancel()  # if it stopped the loop, it must not resume during another call
+            # If it stopped the loop it is unfinished, and must not resume during another call.
+            task.cancel()
 
     def on_interrupt(self, _: int, frame: FrameType | None) -> None:
+        """Handle INTERRUPT_SIGNAL: stop the task that the control file names, if it is running.
+
+        A coroutine is cancelled, and a plain handler gets `TaskInterrupted`. If the signal lands in
+        Yatta's own code, where an exception could break the protocol, it is sent again shortly.
+        """
         word = os.pread(self._control_file, frames.INTERRUPT_TARGET.size, 0)
         (task_id,) = frames.INTERRUPT_TARGET.unpack(word)
-        if not task_id or task_id != self._current:
+        if not task_id or task_id != self._current_id:
             return
-        self._stopped = task_id
-        if task_id == self._interrupted:
+        self._stop_requested_id = task_id
+        if task_id == self._cleaning_up_id:
             self._acknowledge(task_id)  # it is cleaning up already
         elif self._coroutine is not None:
             self._acknowledge(task_id)
@@ -195,47 +221,47 @@ class SerialWorker:
             self._acknowledge(task_id)
             raise TaskInterrupted
         else:
-            # `threading` takes locks that the code we are interrupting may hold.
+            # This uses `_thread` because `threading` takes locks that the interrupted code may
+            # be holding.
             _thread.start_new_thread(self._signal_again, (_thread.get_ident(), task_id))
 
     def _signal_again(self, thread_id: int, task_id: int) -> None:
         time.sleep(RETRY_INTERRUPT_S)
-        if self._current == task_id != self._interrupted:
+        if self._current_id == task_id != self._cleaning_up_id:
             signal.pthread_kill(thread_id, frames.INTERRUPT_SIGNAL)
 
     def _acknowledge(self, task_id: int) -> None:
-        """Spares the handler's clean-up a second signal, which can fail a call into C."""
-        self._interrupted = task_id
+        """Erase the task's id from the control file, so that the host does not signal again.
+
+        A second signal could make a call into C fail while the handler is cleaning up.
+        """
+        self._cleaning_up_id = task_id
         with suppress(OSError):  # a handler may have limited the size of files
             os.pwrite(self._control_file, frames.INTERRUPT_TARGET.pack(0), 0)
 
-    def _spare_clean_up(self) -> None:
-        self._interrupted = self._current
-        if self._stopped == self._current:  # else the erasure could swallow a request on its way
-            self._acknowledge(self._current)
+    def _suppress_interrupts(self) -> None:
+        """Keep interrupts out of the current task, whose generator is about to be closed."""
+        self._cleaning_up_id = self._current_id
+        # The id is erased only if its signal has arrived. Otherwise a request to stop that is
+        # still on its way would be lost, and the task's child processes would not be killed.
+        if self._stop_requested_id == self._current_id:
+            self._acknowledge(self._current_id)
 
     def _cancel(self, coroutine: asyncio.Task[Any]) -> None:
+        """Cancel a coroutine, unless it is a stream that is already being closed."""
         if not (self._writer and self._writer.closing):
             coroutine.cancel()
 
-    def _mount(self, body: bytes) -> None:
-        try:
-            mount = Mount(pickle.loads(body))
-            self._call_hook(mount.setup)
-        except BaseException as error:
-            self._channel.send(frames.MOUNT_FAILED, self._codec.error(error)[1])
-        else:
-            self._functions.mounts[mount.graph_id] = mount
-            self._children.mark_mount()
-            self._channel.send(frames.MOUNTED, pickle.dumps(tuple(mount.handlers)))
-
-    def _unmount(self, graph_id: str) -> None:
-        if mount := self._functions.unmount(graph_id):
-            try:
-                self._call_hook(mount.teardown)
-            except BaseException:
-                mount.log_failed_teardown()
-
     def _call_hook(self, hook: Function) -> None:
+        """Call a setup or teardown hook. No loop is running, so it may call `asyncio.run`."""
         if isinstance(outcome := hook(), CoroutineType):
             self._await(outcome)
+
+
+def _run_without_loop(coroutine: Coroutine[Any, Any, None]) -> None:
+    """Run a `MountManager` method. In this worker it never suspends, so one step finishes it."""
+    try:
+        coroutine.send(None)
+    except StopIteration:
+        return
+    raise AssertionError("a one-task worker's mounts must not suspend")

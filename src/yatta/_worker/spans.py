@@ -4,4 +4,6 @@ from opentelemetry import context, propagate
 
 
 def join(headers: dict[str, str]) -> None:
-    context.attach(propagate.extract(headers))  # never detached: the task's context ends with it
+    """Make the span in these W3C headers the current one."""
+    # It is never detached, because the task's `contextvars` context ends with the task.
+    context.attach(propagate.extract(headers))

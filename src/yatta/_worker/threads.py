@@ -1,4 +1,4 @@
-"""Runs a plain function on a thread, in such a way that it can be interrupted and nothing else."""
+"""Runs a plain handler on a thread, so that an interrupt reaches the handler and no other code."""
 
 from __future__ import annotations
 
@@ -14,37 +14,47 @@ from yatta._worker.mounts import Function
 
 
 class ThreadCall:
-    """An exception set on a thread lands a moment later, so `run` does not return until it has."""
+    """One call on a thread, which another thread can interrupt.
+
+    An exception that is set on a thread is raised a moment later. So `run` does not return until
+    it has been, or it could hit whatever the thread runs next.
+    """
 
     def __init__(self, function: Function, args: Any, kwargs: dict[str, Any]) -> None:
         self._call = function, args, kwargs
         self._lock = threading.Lock()
         self._thread_id = 0
-        self._over = False
-        self._thrown = False
+        self._finished = False
+        self._interrupted = False
 
     def run(self) -> tuple[Any, BaseException | None]:
-        """The outcome is returned, because a future would choke on some exceptions."""
+        """Make the call, and return (result, None) or (None, exception).
+
+        The exception is returned, not raised, because a future cannot hold some kinds.
+        """
         self._thread_id = threading.get_ident()
         try:
             try:
                 return invoke(*self._call), None
             finally:
                 with self._lock:
-                    self._over = True
-                if self._thrown:
-                    time.sleep(0)  # giving up the GIL delivers it, if it is still on its way
+                    self._finished = True
+                if self._interrupted:
+                    time.sleep(0)  # releasing the GIL delivers an interrupt that is still pending
         except BaseException as error:
-            self._over = True
+            self._finished = True
             return None, error
 
     def interrupt(self) -> bool:
-        """Says whether the matter is closed. If not, the thread was in Yatta's code: try again."""
+        """Raise `TaskInterrupted` in the handler, unless that is done or the call has finished.
+
+        Return False if the thread was in Yatta's own code. The caller should then try again.
+        """
         with self._lock:
-            if not (self._over or self._thrown):
+            if not (self._finished or self._interrupted):
                 if not in_handler(sys._current_frames().get(self._thread_id)):
                     return False
-                self._thrown = True
+                self._interrupted = True
                 ctypes.pythonapi.PyThreadState_SetAsyncExc(
                     ctypes.c_ulong(self._thread_id), ctypes.py_object(TaskInterrupted)
                 )

@@ -1,1 +1,11 @@
-"""Makes, watches and kills workers. `interface` is all that the runtime knows of it."""
+"""Starts, watches and kills worker processes. All of this runs in the host.
+
+interface.py    the protocols through which the runtime uses any launcher
+local.py        the launcher for this machine, which keeps one fork server for each `env`
+fork_server.py  the host's side of a fork server: starts it, asks it to fork, reads its events
+process.py      the host's side of one worker: its pipes, its signals and its exit
+pipes.py        pipes, the parent-death pipe, and a writer that never blocks
+
+It may import `_wire` and the leaf modules, such as `_errors` and `_platform`. It never imports
+`_worker`, which only the processes that it starts do.
+"""

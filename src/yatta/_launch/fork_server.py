@@ -1,6 +1,7 @@
-"""The host's side of a template: the process that forks workers and reports their exits.
+"""The host's side of a fork server: the process that forks workers and reports their exits.
 
-The host itself is never forked: it has threads, locks and a signal wake-up descriptor.
+The host itself is never forked, because it has threads, locks and a signal wake-up descriptor.
+_worker/fork_server.py is the other side.
 """
 
 from __future__ import annotations
@@ -24,10 +25,16 @@ _BOOT = (
     "import sys; sys.path[:] = sys.argv[4:]; "
     "from yatta._worker.fork_server import main; main(*map(int, sys.argv[1:3]), sys.argv[3])"
 )
-_REAP_WAIT_S = 0.25
+_REAP_WAIT_S = 0.25  # how long a shutdown waits for a killed fork server to exit
+_NO_SIGPIPE = getattr(socket, "MSG_NOSIGNAL", 0)
 
 
 class ForkServerClient:
+    """Starts a fork server, asks it for workers, and tells each `LocalProcess` its pid and exit.
+
+    `on_change` is called after each batch of events, and when the fork server closes.
+    """
+
     def __init__(
         self,
         loop: asyncio.AbstractEventLoop,
@@ -37,32 +44,36 @@ class ForkServerClient:
     ) -> None:
         self._loop = loop
         self._on_change = on_change
-        self._events = b""
-        self._unborn: deque[LocalProcess] = deque()  # the first has been asked for
+        self._events = b""  # received, and not yet parsed
+        # The workers that wait to be forked. Only the first has been requested.
+        self._pending: deque[LocalProcess] = deque()
         self._workers: dict[int, LocalProcess] = {}
-        self.was_ever_ready = False  # it has forked a worker
+        self.was_ever_ready = False  # whether it has forked at least one worker
         self.closed = False
         self.reaped: asyncio.Future[None] = loop.create_future()
         with ExitStack() as owner:
             self._control, theirs = map(owner.enter_context, socket.socketpair())
             with theirs, pipes.parent_death_pipe(owner) as parent_death_pipe:
-                self._popen = _start(theirs.fileno(), parent_death_pipe.fileno(), origin, env)
+                self._popen = _start_process(
+                    theirs.fileno(), parent_death_pipe.fileno(), origin, env
+                )
             self._owner = owner.pop_all()
         self._control.setblocking(False)
-        loop.add_reader(self._control.fileno(), self._read)
+        loop.add_reader(self._control.fileno(), self._read_events)
 
     @property
     def unused(self) -> bool:
-        return not (self._unborn or self._workers)
+        return not (self._pending or self._workers)
 
     def fork(self, process: LocalProcess) -> None:
+        """Queue a request to fork this worker."""
         process.on_stuck = self.close
-        self._unborn.append(process)
-        if len(self._unborn) == 1:
-            self._ask()
+        self._pending.append(process)
+        if len(self._pending) == 1:
+            self._request_next_fork()
 
     def close(self, why: str = "its template process was stuck") -> None:
-        """Kill the template. The workers that it has forked live on."""
+        """Kill the fork server. Its workers keep running, and pending forks fail with `why`."""
         if self.closed:
             return
         self._loop.remove_reader(self._control.fileno())
@@ -72,10 +83,11 @@ class ForkServerClient:
         for process in self._workers.values():
             if not process.ended:
                 process.orphaned()
-        for process in self._unborn:
+        for process in self._pending:
             process.end(trouble=f"could not be started: {why}")
 
     def abandon(self) -> None:
+        """Kill the fork server and wait for it, without the event loop."""
         self._kill()
         self._popen.wait()
 
@@ -87,8 +99,10 @@ class ForkServerClient:
             self._owner.close()
 
     def _reap(self, give_up_at: float) -> None:
+        """Poll until the killed process has exited, and resolve `reaped`."""
         if self._popen.poll() is None:
-            # Past the limit it is stuck in the kernel, and shutdown must not wait for that.
+            # After `give_up_at` it must be stuck in the kernel. Shutdown must not wait for that,
+            # so `reaped` is resolved anyway, and the polling goes on more slowly.
             delay_s = 0.001 if self._loop.time() < give_up_at else 1.0
             self._loop.call_later(delay_s, self._reap, give_up_at)
             if delay_s < 1.0:
@@ -96,19 +110,19 @@ class ForkServerClient:
         if not self.reaped.done():
             self.reaped.set_result(None)
 
-    def _ask(self) -> None:
-        # One request at a time, so that the socket always has room.
-        while self._unborn and self._unborn[0].ended:
-            self._unborn.popleft()
-        if self._unborn:
+    def _request_next_fork(self) -> None:
+        """Request the next fork. They go one at a time, so that the socket always has room."""
+        while self._pending and self._pending[0].ended:
+            self._pending.popleft()
+        if self._pending:
             try:
-                socket.send_fds(self._control, [b"f"], self._unborn[0].descriptors, _NO_SIGPIPE)
+                socket.send_fds(self._control, [b"f"], self._pending[0].descriptors, _NO_SIGPIPE)
             except OSError as error:
                 self._loop.call_soon(self.close, f"its template process is gone ({error})")
             else:
-                self._unborn[0].handed_over()
+                self._pending[0].handed_over()
 
-    def _read(self) -> None:
+    def _read_events(self) -> None:
         try:
             data = self._control.recv(4096)
         except BlockingIOError:
@@ -123,14 +137,15 @@ class ForkServerClient:
             kind, pid, status = FORK_SERVER_EVENT.unpack_from(self._events)
             self._events = self._events[FORK_SERVER_EVENT.size :]
             if kind == FORKED:
-                self._forked(pid)
+                self._on_forked(pid)
             else:
                 self._workers.pop(pid).end(status)
         self._on_change(self)
 
-    def _forked(self, pid: int) -> None:
-        process = self._unborn.popleft()
-        self._ask()
+    def _on_forked(self, pid: int) -> None:
+        """Handle the answer to the oldest request. A negative `pid` is minus an errno."""
+        process = self._pending.popleft()
+        self._request_next_fork()
         if pid < 0:
             process.end(trouble=f"could not be started: {os.strerror(-pid)}")
         else:
@@ -139,17 +154,15 @@ class ForkServerClient:
             process.forked(pid)
 
 
-_NO_SIGPIPE = getattr(socket, "MSG_NOSIGNAL", 0)
-
-
-def _start(
+def _start_process(
     control: int, parent_death_pipe: int, origin: Origin, env: Mapping[str, str]
 ) -> subprocess.Popen[bytes]:
     flags = subprocess._args_from_interpreter_flags()  # type: ignore[attr-defined]
-    # Unbuffered, so that a worker that is killed has lost no output.
+    # `-u` makes output unbuffered, so that none is lost when a worker is killed.
     command = [sys.executable, *flags, "-u", "-c", _BOOT, str(control), str(parent_death_pipe)]
     command += [" ".join(origin.preload), *origin.path]
-    # It inherits the mask, so a SIGTERM to the whole service cannot catch it before its shield.
+    # The child inherits this mask, and clears it once it has set itself to ignore these signals.
+    # Otherwise a SIGTERM sent to the whole service could kill it while it boots.
     mask = signal.pthread_sigmask(signal.SIG_BLOCK, (signal.SIGINT, signal.SIGTERM, signal.SIGHUP))
     try:
         return subprocess.Popen(

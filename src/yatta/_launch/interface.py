@@ -1,4 +1,4 @@
-"""What it takes to run workers somewhere."""
+"""The protocols between the runtime and a launcher, which runs workers here or on a cluster."""
 
 from __future__ import annotations
 
@@ -14,30 +14,43 @@ from yatta._wire.specs import WorkerNeeds
 
 @dataclass(frozen=True)
 class Origin:
-    """What every worker takes from its host, as it was at the start."""
+    """What every worker inherits from its host, as it was when the runtime started."""
 
     cwd: str
-    path: tuple[str, ...]
-    preload: tuple[str, ...]
-    max_body_bytes: int
+    path: tuple[str, ...]  # the host's `sys.path`
+    preload: tuple[str, ...]  # the modules that a fork server imports before it forks
+    max_body_bytes: int  # the largest frame body to accept from a worker
 
 
 class Watcher(Protocol):
-    """Hears from one worker, on the loop, and never from inside `spawn`, `send` or `kill`."""
+    """Receives the events of one worker.
+
+    Its methods are called on the event loop, and never from inside `spawn`, `send` or `kill`.
+    """
 
     def on_frames(self, frames: list[Frame]) -> None: ...
-    def on_revoked(self, count: int) -> None: ...
-    def on_garbage(self, what: str) -> None: ...
-    def on_channel_closed(self) -> None: ...
+
+    def on_revoked(self, count: int) -> None:
+        """Gives the count for a `Process.revoke` that returned None."""
+
+    def on_garbage(self, what: str) -> None:
+        """The worker wrote a malformed frame, so nothing more that it sends can be trusted."""
+
+    def on_channel_closed(self) -> None:
+        """The worker's end of the reply pipe has closed, which usually means that it is dying."""
 
     def on_exit(
         self, code: int | None, signal: int | None, stack: str | None, trouble: str | None
     ) -> None:
-        """Comes once, last, and after every frame that the worker had finished writing."""
+        """Called once, last, and after every frame that the worker had finished writing.
+
+        `stack` holds the worker's stack dumps. `trouble` says what went wrong if the exit status
+        cannot, as in "could not be started: ...".
+        """
 
 
 class Process(Protocol):
-    """One worker. Nothing here blocks, or raises because the worker is dead."""
+    """The host's handle on one worker. No method blocks, or raises because the worker is dead."""
 
     pid: int | None
     lag_s: float  # how long a round trip may take when all is well
@@ -46,41 +59,54 @@ class Process(Protocol):
         """Send a frame, and let the worker claim this many more tasks."""
 
     def send_buffer(self, shared_buffer: SharedBuffer) -> bool:
-        """Send it ahead of the frame that refers to it. False means: put it in the frame."""
+        """Send a shared buffer, before the frame that refers to it.
 
-    def receive_buffer(self) -> SharedBuffer | None: ...
+        If this returns False, the caller must put the contents in the frame instead.
+        """
+
+    def receive_buffer(self) -> SharedBuffer | None:
+        """Take the shared buffer that a frame with an empty body refers to. None if it was lost."""
 
     def revoke(self) -> int | None:
-        """Withdraw the claims that the worker has not yet made, and count them.
+        """Take back the tasks that the worker has not yet claimed, and return how many they are.
 
-        None means that the count will come to `on_recalled`, unless the exit comes first.
+        None means that the count will come to `Watcher.on_revoked`, unless the exit comes first.
         """
 
     def usage(self) -> tuple[int, float] | None:
-        """Its resident bytes and seconds of CPU, if they are known without asking it."""
+        """The worker's resident bytes and seconds of CPU, if they are known without asking it."""
 
     def poll(self) -> None:
-        """Deliver now whatever has already arrived."""
+        """Pass whatever has already arrived to the watcher, without waiting for the loop."""
 
-    def interrupt(self, task_id: int) -> None: ...
-    def request_stack(self) -> None: ...
+    def interrupt(self, task_id: int) -> None:
+        """Signal a one-task worker to interrupt this task, if it is still running it."""
+
+    def request_stack(self) -> None:
+        """Have the worker dump its stack. The dump comes to `Watcher.on_exit`."""
+
     def kill(self) -> None: ...
 
 
 class WorkerLauncher(Protocol):
+    """Starts the workers of one run of a runtime."""
+
     async def start(self) -> None: ...
 
     def locate(self, file: str) -> str:
-        """Where workers will find this file of the host's."""
+        """Translate the path of one of the host's files to where workers will find it."""
 
     def spawn(self, needs: WorkerNeeds, watcher: Watcher, slot: Hashable) -> Process:
-        """The workers of one slot follow each other, and may share what they need."""
+        """Start a worker. A failure to start is reported to the watcher, as an exit.
+
+        Workers with the same `slot` replace one another, so they may share resources.
+        """
 
     async def close(self) -> None:
-        """Release everything. Every worker has exited."""
+        """Release everything. This is called after every worker has exited."""
 
     def abandon(self) -> None:
-        """Release everything at once, workers included, without the loop, which has closed."""
+        """Release everything at once, workers included. This is for when the loop has closed."""
 
 
 class LauncherChoice(ABC):

@@ -9,11 +9,12 @@ from contextlib import suppress
 from weakref import WeakSet
 
 from yatta._launch.fork_server import ForkServerClient
-from yatta._launch.interface import Origin, Process, Watcher
+from yatta._launch.interface import Origin, Watcher
 from yatta._launch.process import FailedSpawn, LocalProcess
 from yatta._wire.specs import WorkerNeeds
 
-# Each of these libraries would otherwise start a thread for every core, in every worker.
+# The variables that limit the thread pools of numerical libraries. They default to one thread in a
+# worker, because each library would otherwise start a thread for every core, in every worker.
 _THREAD_LIMITS = (
     "OMP_NUM_THREADS",
     "OPENBLAS_NUM_THREADS",
@@ -23,17 +24,20 @@ _THREAD_LIMITS = (
     "NUMEXPR_NUM_THREADS",
 )
 
-Env = frozenset[tuple[str, str]]
+Env = frozenset[tuple[str, str]]  # a pool's `env` as a dict key; empty for the default environment
 
 
 class LocalLauncher:
-    """Keeps a template for each `env`, since an environment must precede every import."""
+    """Forks workers from fork servers, one for each distinct `env`.
+
+    They cannot share one, because environment variables must be set before anything is imported.
+    """
 
     def __init__(self, origin: Origin) -> None:
         self._loop = asyncio.get_running_loop()
         self._origin = origin
         self._environ = dict(os.environ)
-        self._current: dict[Env, ForkServerClient] = {}
+        self._fork_servers: dict[Env, ForkServerClient] = {}
         self._unreaped: set[ForkServerClient] = set()
         self._processes: WeakSet[LocalProcess] = WeakSet()
 
@@ -43,18 +47,20 @@ class LocalLauncher:
     def locate(self, file: str) -> str:
         return file
 
-    def spawn(self, needs: WorkerNeeds, watcher: Watcher, slot: Hashable) -> Process:
+    def spawn(
+        self, needs: WorkerNeeds, watcher: Watcher, slot: Hashable
+    ) -> LocalProcess | FailedSpawn:
         try:
             fork_server = self._fork_server(frozenset(needs.env.items()))
             process = LocalProcess(self._loop, watcher, self._origin.max_body_bytes)
-        except Exception as error:  # whatever it is, the core must hear of it as an exit
+        except Exception as error:  # the core expects every failure to be reported as an exit
             return FailedSpawn(self._loop, watcher, error)
         self._processes.add(process)
         fork_server.fork(process)
         return process
 
     async def close(self) -> None:
-        fork_servers, self._current = list(self._current.values()), {}
+        fork_servers, self._fork_servers = list(self._fork_servers.values()), {}
         for fork_server in fork_servers:
             fork_server.close()
         if self._unreaped:
@@ -67,22 +73,30 @@ class LocalLauncher:
             fork_server.abandon()
 
     def _fork_server(self, key: Env) -> ForkServerClient:
-        if key not in self._current:
+        """The fork server for this environment, which is started if there is none."""
+        if key not in self._fork_servers:
             env = self._environ | dict(key)
             threads = env.get("OMP_NUM_THREADS", "1").partition(",")[0]
             env = dict.fromkeys(_THREAD_LIMITS, threads) | env
-            fork_server = ForkServerClient(self._loop, self._origin, env, self._review)
-            self._current[key] = fork_server
+            fork_server = ForkServerClient(
+                self._loop, self._origin, env, self._on_fork_server_change
+            )
+            self._fork_servers[key] = fork_server
             self._unreaped.add(fork_server)
             fork_server.reaped.add_done_callback(lambda _: self._unreaped.discard(fork_server))
-        return self._current[key]
+        return self._fork_servers[key]
 
-    def _review(self, fork_server: ForkServerClient) -> None:
-        key = next((key for key, each in self._current.items() if each is fork_server), None)
+    def _on_fork_server_change(self, fork_server: ForkServerClient) -> None:
+        """Forget a fork server that has closed, or close one that is no longer needed.
+
+        The one for the default environment is kept running, and is restarted at once if it had
+        ever forked a worker. Any other is closed when it has no workers left.
+        """
+        key = next((key for key, each in self._fork_servers.items() if each is fork_server), None)
         if key is None:
             return
         if fork_server.closed:
-            del self._current[key]
+            del self._fork_servers[key]
             if fork_server.was_ever_ready and not key:
                 with suppress(OSError):  # the next `spawn` tries again
                     self._fork_server(key)

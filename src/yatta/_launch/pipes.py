@@ -1,4 +1,4 @@
-"""The descriptors that join a host to a process of its own."""
+"""The pipes between a host and the processes that it starts."""
 
 from __future__ import annotations
 
@@ -13,19 +13,25 @@ _parent_death_pipes: WeakSet[FileIO] = WeakSet()
 
 
 def pipe(owner: ExitStack) -> tuple[FileIO, FileIO]:
+    """Make a pipe that `owner` will close. Return its reading end and its writing end."""
     read, write = os.pipe()
     return owner.enter_context(FileIO(read, "r")), owner.enter_context(FileIO(write, "w"))
 
 
 def parent_death_pipe(owner: ExitStack) -> FileIO:
-    """The end to give to a process. It dies when `owner` closes, or when the host does."""
+    """Make a pipe on which nothing is ever written, and return the end to give to a child.
+
+    The child is killed when our end closes: when `owner` closes it, or when the host dies.
+    _worker/parent_death.py is the child's side.
+    """
     theirs, ours = pipe(owner)
     _parent_death_pipes.add(ours)
     return theirs
 
 
 def _close_parent_death_pipes() -> None:
-    # A fork of the host must not keep the host's workers alive.
+    # A fork of the host inherits the host's ends of these pipes. If it kept them open, the workers
+    # would outlive the host.
     for each in list(_parent_death_pipes):
         each.close()
 
@@ -33,8 +39,8 @@ def _close_parent_death_pipes() -> None:
 os.register_at_fork(after_in_child=_close_parent_death_pipes)
 
 
-class Writer:
-    """Writes to a pipe without ever blocking the loop."""
+class PipeWriter:
+    """Writes to a pipe without blocking the loop. What does not fit waits in a backlog."""
 
     def __init__(self, loop: AbstractEventLoop, pipe: FileIO) -> None:
         os.set_blocking(pipe.fileno(), False)
@@ -50,6 +56,7 @@ class Writer:
             self._backlog.append(memoryview(data)[written:])
 
     def stop(self) -> None:
+        """Drop the backlog, and stop watching the pipe."""
         if self._backlog:
             self._backlog.clear()
             self._loop.remove_writer(self._pipe.fileno())

@@ -18,55 +18,69 @@ from yatta._wire.frames import INTERRUPT_SIGNAL, INTERRUPT_TARGET, STACK_SIGNAL,
 from yatta._wire.shared_buffers import SharedBuffer
 
 _READ_BYTES = 1 << 16
-_STATUS_WAIT_S = 0.25  # from one sign of death to the exit status, which names the signal
-_KILL_WAIT_S = 0.5
-_LONGEST_STACK_BYTES = 1 << 15
+# How long to wait for the exit status after the reply pipe closes. The status is worth waiting for
+# because it names the signal that killed the worker.
+_STATUS_WAIT_S = 0.25
+_KILL_WAIT_S = 0.5  # how long to wait for the exit status after SIGKILL
+_MAX_STACK_BYTES = 1 << 15
 
 
 class LocalProcess:
+    """The `Process` for a local worker. It owns all that the host shares with that worker:
+
+    - the request pipe and the reply pipe, which carry frames;
+    - the claims pipe, with one byte for each task sent. The worker reads a byte before it starts a
+      task, and the host revokes tasks by reading the remaining bytes itself;
+    - the descriptor socket, which carries the descriptors of shared buffers;
+    - the control file, which holds the id of the task to interrupt, and then stack dumps;
+    - the parent-death pipe, whose closing kills the worker.
+
+    It is made before the worker is forked. `descriptors` lists the worker's ends, in that order.
+    """
+
     lag_s = 0.0
 
     def __init__(self, loop: AbstractEventLoop, watcher: Watcher, max_body_bytes: int) -> None:
         self.pid: int | None = None
         self.ended = False
-        self.on_stuck: Callable[[], None] | None = None  # the template has not done its part
+        # Called if the fork server does not report the exit in time after a kill.
+        self.on_stuck: Callable[[], None] | None = None
         self._loop = loop
         self._watcher = watcher
         self._decoder = Decoder(max_body_bytes)
         self._timer: TimerHandle | None = None
-        self._interrupted = 0  # the id of the last task that was asked to stop
-        self._born = False
+        self._interrupted_id = 0  # the id of the last task that was asked to stop
+        self._forked = False
         self._killed = False
         self._orphaned = False
         self._trouble: str | None = None
         with ExitStack() as owner:
-            # Pipes, which cost half as much as a socket for each message. We keep the reading end
-            # of `orders` too, so that writing to a dead worker cannot raise SIGPIPE.
+            # Frames go through pipes, which cost half as much as a socket for each message. The
+            # host keeps `their_requests` open, so writing to a dead worker cannot raise SIGPIPE.
             their_requests, requests = pipes.pipe(owner)
             self._replies, their_replies = pipes.pipe(owner)
             self._unclaimed, self._claims = pipes.pipe(owner)
-            self._descriptor_socket, their_descriptor_socket = map(
-                owner.enter_context, socket.socketpair()
-            )
+            self._descriptor_socket, their_socket = map(owner.enter_context, socket.socketpair())
             self._control_file = owner.enter_context(anonymous_file("control_file"))
             their_parent_death_pipe = pipes.parent_death_pipe(owner)
             self._control_file.write(INTERRUPT_TARGET.pack(0))
             for pipe in (self._replies, self._unclaimed, self._claims, self._descriptor_socket):
                 os.set_blocking(pipe.fileno(), False)
-            self._requests = pipes.Writer(loop, requests)
-            self._given_away = their_replies, their_descriptor_socket, their_parent_death_pipe
-            channel = their_requests, their_replies, self._unclaimed, their_descriptor_socket
+            self._requests = pipes.PipeWriter(loop, requests)
+            self._worker_only_ends = their_replies, their_socket, their_parent_death_pipe
+            channel = their_requests, their_replies, self._unclaimed, their_socket
             theirs = *channel, self._control_file, their_parent_death_pipe
             self.descriptors = [each.fileno() for each in theirs]
             self._owner = owner.pop_all()
         self._watched: list[FileIO] = []
 
-    # For the runtime.
+    # Called by the runtime, or by the Ray relay. `interface.Process` describes most of these.
 
     def send(self, frame: bytes, tasks: int = 0) -> None:
         if not self.ended:
             if tasks:
-                self._claims.write(bytes(tasks))  # first, or the worker would skip the tasks
+                # The claim bytes go first. A worker that found none would skip the tasks.
+                self._claims.write(bytes(tasks))
             self._requests.write(frame)
 
     def send_buffer(self, shared_buffer: SharedBuffer) -> bool:
@@ -79,12 +93,13 @@ class LocalProcess:
         return 0 if self._unclaimed.closed else len(self._unclaimed.read(_READ_BYTES) or b"")
 
     def usage(self) -> tuple[int, float] | None:
-        import psutil  # only now, because every worker imports this module
+        import psutil  # imported late, because every worker imports this module
 
         with suppress(psutil.Error, OSError):
             if self.pid and not self.ended:
                 process = psutil.Process(self.pid)
-                return process.memory_info().rss, sum(process.cpu_times()[:2])
+                resident_bytes, cpu = process.memory_info().rss, process.cpu_times()
+                return resident_bytes, cpu.user + cpu.system
         return None
 
     def poll(self) -> None:
@@ -93,21 +108,22 @@ class LocalProcess:
             self._watcher.on_channel_closed()
             self._await_status()
 
-    def listen(self, wanted: bool) -> None:
-        """While nobody listens, the worker waits as soon as its pipe is full."""
-        if not wanted:
+    def set_reading(self, enabled: bool) -> None:
+        """Pause or resume reading replies. While paused, the worker blocks on a full pipe."""
+        if not enabled:
             self._unwatch(self._replies)
-        elif self._born and not (self.ended or self._timer or self._replies in self._watched):
+        elif self._forked and not (self.ended or self._timer or self._replies in self._watched):
             self._watch(self._replies, self.poll)
 
     def interrupt(self, task_id: int) -> None:
         if self.ended:
             return
         control_file, target = self._control_file.fileno(), INTERRUPT_TARGET.pack(task_id)
-        if task_id != self._interrupted:
-            self._interrupted = task_id
+        if task_id != self._interrupted_id:
+            self._interrupted_id = task_id
             os.pwrite(control_file, target, 0)
-        if os.pread(control_file, len(target), 0) == target:  # else the worker has heard already
+        # The worker erases the id when it acts on the interrupt, and then needs no more signals.
+        if os.pread(control_file, len(target), 0) == target:
             self._signal(INTERRUPT_SIGNAL)
 
     def request_stack(self) -> None:
@@ -117,22 +133,27 @@ class LocalProcess:
         if not (self.ended or self._killed):
             self._killed = True
             self._kill_group()
-            self._after(_KILL_WAIT_S, self._give_up)
+            self._set_timer(_KILL_WAIT_S, self._on_kill_timeout)
 
-    # For the template.
+    # Called by the fork server's client, and by the launcher.
 
     def handed_over(self) -> None:
-        for each in self._given_away:
+        """Close the host's copies of the ends that only the worker may keep open."""
+        for each in self._worker_only_ends:
             each.close()
 
     def forked(self, pid: int | None) -> None:
-        self.pid, self._born = pid, True
-        self.listen(True)
+        """Start reading from the new worker, or kill it if that was asked for meanwhile."""
+        self.pid, self._forked = pid, True
+        self.set_reading(True)
         if self._killed:
             self._kill_group()
 
     def orphaned(self) -> None:
-        """The template has died, so no exit status will come. The worker itself carries on."""
+        """Watch the worker through a pidfd, because its fork server has died.
+
+        The worker keeps running, but its exit status will never be known.
+        """
         assert self.pid is not None
         self._orphaned = True
         self.on_stuck = None
@@ -142,20 +163,26 @@ class LocalProcess:
             except ProcessLookupError:
                 self.end()
             except OSError:
-                pass  # out of descriptors; the closing of its channel will have to do
+                pass  # no descriptor is free, so only the reply pipe's closing will show the exit
             else:
                 self._watch(pidfd, self.end)
 
     def end(self, status: int | None = None, trouble: str | None = None) -> None:
+        """Deliver the worker's last frames, report its exit, and close every descriptor.
+
+        `status` is the wait status. Without one the worker may still be alive, so it is killed.
+        """
         if self.ended:
             return
         if status is None:
             self._kill_group()
-        for _ in range(32):  # more than a pipe holds, in case a stray fork is still writing
+        # Drain the reply pipe. 32 reads take more than a pipe holds; there is a limit because a
+        # stray fork of the worker may still be writing.
+        for _ in range(32):
             if not self._read():
                 break
         self.ended = True
-        notes = os.pread(self._control_file.fileno(), _LONGEST_STACK_BYTES, INTERRUPT_TARGET.size)
+        stack = os.pread(self._control_file.fileno(), _MAX_STACK_BYTES, INTERRUPT_TARGET.size)
         code = None if status is None else os.waitstatus_to_exitcode(status)
         signalled = code is not None and code < 0
         if self._timer:
@@ -167,20 +194,25 @@ class LocalProcess:
             self._watcher.on_exit(
                 None if signalled else code,
                 -code if code and signalled else None,
-                notes.decode(errors="replace").strip() or None,
+                stack.decode(errors="replace").strip() or None,
                 trouble or self._trouble,
             )
         finally:
-            self._owner.close()  # last, because the watcher asks what was never claimed
+            # This comes last because the watcher calls `revoke`, which reads the claims pipe.
+            self._owner.close()
 
     def abandon(self) -> None:
+        """Kill the worker and close every descriptor, without the loop or the watcher."""
         self._kill_group()
         self.ended = True
         self._owner.close()
 
     def _read(self) -> bytes | None:
-        if not self._born:
-            return None  # or a task could go to a worker that cannot yet be signalled
+        """Read once, and deliver any frames. Return b"" at end of file, None if it is idle."""
+        if not self._forked:
+            # Replies wait until the pid is known. Otherwise the worker could count as ready, and
+            # be given a task, while it cannot yet be signalled.
+            return None
         data = self._replies.read(_READ_BYTES)
         if data and self._decoder.error is None:
             if frames := self._decoder.feed(data):
@@ -191,32 +223,37 @@ class LocalProcess:
 
     def _await_status(self) -> None:
         if self._timer is None:
-            self._after(_STATUS_WAIT_S, self._outlived_channel)
+            self._set_timer(_STATUS_WAIT_S, self._on_status_timeout)
 
-    def _outlived_channel(self) -> None:
+    def _on_status_timeout(self) -> None:
+        """The reply pipe has closed, but no exit status has followed."""
         if self._orphaned:
             self.end()
         else:
             self._trouble = "closed its channel to the host"
             self.kill()
 
-    def _give_up(self) -> None:
+    def _on_kill_timeout(self) -> None:
+        """The worker was killed, but no exit status has followed. Count it as ended."""
         on_stuck = self.on_stuck
         self.end()
         if on_stuck:
             on_stuck()
 
-    def _after(self, seconds: float, action: Callable[[], None]) -> None:
+    def _set_timer(self, seconds: float, action: Callable[[], None]) -> None:
+        """Call `action` after a delay, in place of any action that was waiting."""
         if self._timer:
             self._timer.cancel()
-        # In two steps, so that news which came while the loop was blocked is read first.
-        self._timer = self._loop.call_later(seconds, self._soon, action)
+        # The timer fires in two steps, so that events which arrived while the loop was blocked
+        # are read before `action` concludes that none came.
+        self._timer = self._loop.call_later(seconds, self._defer, action)
 
-    def _soon(self, action: Callable[[], None]) -> None:
+    def _defer(self, action: Callable[[], None]) -> None:
         self._timer = self._loop.call_later(0.005, action)
 
     def _kill_group(self) -> None:
-        self._signal(signal.SIGKILL)  # it may not have made its group yet
+        # The worker itself is signalled too, because it may not have made its process group yet.
+        self._signal(signal.SIGKILL)
         if self.pid and not self.ended:
             with suppress(ProcessLookupError, PermissionError):
                 os.killpg(self.pid, signal.SIGKILL)
@@ -237,7 +274,7 @@ class LocalProcess:
 
 
 class FailedSpawn:
-    """A worker for which the host could not even make pipes. It only reports its own exit."""
+    """The `Process` for a worker that the host could not even set up. It only reports an exit."""
 
     pid: int | None = None
     lag_s = 0.0
@@ -246,8 +283,8 @@ class FailedSpawn:
         loop.call_soon(watcher.on_exit, None, None, None, f"could not be started: {error}")
 
     def send(self, frame: bytes, tasks: int = 0) -> None: ...
-    def receive_buffer(self) -> None: ...
-    def usage(self) -> None: ...
+    def receive_buffer(self) -> SharedBuffer | None: ...
+    def usage(self) -> tuple[int, float] | None: ...
     def poll(self) -> None: ...
     def interrupt(self, task_id: int) -> None: ...
     def request_stack(self) -> None: ...

@@ -1,4 +1,17 @@
-"""The same runtime, with its workers on a Ray cluster."""
+"""The same runtime, with its workers on a Ray cluster.
+
+Each slot of a pool gets one Ray actor, which starts ordinary workers on its node and relays frames
+between them and the host.
+
+_launcher.py    the launcher that the runtime calls, which keeps one connection for each slot
+_cluster.py     joins the cluster, checks that it has room, and creates and kills actors
+_connection.py  the host's connection to one actor: requests, events and heartbeats
+_process.py     the host's handle on one remote worker
+_relay.py       the actor itself, and the only part that runs on a node
+
+It may import `runtime`, `_launch`, `_wire` and the leaf modules, such as `_checks` and `_errors`.
+Ray itself is not imported until a runtime starts.
+"""
 
 from __future__ import annotations
 

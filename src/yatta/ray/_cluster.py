@@ -25,86 +25,105 @@ from yatta._wire.specs import WorkerNeeds
 from yatta.ray._relay import Relay
 
 T = TypeVar("T")
-ByNode = dict[str, dict[str, float]]  # resources
+ResourcesByNode = dict[str, dict[str, float]]  # for each node id, the amount of each resource
 
-_RELEASE_S = 1.0  # for Ray to notice that an actor has ended, and that its resources are free
+# How long a shortage must last before placement fails. Ray takes a moment to notice that an actor
+# has ended, and that its resources are free.
+_PLACEMENT_WAIT_S = 1.0
 _RECHECK_S = 0.1
-_SUSPICION_S = 90.0  # by then Ray has declared the node dead, or it was not
+# How long to avoid a node that was lost. By then Ray has declared it dead, or else it is alive.
+_AVOID_NODE_S = 90.0
 _CONNECT_S = 10.0
 
-_joining = threading.Lock()
-_our_jobs: dict[tuple[str, str], dict[str, Any]] = {}  # the runtime_env of each that Yatta made
+_join_lock = threading.Lock()
+# The `runtime_env` of each Ray job that Yatta started, by node id and job id. Actors inherit their
+# job's, so they are given one only if it differs.
+_job_runtime_envs: dict[tuple[str, str], dict[str, Any]] = {}
 _actor_class: Any = ray.remote(Relay)
 
 
 class PlacementError(Exception):
-    """The cluster has no room."""
+    """The cluster has no room for an actor. The message says which resource is short."""
 
 
 @dataclass(eq=False)
-class Seat:
-    """One actor, from the wish for it to its end."""
+class Reservation:
+    """Tracks one actor, from before it is created until it is released."""
 
     needs: WorkerNeeds
-    actor: Future[Any] | None = None
-    node: str | None = None
+    actor: Future[Any] | None = None  # gives Ray's handle; set once the actor has been requested
+    node: str | None = None  # the node's id; set once the actor is running
 
 
 class Cluster:
+    """The host's view of a Ray cluster: the actors that it has asked for, and nodes to avoid."""
+
     def __init__(self, origin: Origin, address: str, runtime_env: dict[str, Any]) -> None:
         self._origin = origin
         self._address = address
         self._runtime_env = runtime_env
-        self._seats: list[Seat] = []
-        self._suspects: dict[str, float] = {}  # nodes that were lost, and until when to shun them
-        self.kills: set[Future[None]] = set()
+        self._reservations: list[Reservation] = []
+        # For each node that was lost, the time until which to avoid it.
+        self._avoid_until: dict[str, float] = {}
+        self.kills: set[Future[None]] = set()  # the calls to `ray.kill` that have not returned
 
     async def join(self) -> None:
         try:
-            await asyncio.wrap_future(_aside(self._join))
+            await asyncio.wrap_future(_call_in_thread(self._join))
         except Exception as error:
+            why = summarize_error(error)
             raise MountError(
-                f"The Ray cluster at {self._address!r} could not be joined: {gist(error)}. "
+                f"The Ray cluster at {self._address!r} could not be joined: {why}. "
                 "Yatta never starts one; `ray start --head` does.",
                 graph_id="ray",
             ) from error
 
-    def reserve(self, needs: WorkerNeeds) -> Seat:
-        self._seats.append(seat := Seat(needs))
-        return seat
+    def reserve(self, needs: WorkerNeeds) -> Reservation:
+        """Record that an actor is wanted. Earlier reservations get resources first."""
+        self._reservations.append(reservation := Reservation(needs))
+        return reservation
 
-    async def place(self, seat: Seat) -> Any:
-        give_up_at = monotonic() + _RELEASE_S
+    async def place(self, reservation: Reservation) -> Any:
+        """Create the actor and return its handle, or raise `PlacementError` if there is no room."""
+        give_up_at = monotonic() + _PLACEMENT_WAIT_S
         while True:
-            totals, free = await asyncio.wrap_future(_aside(_survey))
-            if (shortage := self._shortage(seat, totals, free)) is None:
+            totals, free = await asyncio.wrap_future(_call_in_thread(_read_resources))
+            if (shortage := self._shortage(reservation, totals, free)) is None:
                 break
             if monotonic() > give_up_at:
                 raise PlacementError(shortage)
             await asyncio.sleep(_RECHECK_S)
-        seat.actor = _aside(self._create, seat.needs, self._shunned(seat, free))
-        actor = await asyncio.wrap_future(seat.actor)
-        seat.node = await actor.open.remote()
+        reservation.actor = _call_in_thread(
+            self._create, reservation.needs, self._nodes_to_avoid(reservation, free)
+        )
+        actor = await asyncio.wrap_future(reservation.actor)
+        reservation.node = await actor.open.remote()
         return actor
 
-    def release(self, seat: Seat) -> None:
-        if seat not in self._seats:
+    def release(self, reservation: Reservation) -> None:
+        """Drop a reservation, and kill its actor if one was requested."""
+        if reservation not in self._reservations:
             return
-        self._seats.remove(seat)
-        if (actor := seat.actor) is not None:
-            self.kills.add(kill := _aside(lambda: ray.kill(actor.result())))
+        self._reservations.remove(reservation)
+        if (actor := reservation.actor) is not None:
+            self.kills.add(kill := _call_in_thread(lambda: ray.kill(actor.result())))
             kill.add_done_callback(self.kills.discard)
 
     def release_all(self) -> None:
-        for seat in list(self._seats):
-            self.release(seat)
+        for reservation in list(self._reservations):
+            self.release(reservation)
 
-    def suspect(self, node: str) -> None:
-        self._suspects[node] = monotonic() + _SUSPICION_S
+    def avoid_node(self, node: str) -> None:
+        """Keep new actors off a node that was lost, for a while."""
+        self._avoid_until[node] = monotonic() + _AVOID_NODE_S
 
-    def _shortage(self, seat: Seat, totals: ByNode, free: ByNode) -> str | None:
-        wanted = seat.needs.resources
-        earlier = self._seats[: self._seats.index(seat)]  # some of which Ray has yet to hear of
+    def _shortage(
+        self, reservation: Reservation, totals: ResourcesByNode, free: ResourcesByNode
+    ) -> str | None:
+        """Say what the cluster lacks for this reservation, or return None if it fits."""
+        wanted = reservation.needs.resources
+        # Earlier reservations are counted here, because Ray may not know of them all yet.
+        earlier = self._reservations[: self._reservations.index(reservation)]
         for name, amount in wanted.items():
             total, unused = (sum(each.get(name, 0) for each in n.values()) for n in (totals, free))
             ours = sum(each.needs.resources.get(name, 0) for each in earlier)
@@ -118,46 +137,55 @@ class Cluster:
             return f"no single node has {dict(wanted)} free"
         return None
 
-    def _shunned(self, seat: Seat, free: ByNode) -> list[str]:
-        """Ray would go on placing actors on a silent node, until it too gave the node up."""
+    def _nodes_to_avoid(self, reservation: Reservation, free: ResourcesByNode) -> list[str]:
+        """The lost nodes to keep this actor off. It is empty if no other node has room.
+
+        Ray would go on placing actors on a silent node, until it too declared the node dead.
+        """
         now = monotonic()
-        self._suspects = {node: until for node, until in self._suspects.items() if until > now}
-        others = (resources for node, resources in free.items() if node not in self._suspects)
-        has_choice = any(_fits(seat.needs.resources, resources) for resources in others)
-        return list(self._suspects) if has_choice else []
+        self._avoid_until = {
+            node: until for node, until in self._avoid_until.items() if until > now
+        }
+        others = (resources for node, resources in free.items() if node not in self._avoid_until)
+        has_choice = any(_fits(reservation.needs.resources, resources) for resources in others)
+        return list(self._avoid_until) if has_choice else []
 
     def _join(self) -> None:
-        # Off the main thread, `ray.init` leaves Python's handler of SIGTERM alone.
-        with _joining:
+        # This runs off the main thread, where `ray.init` leaves Python's SIGTERM handler alone.
+        with _join_lock:
             if not ray.is_initialized():
                 address = self._address
                 _check_address(os.getenv("RAY_ADDRESS", address) if address == "auto" else address)
                 runtime_env = deepcopy(self._runtime_env)  # Ray rewrites what it is given
-                # Its native crash handler takes SIGTERM too, and aborts a drain after 3 s.
+                # Ray's native crash handler is turned off because it catches SIGTERM too, and
+                # would abort a graceful shutdown after 3 s.
                 ray_constants.RAY_DISABLE_FAILURE_SIGNAL_HANDLER = True
                 ray.init(address, runtime_env=runtime_env, logging_level=logging.ERROR)
-                _our_jobs[_job()] = self._runtime_env
+                _job_runtime_envs[_current_job()] = self._runtime_env
 
-    def _create(self, needs: WorkerNeeds, shunned: list[str]) -> Any:
+    def _create(self, needs: WorkerNeeds, avoided: list[str]) -> Any:
         resources = dict(needs.resources)
+        inherited = self._runtime_env == _job_runtime_envs.get(_current_job())
         return _actor_class.options(
             num_cpus=resources.pop("CPU", 0),
             num_gpus=resources.pop("GPU", 0),
             memory=resources.pop("memory", None),
             resources=resources,
             scheduling_strategy="SPREAD",
-            label_selector={"ray.io/node-id": f"!in({','.join(shunned)})"} if shunned else None,
-            runtime_env=None if self._runtime_env == _our_jobs.get(_job()) else self._runtime_env,
+            label_selector={"ray.io/node-id": f"!in({','.join(avoided)})"} if avoided else None,
+            runtime_env=None if inherited else self._runtime_env,
             enable_task_events=False,
         ).remote(self._origin, dict(needs.env))
 
 
-def gist(error: BaseException) -> str:
+def summarize_error(error: BaseException) -> str:
+    """The exception's type and the last line of its message. Ray's messages run to many lines."""
     lines = str(error).strip().splitlines() or [""]
     return f"{type(error).__name__}: {lines[-1].strip().rstrip('.')}"
 
 
 def _check_address(address: str) -> None:
+    """Fail early if the address asks for a new cluster, or if nothing listens there."""
     if address == "local":
         raise ValueError('the address "local" asks for a new cluster')
     where = urlsplit(f"//{address.rpartition('//')[2]}")
@@ -165,12 +193,13 @@ def _check_address(address: str) -> None:
         socket.create_connection((where.hostname, where.port), _CONNECT_S).close()
 
 
-def _job() -> tuple[str, str]:
+def _current_job() -> tuple[str, str]:
     context = ray.get_runtime_context()
     return context.get_node_id(), context.get_job_id()
 
 
-def _survey() -> tuple[ByNode, ByNode]:
+def _read_resources() -> tuple[ResourcesByNode, ResourcesByNode]:
+    """Return the total resources and the free resources of each node that is alive."""
     totals = {node["NodeID"]: node["Resources"] for node in ray.nodes() if node["Alive"]}
     free = available_resources_per_node()
     return totals, {node: free.get(node, {}) for node in totals}
@@ -180,8 +209,12 @@ def _fits(wanted: Mapping[str, float], resources: Mapping[str, float]) -> bool:
     return all(resources.get(name, 0) >= amount for name, amount in wanted.items())
 
 
-def _aside(function: Callable[..., T], *arguments: object) -> Future[T]:
-    """Ray's control calls block, for long if its head is down. That must not hold up an exit."""
+def _call_in_thread(function: Callable[..., T], *arguments: object) -> Future[T]:
+    """Call a function on a new daemon thread.
+
+    Ray's control calls block, and for a long time if its head node is down. On a daemon thread they
+    hold up neither the loop nor the program's exit.
+    """
     future: Future[T] = Future()
     future.set_running_or_notify_cancel()
 

@@ -6,46 +6,50 @@ import asyncio
 from typing import TYPE_CHECKING, Any
 
 from yatta._launch.interface import Watcher
-from yatta._wire.frames import STOP, Frame
+from yatta._wire.frames import STOP, Frame, kind_of
 from yatta._wire.shared_buffers import SharedBuffer
 
 if TYPE_CHECKING:
-    from yatta.ray._line import Line
+    from yatta.ray._connection import ActorConnection
 
-_KILL_WAIT_S = 0.3
+_KILL_WAIT_S = 0.3  # how long to wait for the exit of a worker that is killed while it is stopping
 
 
 class RemoteProcess:
+    """The `Process` for a worker on Ray. Its methods become requests to the worker's actor."""
+
     lag_s = 0.01
 
-    def __init__(self, line: Line, number: int, watcher: Watcher) -> None:
+    def __init__(self, connection: ActorConnection, number: int, watcher: Watcher) -> None:
         self.pid: int | None = None
         self.last_usage: tuple[int, float] | None = None
-        self._line = line
+        self._connection = connection
         self._number = number
         self._watcher = watcher
-        self._sent = 0
+        self._tasks_sent = 0  # how many tasks have been sent to it
         self._asked_to_stop = False
-        self._unbegun: int | None = None  # known only once it has ended
+        # How many of those it never started. This is None until the worker has exited.
+        self._unstarted: int | None = None
 
-    # For the runtime.
+    # Called by the runtime. `_launch.interface.Process` describes these.
 
     def send(self, frame: bytes, tasks: int = 0) -> None:
-        self._sent += tasks
-        self._asked_to_stop |= frame[0] == STOP
+        self._tasks_sent += tasks
+        self._asked_to_stop |= kind_of(frame) == STOP
         self._request("send", frame, tasks)
 
     def send_buffer(self, shared_buffer: SharedBuffer) -> bool:
-        return False  # in the frame, which Ray moves through its object store if it is large
+        # The contents go in the frame, which Ray moves through its object store if it is large.
+        return False
 
     def receive_buffer(self) -> None:
         return None
 
     def revoke(self) -> int | None:
-        if self._unbegun is None:
+        if self._unstarted is None:
             self._request("revoke")
             return None
-        count, self._unbegun = self._unbegun, 0
+        count, self._unstarted = self._unstarted, 0
         return count
 
     def usage(self) -> tuple[int, float] | None:
@@ -62,11 +66,13 @@ class RemoteProcess:
 
     def kill(self) -> None:
         self._request("kill")
-        self._line.give_up_unless_placed()
-        if self._asked_to_stop:  # it has no task to account for, and a shutdown cannot wait
+        self._connection.close_unless_placed()
+        # After STOP the worker has no task to account for, and a shutdown cannot wait for a silent
+        # node. So if no exit is reported soon, the worker counts as lost.
+        if self._asked_to_stop:
             asyncio.get_running_loop().call_later(_KILL_WAIT_S, self.on_lost, "did not answer")
 
-    # For the line.
+    # Called by the connection. The relay names all but `on_lost` as strings, in its events.
 
     def on_frames(self, frames: list[Frame], pid: int | None) -> None:
         self.pid = pid
@@ -81,16 +87,28 @@ class RemoteProcess:
     def on_channel_closed(self) -> None:
         self._watcher.on_channel_closed()
 
-    def on_exit(self, accounted: int, *how: Any) -> None:
-        self._unbegun = self._sent - accounted
-        self._line.forget(self._number)
-        self._watcher.on_exit(*how)
+    def on_exit(
+        self,
+        accounted: int,
+        code: int | None,
+        signal: int | None,
+        stack: str | None,
+        trouble: str | None,
+    ) -> None:
+        """`accounted` is how many tasks the worker started, or were reported as revoked."""
+        self._unstarted = self._tasks_sent - accounted
+        self._connection.forget(self._number)
+        self._watcher.on_exit(code, signal, stack, trouble)
 
     def on_lost(self, trouble: str) -> None:
-        """Nobody can say what had begun, so all that was sent counts as having done so."""
-        if self._unbegun is None:
-            self.on_exit(self._sent, None, None, None, trouble)
+        """Report an exit for a worker that can no longer be reached.
 
-    def _request(self, *request: Any) -> None:
-        if self._unbegun is None:
-            self._line.post((self._number, *request))
+        Nobody can say which tasks it had started, so all that were sent count as started.
+        """
+        if self._unstarted is None:
+            self.on_exit(self._tasks_sent, None, None, None, trouble)
+
+    def _request(self, name: str, *arguments: Any) -> None:
+        """Have the actor call this method of the worker's `LocalProcess`, unless it has exited."""
+        if self._unstarted is None:
+            self._connection.send((self._number, name, *arguments))

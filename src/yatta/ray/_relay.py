@@ -1,7 +1,8 @@
-"""The actor: a thin host for ordinary workers, on some node.
+"""The Ray actor: a thin host for ordinary workers, on some node.
 
-An actor's own threads can take no signal and no segfault, so no handler runs here. It passes orders
-to the local launcher, and gathers the news for the real host to fetch.
+No handler runs in the actor, because its threads cannot be interrupted by a signal and it would not
+survive a segfault. It passes requests on to a local launcher, and queues the workers' events for
+the real host to fetch.
 """
 
 from __future__ import annotations
@@ -18,84 +19,97 @@ import ray
 
 from yatta._launch.interface import Origin
 from yatta._launch.local import LocalLauncher
-from yatta._launch.process import LocalProcess
-from yatta._wire.frames import HEADER, ITEM, RESULT, RUN, Frame
+from yatta._launch.process import FailedSpawn, LocalProcess
+from yatta._wire.frames import ITEM, RESULT, RUN, Frame, kind_of, with_clock_skew
 from yatta._wire.specs import WorkerNeeds
 
-Message = tuple[Any, ...]  # a worker's number, the name of a method, and its arguments
-Usage = tuple[int, float] | None
+# A worker's number, the name of a method, and its arguments. A request from the host names a method
+# of `LocalProcess`, or "spawn". An event for the host names a method of `RemoteProcess`.
+Message = tuple[Any, ...]
+Usage = tuple[int, float] | None  # resident bytes and seconds of CPU
 
-_MOST_UNFETCHED_BYTES = 1 << 22  # past this, workers wait, as they do for a local host
-_FRAME_BYTES = 128  # what even an empty one costs here
+# Once this much is waiting for the host to fetch it, the relay stops reading from its workers. They
+# then block on a full pipe, as they do when a local host falls behind.
+_MAX_UNFETCHED_BYTES = 1 << 22
+_FRAME_OVERHEAD_BYTES = 128  # the memory that a queued frame takes, besides its body
 
 
 class Relay:
+    """The actor's class. `Cluster` and `ActorConnection` call its methods through Ray."""
+
     def __init__(self, origin: Origin, env: Mapping[str, str]) -> None:
-        # The node's own folders: that is where Ray has put the `runtime_env`.
+        # Workers get the actor's directory and import path, not the host's, because that is where
+        # Ray has put the `runtime_env`.
         self._origin = replace(origin, cwd=os.getcwd(), path=tuple(sys.path))
         self._needs = WorkerNeeds(env)
-        self._workers: dict[int, _Hosted] = {}
+        self._workers: dict[int, _RelayedWorker] = {}
         self._events: list[Message] = []
         self._unfetched_bytes = 0
         self._has_events = asyncio.Event()
 
     async def open(self) -> str:
+        """Make the local launcher, and return this node's id."""
         self._launcher = LocalLauncher(self._origin)
         return str(ray.get_runtime_context().get_node_id())
 
     async def push(self, requests: list[Message], host_time: float) -> None:
-        """Calls to an async actor keep no order, so the host makes one of these at a time."""
+        """Carry out a batch of requests. `host_time` is the host's clock when it sent them.
+
+        Ray does not keep calls to an async actor in order, so the host makes one at a time.
+        """
         skew_s = monotonic() - host_time
         for number, name, *arguments in requests:
             if name == "spawn":
-                self._workers[number] = hosted = _Hosted(self, number)
-                hosted.process = self._launcher.spawn(self._needs, hosted, number)
+                self._workers[number] = spawned = _RelayedWorker(self, number)
+                spawned.process = self._launcher.spawn(self._needs, spawned, number)
             elif worker := self._workers.get(number):
-                worker.obey(name, arguments, skew_s)
+                worker.handle_request(name, arguments, skew_s)
 
     async def pull(self) -> list[Message]:
+        """Wait for events and return them all. Workers that were paused are read again."""
         await self._has_events.wait()
         self._has_events.clear()
         events, self._events, self._unfetched_bytes = self._events, [], 0
         for worker in self._workers.values():
-            worker.listen(True)
+            worker.set_reading(True)
         return events
 
-    async def beat(self) -> dict[int, Usage]:
+    async def heartbeat(self) -> dict[int, Usage]:
+        """Show that this node is alive, and return the usage of each worker."""
         return {number: worker.process.usage() for number, worker in self._workers.items()}
 
 
-class _Hosted:
-    """One worker, and the watcher of it."""
+class _RelayedWorker:
+    """One worker on this node. It applies the host's requests, and is the worker's `Watcher`."""
 
-    process: Any
+    process: LocalProcess | FailedSpawn
 
     def __init__(self, relay: Relay, number: int) -> None:
         self._relay = relay
         self._number = number
-        self._received = 0
+        self._tasks_received = 0  # how many tasks the host has sent for it
 
-    def obey(self, name: str, arguments: list[Any], skew_s: float) -> None:
+    def handle_request(self, name: str, arguments: list[Any], skew_s: float) -> None:
+        """Call the method of the process that a request names."""
         if name == "send":
             frame, tasks = arguments
-            if frame[0] == RUN:  # so that its deadlines are in effect durations, counted from now
-                kind, shared_buffers, length, _, _ = HEADER.unpack_from(frame)
-                frame = (
-                    HEADER.pack(kind, shared_buffers, length, skew_s, 0)
-                    + memoryview(frame)[HEADER.size :]
-                )
-            self._received += tasks
+            if kind_of(frame) == RUN:
+                # Its deadlines are on the host's clock. With the skew, the worker in effect reads
+                # them as durations, counted from now.
+                frame = with_clock_skew(frame, skew_s)
+            self._tasks_received += tasks
             self.process.send(frame, tasks)
         elif name == "revoke":
-            self._tell("on_revoked", self.process.revoke())
+            self._queue_event("on_revoked", self.process.revoke())
         else:
             getattr(self.process, name)(*arguments)
 
-    def listen(self, wanted: bool) -> None:
+    def set_reading(self, enabled: bool) -> None:
         if isinstance(self.process, LocalProcess):
-            self.process.listen(wanted)
+            self.process.set_reading(enabled)
 
     def on_frames(self, frames: list[Frame]) -> None:
+        # A shared buffer cannot leave this node, so its contents are copied into its frame.
         for index, (kind, task_id, at, seconds, body) in enumerate(frames):
             if (
                 not body
@@ -103,27 +117,31 @@ class _Hosted:
                 and (shared_buffer := self.process.receive_buffer())
             ):
                 frames[index] = kind, task_id, at, seconds, bytes(shared_buffer)
-        self._tell("on_frames", frames, self.process.pid)
-        self._relay._unfetched_bytes += sum(len(each[-1]) + _FRAME_BYTES for each in frames)
-        if self._relay._unfetched_bytes > _MOST_UNFETCHED_BYTES:
-            self.listen(False)
+        self._queue_event("on_frames", frames, self.process.pid)
+        self._relay._unfetched_bytes += sum(
+            len(body) + _FRAME_OVERHEAD_BYTES for _, _, _, _, body in frames
+        )
+        if self._relay._unfetched_bytes > _MAX_UNFETCHED_BYTES:
+            self.set_reading(False)
 
     def on_revoked(self, count: int) -> None:
         raise AssertionError("a local process answers a recall at once")
 
     def on_garbage(self, what: str) -> None:
-        self._tell("on_garbage", what)
+        self._queue_event("on_garbage", what)
 
     def on_channel_closed(self) -> None:
-        self._tell("on_channel_closed")
+        self._queue_event("on_channel_closed")
 
     def on_exit(
         self, code: int | None, signal: int | None, stack: str | None, trouble: str | None
     ) -> None:
         del self._relay._workers[self._number]
-        accounted = self._received - self.process.revoke()  # begun, or already reported recalled
-        self._tell("on_exit", accounted, code, signal, stack, trouble)
+        # These are the tasks that the worker started, or that were already reported as revoked.
+        accounted = self._tasks_received - self.process.revoke()
+        self._queue_event("on_exit", accounted, code, signal, stack, trouble)
 
-    def _tell(self, *events: Any) -> None:
-        self._relay._events.append((self._number, *events))
+    def _queue_event(self, name: str, *arguments: Any) -> None:
+        """Queue an event, which calls this method of the worker's `RemoteProcess` in the host."""
+        self._relay._events.append((self._number, name, *arguments))
         self._relay._has_events.set()

@@ -1,4 +1,4 @@
-"""The host's line to the actor of one slot. The slot's workers come and go on it."""
+"""The host's connection to the actor of one slot. The slot's successive workers all use it."""
 
 from __future__ import annotations
 
@@ -10,14 +10,20 @@ from typing import Any
 
 from yatta._launch.interface import Watcher
 from yatta._wire.specs import WorkerNeeds
-from yatta.ray._cluster import Cluster, PlacementError, gist
+from yatta.ray._cluster import Cluster, PlacementError, summarize_error
 from yatta.ray._process import RemoteProcess
 from yatta.ray._relay import Message
 
-_BEATS_PER_TIMEOUT = 8
+_HEARTBEATS_PER_TIMEOUT = 8
 
 
-class Line:
+class ActorConnection:
+    """Places an actor, then sends it requests, fetches its events and checks that it is alive.
+
+    Both requests and events are `Message`s, which name a worker by its number. The connection
+    closes when its last worker has exited without a replacement, or when the actor is lost.
+    """
+
     def __init__(
         self,
         cluster: Cluster,
@@ -29,40 +35,44 @@ class Line:
         self._cluster = cluster
         self._timeout_s = timeout_s
         self._on_closed = on_closed
-        self._seat = cluster.reserve(needs)
+        self._reservation = cluster.reserve(needs)
         self._processes: dict[int, RemoteProcess] = {}
         self._numbers = count()
         self._requests: list[Message] = []
         self._has_requests = asyncio.Event()
         self._tasks: list[asyncio.Task[None]] = []
         self._closed = False
-        self._run(self._open())
+        self._start_task(self._open())
 
     def spawn(self, watcher: Watcher) -> RemoteProcess:
         number = next(self._numbers)
         self._processes[number] = process = RemoteProcess(self, number, watcher)
-        self.post((number, "spawn"))
+        self.send((number, "spawn"))
         return process
 
-    def post(self, request: Message) -> None:
+    def send(self, request: Message) -> None:
+        """Queue a request, to go to the actor with the next batch."""
         self._requests.append(request)
         self._has_requests.set()
 
     def forget(self, number: int) -> None:
+        """Drop a worker that has exited."""
         del self._processes[number]
-        self._loop.call_soon(self._close_if_empty)  # a replacement comes before that
+        # The check is deferred so that a replacement can be spawned first, and reuse the actor.
+        self._loop.call_soon(self._close_if_empty)
 
-    def give_up_unless_placed(self) -> None:
-        if self._seat.node is None:
+    def close_unless_placed(self) -> None:
+        """Close if the actor is not running yet, since nothing could then carry out a kill."""
+        if self._reservation.node is None:
             self._loop.call_soon(self.close, "was never placed on a node")
 
     def close(self, trouble: str = "was dismissed") -> None:
-        """Whatever the node says after this is never heard."""
+        """Release the actor, and report its workers as lost. Later events are never delivered."""
         if not self._closed:
             self._closed = True
             for task in self._tasks:
                 task.cancel()
-            self._cluster.release(self._seat)
+            self._cluster.release(self._reservation)
             self._on_closed()
             for process in list(self._processes.values()):
                 process.on_lost(trouble)
@@ -71,7 +81,8 @@ class Line:
         if not self._processes:
             self.close()
 
-    def _run(self, work: Coroutine[Any, Any, None]) -> None:
+    def _start_task(self, work: Coroutine[Any, Any, None]) -> None:
+        """Start a background task. If it fails, the connection closes."""
         self._tasks.append(task := self._loop.create_task(work))
         task.add_done_callback(self._on_task_done)
 
@@ -80,26 +91,28 @@ class Line:
             if isinstance(error, PlacementError):
                 self.close(f"could not be placed: {error}")
             else:
-                self._lose(gist(error))
+                self._on_actor_lost(summarize_error(error))
 
-    def _lose(self, why: str) -> None:
-        if (node := self._seat.node) is None:
+    def _on_actor_lost(self, why: str) -> None:
+        """Close because the actor has failed or gone silent, and avoid its node for a while."""
+        if (node := self._reservation.node) is None:
             self.close(f"could not be started by Ray ({why})")
         elif not self._closed:
-            self._cluster.suspect(node)
+            self._cluster.avoid_node(node)
             self.close(f"was lost on node {node[:8]} ({why})")
 
     async def _open(self) -> None:
-        actor = await self._cluster.place(self._seat)
-        for work in (self._push, self._pull, self._watch):
-            self._run(work(actor))
+        actor = await self._cluster.place(self._reservation)
+        for work in (self._push, self._pull, self._send_heartbeats):
+            self._start_task(work(actor))
 
     async def _push(self, actor: Any) -> None:
+        """Send the queued requests, one batch at a time, so that they arrive in order."""
         while await self._has_requests.wait():
             self._has_requests.clear()
             requests, self._requests = self._requests, []
             done = actor.push.remote(requests, monotonic())
-            del requests  # they may be large, and the next may be long in coming
+            del requests  # free them now: they may be large, and the next batch may be far off
             await done
 
     async def _pull(self, actor: Any) -> None:
@@ -107,26 +120,33 @@ class Line:
             self._deliver(await actor.pull.remote())
 
     def _deliver(self, events: list[Message]) -> None:
+        """For each event, call the method of `RemoteProcess` that it names."""
         for number, name, *arguments in events:
             if process := self._processes.get(number):
                 getattr(process, name)(*arguments)
 
-    async def _watch(self, actor: Any) -> None:
-        """Asks the actor, and not a worker, which may be busy. Ray itself takes up to a minute."""
-        step_s = self._timeout_s / _BEATS_PER_TIMEOUT
+    async def _send_heartbeats(self, actor: Any) -> None:
+        """Send heartbeats, and give the actor up if one goes unanswered for too long.
+
+        Ray itself takes up to a minute to notice a dead node. The actor answers, and not a worker,
+        which may be busy. Each answer also brings the workers' memory and CPU usage.
+        """
+        step_s = self._timeout_s / _HEARTBEATS_PER_TIMEOUT
         while True:
             await asyncio.sleep(step_s)
-            beat = asyncio.ensure_future(actor.beat.remote())
+            heartbeat = asyncio.ensure_future(actor.heartbeat.remote())
             try:
-                # In steps, so that time for which our own loop was blocked counts as only one.
-                for _ in range(_BEATS_PER_TIMEOUT - 1):
-                    if (await asyncio.wait([beat], timeout=step_s))[0]:
+                # The wait is made in steps. If the host's own loop is blocked for a long time,
+                # that counts as only one step, and the node is not blamed for it.
+                for _ in range(_HEARTBEATS_PER_TIMEOUT - 1):
+                    answered, _ = await asyncio.wait([heartbeat], timeout=step_s)
+                    if answered:
                         break
                 else:
-                    self._lose(f"silent for {self._timeout_s * 1000:g} ms")
+                    self._on_actor_lost(f"silent for {self._timeout_s * 1000:g} ms")
                     return
             finally:
-                beat.cancel()
-            for number, usage in beat.result().items():
+                heartbeat.cancel()
+            for number, usage in heartbeat.result().items():
                 if process := self._processes.get(number):
                     process.last_usage = usage

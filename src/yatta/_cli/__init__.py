@@ -1,4 +1,13 @@
-"""The `yatta` command."""
+"""The `yatta` command.
+
+    __init__.py  the command group, and the options of `yatta serve`
+    init.py      `yatta init`
+    status.py    `yatta status`
+    scaffold/    the files that `yatta init` writes
+
+It may import `_admin`, `_server` and the leaf modules (`_checks`, `_cores`, `_errors`,
+`_platform`). Of the runtime, it may use only the public names and `yatta.runtime._control`.
+"""
 
 from __future__ import annotations
 
@@ -9,7 +18,7 @@ import click
 from yatta._cli.init import init
 from yatta._cli.status import status
 from yatta._cores import usable_cores
-from yatta._server.plan import Plan, ServeError
+from yatta._server.config import ServeConfig, ServeError
 
 _MOST_PROCESSES = 1024
 _DURATION = click.IntRange(0, 10**9)
@@ -22,6 +31,7 @@ def main() -> None:
 
 
 def _process_count(context: click.Context, option: click.Parameter, value: str) -> int:
+    """Parse `--processes`: a number, or `auto` for one member for each usable core."""
     if value == "auto":
         return usable_cores()
     if not (value.isdecimal() and 1 <= int(value) <= _MOST_PROCESSES):
@@ -72,10 +82,11 @@ def serve(**options: object) -> None:
 
     SIGINT and SIGTERM drain and stop it. SIGHUP restarts it onto new code, member by member.
     """
-    from yatta._server import supervisor  # only now, so that the other commands start quickly
+    # The server is imported only here, so that the other commands start quickly.
+    from yatta._server import supervisor
 
     try:
-        sys.exit(supervisor.serve(Plan(**options)))  # type: ignore[arg-type]
+        sys.exit(supervisor.serve(ServeConfig(**options)))  # type: ignore[arg-type]
     except ServeError as error:
         raise click.ClickException(str(error)) from None
 

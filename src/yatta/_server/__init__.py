@@ -1,1 +1,27 @@
-"""`yatta serve`: a supervisor that holds the sockets, and members that each run the app."""
+"""`yatta serve`: a supervisor that holds the listening sockets, and members that run the app.
+
+A member is what Gunicorn calls a worker: a process that runs the ASGI app, with a runtime of its
+own. In Yatta, "worker" always means a process of a runtime. Each member fills one of a fixed
+number of slots.
+
+In the supervisor's process:
+    supervisor.py      keeps a member in each slot: boots, replaces and stops them
+    member_process.py  starts, commands and kills one member
+    port.py            opens the listening sockets
+    reload.py          watches source files, for `--reload`
+    report_client.py   asks one member for its metrics
+    status.py          combines the members' reports, for the admin port
+
+In a member's process:
+    member.py          the entry point: loads the app, and follows the supervisor's commands
+    http.py            runs uvicorn, and drains its connections
+    reporter.py        answers `report_client.py`
+
+In both:
+    config.py          the command line's options, and fixed timeouts
+    protocol.py        the commands and events between the two
+    logs.py            the log's formats
+
+It may import `_admin`, `asgi` and the leaf modules (`_checks`, `_cores`, `_errors`, `_platform`).
+Of the runtime, it may use only the public names and `yatta.runtime._control`.
+"""

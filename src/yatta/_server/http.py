@@ -1,4 +1,4 @@
-"""uvicorn, with a drain that loses no request and that one clock bounds."""
+"""Runs uvicorn in a member, with a drain that loses no request and has a single deadline."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ from typing import Any
 import uvicorn
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
-from yatta._server.plan import APP_SHUTDOWN_S
+from yatta._server.config import APP_SHUTDOWN_S
 from yatta._server.port import BACKLOG
 from yatta.asgi._lifespan import is_broken
 from yatta.asgi._service import STATE_KEY, Service
@@ -22,7 +22,9 @@ from yatta.asgi._types import Receive, Scope, Send
 
 _log = logging.getLogger("yatta.serve")
 
-IDLE_WINDOW_S = 1.0  # a request that is already on its way gets this long to arrive
+# During a stop, an idle connection stays open this long, so that a request that is already on its
+# way can arrive.
+IDLE_WINDOW_S = 1.0
 _POLL_S = 0.02
 
 _REFUSAL_BODY = b'{"detail": "The service is stopping."}'
@@ -32,8 +34,12 @@ _REFUSAL = (
 ) % (len(_REFUSAL_BODY), _REFUSAL_BODY)
 
 
-class Connection(HttpToolsProtocol):
-    """uvicorn takes a connection that has sent half of its headers to be idle. This does not."""
+class HttpConnection(HttpToolsProtocol):
+    """uvicorn's HTTP protocol, extended to tell whether a request is in progress.
+
+    uvicorn treats a connection that has sent half of its headers as idle, and would close it during
+    a drain. This class counts it as busy.
+    """
 
     _in_headers = False
 
@@ -50,6 +56,10 @@ class Connection(HttpToolsProtocol):
         return self._in_headers or (self.cycle is not None and not self.cycle.response_complete)
 
     def refuse(self) -> None:
+        """Answer a request in progress with 503, unless its response has begun.
+
+        Whatever the app sends afterwards is dropped.
+        """
         cycle = self.cycle
         mid_response = cycle is not None and cycle.response_started and not cycle.response_complete
         if self.busy and not mid_response and not self.transport.is_closing():
@@ -59,9 +69,15 @@ class Connection(HttpToolsProtocol):
 
 
 class HttpServer:
+    """Drives uvicorn one step at a time, so that the member decides when each step happens.
+
+    The methods are called in this order: `start_app`, `accept`, `end_keep_alive`, `stop_accepting`,
+    `drain`, `stop_app`. Each `until` is a time on the monotonic clock.
+    """
+
     def __init__(self, app: Any, service: Service) -> None:
         self._config = config = uvicorn.Config(
-            app, http=Connection, log_config=None, access_log=False, server_header=False
+            app, http=HttpConnection, log_config=None, access_log=False, server_header=False
         )
         config.load()
         self._server = uvicorn.Server(config)
@@ -71,68 +87,88 @@ class HttpServer:
         self._lifespan.state[STATE_KEY] = self._service = service
 
     async def start_app(self) -> bool:
+        """Run the app's lifespan start-up. Returns whether it succeeded."""
         await self._lifespan.startup()
         return not self._lifespan.should_exit
 
     async def accept(self, listener: socket.socket) -> None:
         self._listener = listener
         await self._server.on_tick(0)
-        self._ticker = asyncio.create_task(self._server.main_loop())  # keeps `Date` current
+        # uvicorn's main loop keeps the `Date` header current.
+        self._ticker = asyncio.create_task(self._server.main_loop())
         self._acceptor = await asyncio.get_running_loop().create_server(
-            self._connect, sock=listener.dup(), backlog=BACKLOG
+            self._make_connection, sock=listener.dup(), backlog=BACKLOG
         )
 
     def end_keep_alive(self) -> None:
         """From now on, every answer says `Connection: close`."""
         self._state.lame_duck = True
         for connection in self._state.connections:
-            if isinstance(connection, Connection):
+            if isinstance(connection, HttpConnection):
                 connection.retire(within=IDLE_WINDOW_S)
 
     async def stop_accepting(self, *, has_successor: bool) -> None:
+        """Close this member's copy of the listening socket.
+
+        With no successor, the connections in the kernel's queue are accepted first, because closing
+        the socket would reset them.
+        """
         self._acceptor.close()
         queued: list[socket.socket] = []
         with self._listener, suppress(OSError):
-            while not has_successor and len(queued) < BACKLOG:  # closing would reset these
-                queued.append(self._listener.accept()[0])
+            while not has_successor and len(queued) < BACKLOG:
+                client, _ = self._listener.accept()
+                queued.append(client)
         loop = asyncio.get_running_loop()
-        adoptions = (loop.connect_accepted_socket(self._connect, each) for each in queued)
-        await asyncio.gather(*adoptions, return_exceptions=True)
+        connecting = (loop.connect_accepted_socket(self._make_connection, each) for each in queued)
+        await asyncio.gather(*connecting, return_exceptions=True)
 
     async def drain(self, until: float) -> None:
+        """Wait for requests to finish, closing idle connections. At `until`, close the rest."""
         state = self._state
         idle_since: dict[Any, float] = {}
-        told: set[Any] = set()
+        closing: set[Any] = set()
         while True:
-            heard = monotonic()  # all that has come by now is read during the sleep
-            await asyncio.sleep(_POLL_S)  # first, for connections that were only just accepted
+            # Data that has arrived by now is read during the sleep below. Idle time is measured up
+            # to this moment, so that an unread request is not mistaken for idleness.
+            read_up_to = monotonic()
+            # Sleep before looking, so that connections that were only just accepted are seen.
+            await asyncio.sleep(_POLL_S)
             now = monotonic()
-            for connection in state.connections - told:
-                silent_s = heard - idle_since.setdefault(connection, now)
-                if isinstance(connection, Connection) and connection.busy:
+            for connection in state.connections - closing:
+                idle_s = read_up_to - idle_since.setdefault(connection, now)
+                if isinstance(connection, HttpConnection) and connection.busy:
                     del idle_since[connection]
-                elif silent_s >= self._window(connection) or now >= until:
-                    told.add(connection)
-                    connection.shutdown()  # a WebSocket is told that the service is restarting
+                elif idle_s >= self._idle_timeout_s(connection) or now >= until:
+                    closing.add(connection)
+                    # For a WebSocket, this tells the client that the service is restarting.
+                    connection.shutdown()
             if not (state.connections or state.tasks):
                 return
             if now >= until:
-                await self._force()
+                await self._force_close()
                 return
 
     async def stop_app(self, until: float) -> None:
+        """Run the app's lifespan shutdown, then shut its runtimes down even if that hangs."""
         shutdown = asyncio.create_task(self._lifespan.shutdown())
         await asyncio.wait([shutdown], timeout=max(until - monotonic(), 0) + APP_SHUTDOWN_S)
         await asyncio.gather(*(runtime.shutdown() for runtime in self._service.runtimes))
-        if (await asyncio.wait([shutdown], timeout=_POLL_S))[1]:
+        _, unfinished = await asyncio.wait([shutdown], timeout=_POLL_S)
+        if unfinished:
             _log.warning("The app's own shutdown did not finish in time.")
 
-    def _window(self, connection: object) -> float:
-        """A member that only retires is in no hurry, so it hangs up no sooner than it ever did."""
-        patient = isinstance(connection, Connection) and not self._service.stopping
-        return self._config.timeout_keep_alive if patient else IDLE_WINDOW_S
+    def _idle_timeout_s(self, connection: object) -> float:
+        """How long a connection may be idle during the drain before it is closed.
 
-    async def _force(self) -> None:
+        A member that is only being replaced is in no hurry, so its HTTP connections keep the usual
+        keep-alive timeout. Anything else gets the short window.
+        """
+        retiring = isinstance(connection, HttpConnection) and not self._service.stopping
+        return self._config.timeout_keep_alive if retiring else IDLE_WINDOW_S
+
+    async def _force_close(self) -> None:
+        """End a drain that timed out: answer 503, close connections and cancel requests."""
         requests = list(self._state.tasks)
         tasks = sum(runtime.get_active_task_count() for runtime in self._service.runtimes)
         if requests:
@@ -143,7 +179,7 @@ class HttpServer:
                 extra={"event": "drain_timeout"},
             )
         for connection in list(self._state.connections):
-            if isinstance(connection, Connection):
+            if isinstance(connection, HttpConnection):
                 connection.refuse()
             connection.transport.close()
         logging.getLogger("uvicorn.error").addFilter(_is_not_a_cancellation)
@@ -153,6 +189,11 @@ class HttpServer:
             await asyncio.wait(requests, timeout=10 * _POLL_S)
 
     async def _run_lifespan(self, scope: Scope, receive: Receive, send: Send) -> None:
+        """Run the app's lifespan, and fail the start-up if the app turns out to be broken.
+
+        uvicorn alone would take any exception to mean that the app has no lifespan, and serve it
+        anyway.
+        """
         try:
             await self._config.loaded_app(scope, receive, send)
         except Exception as error:
@@ -160,9 +201,11 @@ class HttpServer:
                 await send({"type": "lifespan.startup.failed", "message": traceback.format_exc()})
             raise
 
-    def _connect(self) -> Connection:
-        return Connection(self._config, self._state, self._lifespan.state)
+    def _make_connection(self) -> HttpConnection:
+        return HttpConnection(self._config, self._state, self._lifespan.state)
 
 
 def _is_not_a_cancellation(record: logging.LogRecord) -> bool:
-    return not (record.exc_info and isinstance(record.exc_info[1], asyncio.CancelledError))
+    """A log filter that drops uvicorn's tracebacks for requests that the drain cancelled."""
+    _, error, _ = record.exc_info or (None, None, None)
+    return not isinstance(error, asyncio.CancelledError)

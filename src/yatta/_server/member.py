@@ -1,4 +1,4 @@
-"""One member: a process that runs the app and its runtime, and takes its supervisor's orders."""
+"""One member: a process that runs the app and its runtime, on its supervisor's commands."""
 
 from __future__ import annotations
 
@@ -18,10 +18,11 @@ import uvloop
 from uvicorn.importer import ImportFromStringError, import_from_string
 
 from yatta._platform import exit_without_waiting
-from yatta._server import plan as orders
+from yatta._server import protocol
+from yatta._server.config import ServeConfig, ServeError
 from yatta._server.http import HttpServer
 from yatta._server.logs import configure_logging
-from yatta._server.plan import BOOT_FAILED, SIGNALS, Plan, ServeError
+from yatta._server.protocol import BOOT_FAILED, SIGNALS
 from yatta._server.reporter import Reporter
 from yatta.asgi._service import Service
 
@@ -29,110 +30,130 @@ _log = logging.getLogger("yatta.serve")
 
 
 class Member:
-    def __init__(self, control: socket.socket, reports: socket.socket, plan: Plan) -> None:
+    """Boots the app, serves it until told to stop or retire, and then drains it."""
+
+    def __init__(self, control: socket.socket, reports: socket.socket, config: ServeConfig) -> None:
         self._control = control
-        self._plan = plan
+        self._config = config
         self._service = Service()
         self._loop = uvloop.new_event_loop()
         self._listener: asyncio.Future[socket.socket] = self._loop.create_future()
-        self._dismissal: asyncio.Future[tuple[bytes, float]] = self._loop.create_future()
+        self._stop_command: asyncio.Future[tuple[bytes, float]] = self._loop.create_future()
         self._has_successor = False
         self._reporter = Reporter(reports, self._service, self._loop)
 
     def run(self) -> int:
+        """Run the member from boot to the end of its drain. Returns the exit code."""
         for number in (signal.SIGINT, signal.SIGTERM):
-            signal.signal(number, lambda *_: self._tell(orders.SIGNALLED))
+            signal.signal(number, lambda *_: self._send_event(protocol.SIGNALLED))
         signal.signal(signal.SIGHUP, lambda *_: None)
         os.register_at_fork(after_in_child=_restore_signals)
-        threading.Thread(target=self._listen, name="yatta-orders", daemon=True).start()
-        watched = self._plan.admin_port is not None
-        if watched:
+        threading.Thread(target=self._receive_commands, name="yatta-orders", daemon=True).start()
+        reporting = self._config.admin_port is not None
+        if reporting:
             self._reporter.start()
         signal.pthread_sigmask(signal.SIG_UNBLOCK, SIGNALS)
         asyncio.set_event_loop(self._loop)
         try:
-            return self._loop.run_until_complete(self._live())
+            return self._loop.run_until_complete(self._serve())
         finally:
-            if watched:
+            if reporting:
                 self._reporter.send()
 
-    async def _live(self) -> int:
+    async def _serve(self) -> int:
         try:
-            app = _load(self._plan.app)
+            app = _load_app(self._config.app)
         except Exception as error:
-            self._explain(error)
+            self._log_import_failure(error)
             return BOOT_FAILED
-        configure_logging(self._plan.log_format)
+        configure_logging(self._config.log_format)
         server = HttpServer(app, self._service)
         if not await server.start_app():
             return BOOT_FAILED
-        self._tell(orders.BOOTED)
+        self._send_event(protocol.BOOTED)
         await server.accept(await self._listener)
 
-        order, given_at = await self._dismissal
-        accept_until = given_at + (self._plan.pre_stop_ms / 1000 if order == orders.STOP else 0)
-        self._service.drain_until = until = accept_until + self._plan.drain_timeout_ms / 1000
+        command, received_at = await self._stop_command
+        accept_until = received_at + (
+            self._config.pre_stop_ms / 1000 if command == protocol.STOP else 0
+        )
+        self._service.drain_until = until = accept_until + self._config.drain_timeout_ms / 1000
         server.end_keep_alive()
-        # Even a sleep of zero is a turn of the loop, in which a client sent away could come back.
+        # Do not sleep at all if there is no time to wait. Even a sleep of zero runs the loop once,
+        # and a client that was told to close could reconnect to this member meanwhile.
         if (pre_stop_s := accept_until - time.monotonic()) > 0:
             await asyncio.sleep(pre_stop_s)
         await server.stop_accepting(has_successor=self._has_successor)
         await server.drain(until)
         await server.stop_app(until)
-        self._tell(orders.DRAINED)
+        self._send_event(protocol.DRAINED)
         return 0
 
-    def _explain(self, error: Exception) -> None:
-        configure_logging(self._plan.log_format)
+    def _log_import_failure(self, error: Exception) -> None:
+        configure_logging(self._config.log_format)
         event = {"event": "failed_boot"}
         if not isinstance(error, ServeError):
             _log.error("The app could not be imported.", exc_info=error, extra=event)
-        elif self._plan.log_format == "json":
+        elif self._config.log_format == "json":
             _log.error("%s", error, extra=event)
         else:
             sys.stderr.write(f"Error: {error}\n")
 
-    def _listen(self) -> None:
-        """On a thread, so that a blocked loop neither delays the clock nor makes an orphan."""
+    def _receive_commands(self) -> None:
+        """Read the supervisor's commands. If it dies, drain and then kill this process group.
+
+        This runs on a thread, so that a blocked event loop can neither delay the start of the
+        drain's timeout nor keep the member alive after its supervisor has gone.
+        """
         serving = False
         with suppress(OSError):
-            while (message := socket.recv_fds(self._control, 1, 1))[0]:
-                order, descriptors = message[:2]
-                if order == orders.SERVE:
+            while True:
+                command, descriptors, _, _ = socket.recv_fds(self._control, 1, 1)
+                if not command:
+                    break
+                if command == protocol.SERVE:
                     serving = True
                     listener = socket.socket(fileno=descriptors[0])
                     listener.set_inheritable(False)
                     listener.setblocking(False)
                     self._loop.call_soon_threadsafe(self._listener.set_result, listener)
                 else:
-                    self._pass_on(order)
-        if serving:  # the supervisor has died
-            self._pass_on(orders.STOP)
-            time.sleep(self._plan.longest_stop_s)
+                    self._forward_stop(command)
+        # The control socket has closed, which means that the supervisor has died.
+        if serving:
+            self._forward_stop(protocol.STOP)
+            time.sleep(self._config.stop_timeout_s)
         os.killpg(0, signal.SIGKILL)
 
-    def _pass_on(self, order: bytes) -> None:
-        # A stop can overtake a retirement that a blocked loop has yet to act on.
-        self._has_successor = order == orders.RETIRE
-        self._loop.call_soon_threadsafe(self._dismiss, order, time.monotonic())
+    def _forward_stop(self, command: bytes) -> None:
+        """Pass RETIRE or STOP from the command thread to the event loop."""
+        # This is set here, and not on the loop, because STOP can arrive before a blocked loop has
+        # acted on RETIRE. The successor is then stopping too, so this member must answer the queued
+        # connections.
+        self._has_successor = command == protocol.RETIRE
+        self._loop.call_soon_threadsafe(self._on_stop, command, time.monotonic())
 
-    def _dismiss(self, order: bytes, given_at: float) -> None:
-        self._service.stopping |= order == orders.STOP
-        if not self._dismissal.done():
-            self._dismissal.set_result((order, given_at))
+    def _on_stop(self, command: bytes, received_at: float) -> None:
+        self._service.stopping |= command == protocol.STOP
+        if not self._stop_command.done():
+            self._stop_command.set_result((command, received_at))
 
-    def _tell(self, news: bytes) -> None:
+    def _send_event(self, event: bytes) -> None:
         with suppress(OSError):
-            self._control.send(news)
+            self._control.send(event)
 
 
 def _restore_signals() -> None:
-    """A process that the app forks is an ordinary one, and does not speak for the member."""
+    """Reset the handlers in a process that the app forks.
+
+    Otherwise a signal to that process would be reported to the supervisor as the member's own.
+    """
     for number in SIGNALS:
         signal.signal(number, signal.SIG_DFL)
 
 
-def _load(name: str) -> Any:
+def _load_app(name: str) -> Any:
+    """Import `module:attribute`. A wrong name raises ServeError; the app's errors propagate."""
     if name.startswith("."):
         raise ServeError(f"Cannot load the app {name!r}. Name a module, not a path: main:app.")
     sys.path.insert(0, os.getcwd())
@@ -150,9 +171,10 @@ def _load(name: str) -> Any:
 
 
 def main() -> NoReturn:
+    """The entry point. `MemberProcess` passes two descriptors and the config as arguments."""
     control, reports = (socket.socket(fileno=int(each)) for each in sys.argv[1:3])
-    plan = Plan(**json.loads(sys.argv[3]))
+    config = ServeConfig(**json.loads(sys.argv[3]))
     control.set_inheritable(False)
     reports.set_inheritable(False)
     del sys.argv[1:]
-    exit_without_waiting(Member(control, reports, plan).run())
+    exit_without_waiting(Member(control, reports, config).run())

@@ -1,4 +1,4 @@
-"""The port that the members share, and the supervisor's own."""
+"""Opens the port that the members share, and the admin port."""
 
 from __future__ import annotations
 
@@ -8,34 +8,44 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from yatta._platform import has_linux_extras
-from yatta._server.plan import ServeError
+from yatta._server.config import ServeError
 
 BACKLOG = 4096
 
 
 class SharedPort:
-    """Gives each slot a listening socket. The supervisor keeps it open from member to member,
-    because closing one SO_REUSEPORT socket resets every connection in its queue.
+    """Gives each slot a listening socket on the service's port.
+
+    The supervisor keeps a slot's socket open while its member is replaced, because closing one
+    SO_REUSEPORT socket resets every connection in its queue.
     """
 
     def __init__(self, host: str, number: int) -> None:
-        with _explained(f"{host!r}, port {number}"):
-            # Without SO_REUSEPORT first: with it, a second Yatta would silently share the port.
-            with _listen_alone(host, number) as probe:
-                self._family, self._address = probe.family, probe.getsockname()[:2]
+        with _as_serve_error(f"{host!r}, port {number}"):
+            # First bind without SO_REUSEPORT, which fails if the port is in use. With that option,
+            # a second Yatta would silently share the port.
+            with _listen_exclusively(host, number) as probe:
+                self._family, self._address = probe.family, address_of(probe)
             self._first: socket.socket | None = self._listen()
 
     @property
     def url(self) -> str:
         return url_of(*self._address)
 
-    def open(self, *, afresh: bool) -> socket.socket:
+    def open(self, *, check_free: bool) -> socket.socket:
+        """Return a listening socket for one slot.
+
+        Pass `check_free` when no slot has a socket open. The port was then released, and another
+        Yatta may have taken it, in which case this raises OSError.
+        """
         if self._first is None:
-            if afresh:  # we let go of the port, and another Yatta may have it now
-                _listen_alone(*self._address).close()
+            if check_free:
+                _listen_exclusively(*self._address).close()
             return self._listen()
         if not has_linux_extras():
-            return self._first.dup()  # elsewhere SO_REUSEPORT does not balance, so share one queue
+            # Only Linux balances connections across SO_REUSEPORT sockets, so elsewhere every slot
+            # accepts from the same socket.
+            return self._first.dup()
         first, self._first = self._first, None
         return first
 
@@ -50,23 +60,32 @@ class SharedPort:
 
 
 def open_admin_port(host: str, number: int) -> socket.socket:
-    with _explained(f"{host!r}, admin port {number}"):
-        return _listen_alone(host, number)
+    with _as_serve_error(f"{host!r}, admin port {number}"):
+        return _listen_exclusively(host, number)
+
+
+def address_of(listener: socket.socket) -> tuple[str, int]:
+    """The host and port that a socket is bound to, without the extra fields of IPv6."""
+    host, number, *_ = listener.getsockname()
+    return host, number
 
 
 def url_of(host: str, number: int) -> str:
     return f"http://[{host}]:{number}" if ":" in host else f"http://{host}:{number}"
 
 
-def _listen_alone(host: str, number: int) -> socket.socket:
-    family, _, _, _, address = socket.getaddrinfo(
+def _listen_exclusively(host: str, number: int) -> socket.socket:
+    """Listen without SO_REUSEPORT, so that this fails if the port is in use."""
+    (family, _, _, _, address), *_ = socket.getaddrinfo(
         host, number, type=socket.SOCK_STREAM, flags=socket.AI_PASSIVE
-    )[0]
-    return socket.create_server(address[:2], family=family)
+    )
+    ip, port, *_ = address
+    return socket.create_server((ip, port), family=family)
 
 
 @contextmanager
-def _explained(where: str) -> Iterator[None]:
+def _as_serve_error(where: str) -> Iterator[None]:
+    """Turn a failure to listen into a one-line error that names the address."""
     try:
         yield
     except (OSError, UnicodeError) as error:

@@ -13,14 +13,18 @@ from itertools import islice
 from time import monotonic
 
 from yatta._admin.report import describe
-from yatta._server.plan import LOOP_PATIENCE_S
+from yatta._server.config import LOOP_PING_TIMEOUT_S
 from yatta.asgi._service import Service
 
 _MOST_FRAMES = 40
 
 
 class Reporter:
-    """Answers from a thread, so that it can say where a blocked loop is."""
+    """Sends the member's metrics to the supervisor.
+
+    It answers from a thread, so that it still works when the event loop is blocked, and can report
+    where the loop is stuck.
+    """
 
     def __init__(
         self, channel: socket.socket, service: Service, loop: asyncio.AbstractEventLoop
@@ -29,16 +33,19 @@ class Reporter:
         self._service = service
         self._loop = loop
         self._loop_thread = threading.get_ident()
-        self._sending = threading.Lock()  # so that reports arrive in the order of their counts
-        self._echoed = threading.Event()
-        self._echoed.set()
+        # Held while a report is built and sent. Otherwise an older report could arrive after a
+        # newer one, and the counts would go down.
+        self._sending = threading.Lock()
+        self._ping_answered = threading.Event()
+        self._ping_answered.set()
         self._pinged_at = 0.0
         self._unready: str | None = None
 
     def start(self) -> None:
-        threading.Thread(target=self._answer, name="yatta-reports", daemon=True).start()
+        threading.Thread(target=self._serve_requests, name="yatta-reports", daemon=True).start()
 
     def send(self, blocked_s: float | None = None) -> None:
+        """Send one report. If the loop is blocked, `blocked_s` says for how long."""
         with self._sending, suppress(OSError):
             report = describe(self._service.runtimes) | {
                 "unready": self._unready,
@@ -47,20 +54,24 @@ class Reporter:
             }
             self._socket.sendall(json.dumps(report).encode() + b"\n")
 
-    def _answer(self) -> None:
+    def _serve_requests(self) -> None:
+        """For each request, ping the event loop to see if it is blocked, then send a report."""
         with suppress(OSError):
             while self._socket.recv(1):
-                if self._echoed.is_set():  # else it is still blocked, and is not waited for again
-                    self._echoed.clear()
+                # If the last ping is still unanswered, the loop is still blocked. Report that at
+                # once, instead of waiting for it again.
+                if self._ping_answered.is_set():
+                    self._ping_answered.clear()
                     self._pinged_at = monotonic()
-                    self._loop.call_soon_threadsafe(self._echo)
-                    self._echoed.wait(LOOP_PATIENCE_S)
-                self.send(None if self._echoed.is_set() else monotonic() - self._pinged_at)
+                    self._loop.call_soon_threadsafe(self._answer_ping)
+                    self._ping_answered.wait(LOOP_PING_TIMEOUT_S)
+                self.send(None if self._ping_answered.is_set() else monotonic() - self._pinged_at)
 
-    def _echo(self) -> None:
+    def _answer_ping(self) -> None:
+        """Runs on the event loop. Also records why the member is not ready, if it is not."""
         reasons = (runtime.get_health().reason for runtime in self._service.runtimes)
         self._unready = next(filter(None, reasons), None)
-        self._echoed.set()
+        self._ping_answered.set()
 
     def _loop_stack(self) -> str:
         frames = traceback.walk_stack(sys._current_frames()[self._loop_thread])

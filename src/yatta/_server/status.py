@@ -8,20 +8,26 @@ from time import monotonic, time
 
 from yatta._admin.ledger import Ledger
 from yatta._admin.report import BOUNDS_MS, Data
-from yatta._server.child import Child
+from yatta._server.member_process import MemberProcess
 
 
 class Status:
-    def __init__(self, app: str, url: str, children: Collection[Child]) -> None:
+    """Builds what `/status` returns. The supervisor updates `state` and `ledger`."""
+
+    def __init__(self, app: str, url: str, members: Collection[MemberProcess]) -> None:
         self.state = "starting"
         self.ledger = Ledger()
         self._names = {"app": app, "url": url}
-        self._children = children  # a live view
+        # This is a live view of the supervisor's members, so it is never out of date.
+        self._members = members
         self._started_at = monotonic()
 
     async def gather(self) -> Data:
-        await asyncio.gather(*(child.feed.refresh() for child in self._children))
-        members = [_member(child) for child in sorted(self._children, key=lambda c: c.slot)]
+        """Ask every member for a new report, and combine them."""
+        await asyncio.gather(*(member.reports.refresh() for member in self._members))
+        members = [
+            _describe_member(member) for member in sorted(self._members, key=lambda m: m.slot)
+        ]
         return {
             **self._names,
             "state": self.state,
@@ -35,14 +41,16 @@ class Status:
         }
 
 
-def _member(child: Child) -> Data:
-    report = child.feed.latest
-    silent_s = child.feed.silent_s if child.serving else None  # an import blocks every loop
+def _describe_member(member: MemberProcess) -> Data:
+    report = member.reports.latest
+    # A member that is still booting is never shown as stale, because importing the app always
+    # blocks its event loop.
+    silent_s = member.reports.silent_s if member.serving else None
     return {
-        "pid": child.pid,
-        "slot": child.slot,
-        "state": child.state,
-        "uptime_ms": (asyncio.get_running_loop().time() - child.started_at) * 1000,
+        "pid": member.pid,
+        "slot": member.slot,
+        "state": member.state,
+        "uptime_ms": (asyncio.get_running_loop().time() - member.started_at) * 1000,
         "stale": silent_s is not None,
         "silent_ms": silent_s and silent_s * 1000,
         "stack": silent_s and report.get("stack"),

@@ -16,59 +16,70 @@ from typing import Any
 from yatta._admin.web import AdminServer
 from yatta._platform import adopt_orphans
 from yatta._server import reload
-from yatta._server.child import Child
+from yatta._server.config import ServeConfig
 from yatta._server.logs import configure_logging, log_event
-from yatta._server.plan import BOOT_FAILED, RETIRE, SIGNALS, STOP, Plan
-from yatta._server.port import SharedPort, open_admin_port, url_of
+from yatta._server.member_process import MemberProcess
+from yatta._server.port import SharedPort, address_of, open_admin_port, url_of
+from yatta._server.protocol import BOOT_FAILED, RETIRE, SIGNALS, STOP
 from yatta._server.status import Status
 
 _log = logging.getLogger("yatta.serve")
 
-STEADY_S = 5.0  # a member that lived this long is replaced at once
+# A member that dies after living this long is replaced at once, with no backoff.
+BACKOFF_RESET_S = 5.0
 FIRST_BACKOFF_S = 0.1
 LONGEST_BACKOFF_S = 2.0
-LONGEST_VACANCY_S = 10.0  # a slot with no member goes on queueing its share of connections
-STRAGGLERS_S = 1.0
-# A later boot has hung if it takes this many times as long as the first, and this long at least.
+# A slot's socket is closed after this long with no member. While it is open, the kernel goes on
+# queueing a share of the connections on it, and nobody answers them.
+EMPTY_SLOT_TIMEOUT_S = 10.0
+# At shutdown, how long to wait for processes that outlived their member.
+ORPHAN_WAIT_S = 1.0
+# A later boot counts as hung once it has taken HUNG_BOOT_FACTOR times as long as the first boot, or
+# HUNG_BOOT_S if that is longer.
 HUNG_BOOT_FACTOR = 10
 HUNG_BOOT_S = 120.0
 
 
 @dataclass(eq=False)
 class MemberSlot:
-    member: Child | None = None
+    """A place for one serving member. Its socket and its backoff outlive each member."""
+
+    member: MemberProcess | None = None
     listener: socket.socket | None = None
     backoff_s: float = 0.0
-    succession: asyncio.Task[bool] | None = None  # for a member that was told to end
+    # The task that boots a successor, after the member itself got SIGINT or SIGTERM.
+    replacement: asyncio.Task[bool] | None = None
 
     def close(self) -> None:
         if self.listener is not None:
             self.listener.close()
             self.listener = None
 
-    def close_if_vacant(self) -> None:
+    def close_if_empty(self) -> None:
         if self.member is None:
             self.close()
 
 
-def serve(plan: Plan) -> int:
+def serve(config: ServeConfig) -> int:
     """Run the service until it is told to stop. Returns the exit code."""
-    configure_logging(plan.log_format)
-    return asyncio.run(MemberSupervisor(plan).run())
+    configure_logging(config.log_format)
+    return asyncio.run(MemberSupervisor(config).run())
 
 
 class MemberSupervisor:
-    def __init__(self, plan: Plan) -> None:
-        self._plan = plan
-        self._port = SharedPort(plan.host, plan.port)
-        self._slots = [MemberSlot() for _ in range(plan.processes)]
-        self._children: dict[int, Child] = {}
+    """Boots the members, replaces those that die, and handles signals, like Gunicorn's arbiter."""
+
+    def __init__(self, config: ServeConfig) -> None:
+        self._config = config
+        self._port = SharedPort(config.host, config.port)
+        self._slots = [MemberSlot() for _ in range(config.processes)]
+        self._members: dict[int, MemberProcess] = {}
         self._tasks: set[asyncio.Task[Any]] = set()
         self._stop = asyncio.Event()
         self._restart = asyncio.Event()
         self._exit_code = 0
-        self._boot_limit_s: float | None = None
-        self._status = Status(plan.app, self._port.url, self._children.values())
+        self._boot_timeout_s: float | None = None
+        self._status = Status(config.app, self._port.url, self._members.values())
 
     async def run(self) -> int:
         loop = asyncio.get_running_loop()
@@ -78,14 +89,16 @@ class MemberSupervisor:
         loop.add_signal_handler(signal.SIGINT, self._stop.set)
         loop.add_signal_handler(signal.SIGTERM, self._stop.set)
         loop.add_signal_handler(signal.SIGHUP, self._restart.set)
-        self._spawn(self._live())
-        if self._plan.reload:
-            self._spawn(reload.watch(self._restart.set))
+        self._start_task(self._boot_and_serve())
+        if self._config.reload:
+            self._start_task(reload.watch(self._restart.set))
         await self._stop.wait()
-        await self._wind_down()
-        if admin is not None:  # last, so that a drain can be watched
+        await self._shut_down()
+        # The admin port closes last, so that an operator can watch the drain.
+        if admin is not None:
             await admin.close()
-        # Closing the loop would restore the defaults, and a late signal must not end us.
+        # Ignore these signals from now on. Closing the loop would restore their default actions,
+        # and a late one would then kill the supervisor and change its exit code.
         signal.pthread_sigmask(signal.SIG_BLOCK, SIGNALS)
         for number in SIGNALS:
             loop.remove_signal_handler(number)
@@ -93,147 +106,180 @@ class MemberSupervisor:
         return self._exit_code
 
     def _open_admin(self) -> AdminServer | None:
-        if self._plan.admin_port is None:
+        if self._config.admin_port is None:
             return None
-        listener = open_admin_port(self._plan.admin_host, self._plan.admin_port)
+        listener = open_admin_port(self._config.admin_host, self._config.admin_port)
         admin = AdminServer(listener, self._status.gather)
         admin.open()
-        url = url_of(*listener.getsockname()[:2])
+        url = url_of(*address_of(listener))
         log_event("admin", f"The status page is at {url}/", url=url)
         return admin
 
-    async def _live(self) -> None:
-        # One goes first, so that a broken app prints one traceback.
+    async def _boot_and_serve(self) -> None:
+        """Boot the first members, then begin a rolling restart whenever one is asked for."""
+        # One member boots before the others, so that a broken app prints only one traceback.
         first, *others = self._slots
         began = monotonic()
-        if not (await self._fill(first) and all(await asyncio.gather(*map(self._fill, others)))):
+        if not (
+            await self._boot_member(first)
+            and all(await asyncio.gather(*map(self._boot_member, others)))
+        ):
             self._fail()
             return
-        self._boot_limit_s = max(HUNG_BOOT_FACTOR * (monotonic() - began), HUNG_BOOT_S)
+        self._boot_timeout_s = max(HUNG_BOOT_FACTOR * (monotonic() - began), HUNG_BOOT_S)
         self._status.state = "serving"
-        app, url, count = self._plan.app, self._port.url, len(self._slots)
+        app, url, count = self._config.app, self._port.url, len(self._slots)
         log_event("serving", f"Serving {app} on {url} with {count} member(s).", url=url)
         rolling = None
         while await self._restart.wait():
             self._restart.clear()
             if rolling is not None:
-                rolling.cancel()  # its successors would run code that is already out of date
-            rolling = self._spawn(self._roll())
+                # Cancel any restart that is under way: the members that it boots would run code
+                # that is already out of date.
+                rolling.cancel()
+            rolling = self._start_task(self._rolling_restart())
 
-    async def _roll(self) -> None:
+    async def _rolling_restart(self) -> None:
+        """Replace the members one at a time, and give up at the first that fails to boot."""
         log_event("restart_begun", "Rolling restart begun.")
         for slot in self._slots:
-            if not await self._fill(slot):
+            if not await self._boot_member(slot):
                 message = "Rolling restart abandoned: the members that are serving stay."
                 log_event("restart_abandoned", message, level=logging.ERROR)
                 return
         log_event("restart_complete", "Rolling restart complete.")
 
-    async def _fill(self, slot: MemberSlot) -> bool:
-        """Boot a member and, once it is ready, give it the slot. Says whether that worked."""
+    async def _boot_member(self, slot: MemberSlot) -> bool:
+        """Boot a member, give it the slot once it is ready, and retire the slot's old member.
+
+        Returns whether that worked. If not, the old member goes on serving.
+        """
         ledger = self._status.ledger
         try:
-            child = Child(self._plan, self._slots.index(slot), ledger, self._on_signalled)
+            member = MemberProcess(
+                self._config, self._slots.index(slot), ledger, self._on_signalled
+            )
         except OSError as error:
             _log.error("A member could not be started: %s", error)
             return False
-        self._children[child.pid] = child
+        self._members[member.pid] = member
         try:
-            if not (await asyncio.wait([child.booted], timeout=self._boot_limit_s))[0]:
-                message = f"Member {child.pid} is not ready after {self._boot_limit_s:.0f} s."
-                log_event("member_kill", message, level=logging.ERROR, member=child.pid)
-                child.kill()
-            if not await child.booted or child.exited.done():
-                cause = f"{child.describe_exit()} before it was ready."
-                ledger.note("failed_boot", child.pid, f"{cause} See the log.")
-                if child.exited.result() != BOOT_FAILED:
-                    log_event("failed_boot", cause, level=logging.ERROR, member=child.pid)
+            done, _ = await asyncio.wait([member.booted], timeout=self._boot_timeout_s)
+            if not done:
+                message = f"Member {member.pid} is not ready after {self._boot_timeout_s:.0f} s."
+                log_event("member_kill", message, level=logging.ERROR, member=member.pid)
+                member.kill()
+            if not await member.booted or member.exited.done():
+                cause = f"{member.describe_exit()} before it was ready."
+                ledger.note("failed_boot", member.pid, f"{cause} See the log.")
+                if member.exited.result() != BOOT_FAILED:
+                    log_event("failed_boot", cause, level=logging.ERROR, member=member.pid)
                 return False
             old = slot.member
-            if old is None or old.started_at < child.started_at:  # else a newer one won the race
-                afresh = not any(each.listener for each in self._slots)
-                slot.listener = slot.listener or self._port.open(afresh=afresh)
-                slot.member = child
-                child.serve(slot.listener)
-                log_event("member_serving", f"Member {child.pid} is serving.", member=child.pid)
+            # Two boots can race for a slot. If one that started later has already taken it, that
+            # one stays, and this one is killed below.
+            if old is None or old.started_at < member.started_at:
+                check_free = not any(each.listener for each in self._slots)
+                slot.listener = slot.listener or self._port.open(check_free=check_free)
+                slot.member = member
+                member.serve(slot.listener)
+                log_event("member_serving", f"Member {member.pid} is serving.", member=member.pid)
                 if old is not None:
-                    old.dismiss(RETIRE)
+                    old.stop(RETIRE)
         except OSError as error:
             _log.error("The port could not be opened again: %s", error)
             return False
         finally:
-            if not child.serving:
-                child.kill()
+            if not member.serving:
+                member.kill()
         return True
 
-    async def _revive(self, slot: MemberSlot) -> None:
-        vacancy = asyncio.get_running_loop().call_later(LONGEST_VACANCY_S, slot.close_if_vacant)
+    async def _respawn(self, slot: MemberSlot) -> None:
+        """Boot members for an empty slot, with exponential backoff, until it has one."""
+        close_timer = asyncio.get_running_loop().call_later(
+            EMPTY_SLOT_TIMEOUT_S, slot.close_if_empty
+        )
         try:
             while slot.member is None:
                 await asyncio.sleep(slot.backoff_s)
                 slot.backoff_s = min(slot.backoff_s * 2 or FIRST_BACKOFF_S, LONGEST_BACKOFF_S)
-                if slot.member is None and await self._fill(slot):
+                if slot.member is None and await self._boot_member(slot):
                     return
                 if slot.member is None:
                     slot.close()
                     log_event("backoff", f"Trying again in {slot.backoff_s:g} s.")
         finally:
-            vacancy.cancel()
+            close_timer.cancel()
 
-    def _on_signalled(self, child: Child) -> None:
-        slot = self._slots[child.slot]
-        under_way = slot.succession is not None and not slot.succession.done()
-        if slot.member is child and not (under_way or self._stop.is_set()):
-            slot.succession = self._spawn(self._fill(slot))
+    def _on_signalled(self, member: MemberProcess) -> None:
+        """Replace a member that got SIGINT or SIGTERM. It serves until its successor is ready."""
+        slot = self._slots[member.slot]
+        under_way = slot.replacement is not None and not slot.replacement.done()
+        if slot.member is member and not (under_way or self._stop.is_set()):
+            slot.replacement = self._start_task(self._boot_member(slot))
 
     def _reap(self) -> bool:
-        """Says whether any child is left. Strangers come to PID 1 too: they are only reaped."""
+        """Reap every child process that has exited. Returns whether any child is left.
+
+        As PID 1 or a subreaper, the supervisor also inherits orphans that are not members. Those
+        are only reaped.
+        """
         try:
-            while (ended := os.waitpid(-1, os.WNOHANG))[0]:
-                if child := self._children.pop(ended[0], None):
-                    child.reaped(ended[1])
-                    self._on_exit(child)
+            while True:
+                pid, status = os.waitpid(-1, os.WNOHANG)
+                if not pid:
+                    break
+                if member := self._members.pop(pid, None):
+                    member.handle_exit(status)
+                    self._on_exit(member)
         except ChildProcessError:
             return False
         return True
 
-    def _on_exit(self, child: Child) -> None:
-        if not child.serving:
-            return  # whoever was waiting for it to boot says so
-        slot, code = self._slots[child.slot], child.exited.result()
-        needed = slot.member is child and not self._stop.is_set()
-        message = f"{child.describe_exit()}.{' Replacing it.' if needed else ''}"
+    def _on_exit(self, member: MemberProcess) -> None:
+        """Log a member's exit, and replace the member if its slot still needs one."""
+        if not member.serving:
+            # It never served, so `_boot_member`, which was waiting for it, reports the failure.
+            return
+        slot, code = self._slots[member.slot], member.exited.result()
+        needed = slot.member is member and not self._stop.is_set()
+        message = f"{member.describe_exit()}.{' Replacing it.' if needed else ''}"
         level = logging.ERROR if needed or code else logging.INFO
-        log_event("member_exit", message, level=level, member=child.pid, exit_code=code)
+        log_event("member_exit", message, level=level, member=member.pid, exit_code=code)
         if needed or code:
-            self._status.ledger.note("member_exit", child.pid, f"{child.describe_exit()}.")
+            self._status.ledger.note("member_exit", member.pid, f"{member.describe_exit()}.")
         if needed:
             slot.member = None
-            if asyncio.get_running_loop().time() - child.started_at > STEADY_S:
+            if asyncio.get_running_loop().time() - member.started_at > BACKOFF_RESET_S:
                 slot.backoff_s = 0.0
-            self._spawn(self._revive(slot))
+            self._start_task(self._respawn(slot))
 
-    async def _wind_down(self) -> None:
+    async def _shut_down(self) -> None:
+        """Close the sockets, tell every member to stop, and wait until all have exited."""
         self._status.state = "stopping"
         if not self._exit_code:
             log_event("stopping", "Stopping.")
         for task in self._tasks:
             task.cancel()
-        # Members hold their own copies, so the port closes when the last of them stops accepting.
+        # Members hold their own copies of the sockets, so the port stays open until the last of
+        # them stops accepting.
         self._port.close()
         for slot in self._slots:
             slot.close()
-        for child in self._children.values():
-            child.dismiss(STOP)
-        await asyncio.gather(*(child.exited for child in self._children.values()))
-        with suppress(TimeoutError):  # the workers of a member that was killed follow it shortly
-            async with asyncio.timeout(STRAGGLERS_S):
+        for member in self._members.values():
+            member.stop(STOP)
+        await asyncio.gather(*(member.exited for member in self._members.values()))
+        # The workers of a member that was killed exit shortly after it. Wait briefly to reap them,
+        # so that they do not outlive the service.
+        with suppress(TimeoutError):
+            async with asyncio.timeout(ORPHAN_WAIT_S):
                 while self._reap():
                     await asyncio.sleep(0.005)
         if not self._exit_code:
             log_event("stopped", "Stopped.")
 
-    def _spawn(self, work: Coroutine[Any, Any, Any]) -> asyncio.Task[Any]:
+    def _start_task(self, work: Coroutine[Any, Any, Any]) -> asyncio.Task[Any]:
+        """Run `work` in the background. Shutdown cancels it, and its failure stops the service."""
         task = asyncio.create_task(work)
         self._tasks.add(task)
         task.add_done_callback(self._on_task_done)

@@ -1,4 +1,4 @@
-"""The supervisor's side of reporting: asks one member, and never waits long for it."""
+"""The supervisor's side of reporting. A member's side is in `reporter.py`."""
 
 from __future__ import annotations
 
@@ -10,15 +10,20 @@ from contextlib import suppress
 from time import monotonic
 
 from yatta._admin.report import Data
-from yatta._server.plan import REPORT_PATIENCE_S
+from yatta._server.config import REPORT_TIMEOUT_S
 
 
-class Feed:
+class ReportClient:
+    """Asks one member for reports, and keeps the latest.
+
+    It never waits long, so that a stuck member cannot hold up the status of the others.
+    """
+
     def __init__(self, channel: socket.socket, on_report: Callable[[Data], None]) -> None:
         self._loop = asyncio.get_running_loop()
         self._channel = channel
         self._on_report = on_report
-        self._unread = bytearray()
+        self._buffer = bytearray()
         self._answered = asyncio.Event()
         self._answered.set()
         self._asked_at = 0.0
@@ -28,32 +33,38 @@ class Feed:
 
     @property
     def silent_s(self) -> float | None:
-        """For how long the member, or its loop, has left a question unanswered, if too long."""
+        """How long the member or its event loop has been unresponsive, or None if it is not."""
         waited_s = monotonic() - self._asked_at
         blocked_s: float | None = self.latest.get("blocked_s")
-        if not self._answered.is_set() and waited_s >= REPORT_PATIENCE_S:
+        if not self._answered.is_set() and waited_s >= REPORT_TIMEOUT_S:
             return waited_s + (blocked_s or 0)
         return blocked_s
 
     async def refresh(self) -> None:
-        """One question is open at a time, however many are asking, and has one deadline."""
+        """Ask for a new report, and wait for it for at most `REPORT_TIMEOUT_S`.
+
+        Concurrent callers share one request and its deadline. So requests do not pile up on a stuck
+        member, and it is waited for only once.
+        """
         if self._answered.is_set():
             self._answered.clear()
             self._asked_at = monotonic()
             with suppress(OSError):
                 self._channel.send(b"?")
         with suppress(TimeoutError):
-            async with asyncio.timeout(self._asked_at + REPORT_PATIENCE_S - monotonic()):
+            async with asyncio.timeout(self._asked_at + REPORT_TIMEOUT_S - monotonic()):
                 await self._answered.wait()
 
     def close(self) -> None:
-        while self._read():  # its exit may be noticed before its last words
+        # Read what is left, because the exit can be noticed before the member's last report.
+        while self._read():
             pass
         self._loop.remove_reader(self._channel)
         self._channel.close()
         self._answered.set()
 
     def _read(self) -> bool:
+        """Receive once, and keep the newest complete report. Returns whether data came."""
         try:
             data = self._channel.recv(2**18)
         except BlockingIOError:
@@ -62,10 +73,12 @@ class Feed:
             data = b""
         if not data:
             self._loop.remove_reader(self._channel)
-        self._unread += data
+        self._buffer += data
         if b"\n" in data:
-            *_, line, self._unread = self._unread.split(b"\n")
-            with suppress(ValueError):  # the app shares the process, and may write anywhere
+            *_, line, self._buffer = self._buffer.split(b"\n")
+            # A line that is not JSON is ignored: the app shares the member's process, and could
+            # write to any descriptor.
+            with suppress(ValueError):
                 self.latest = json.loads(line)
                 self._on_report(self.latest)
             self._answered.set()

@@ -1,0 +1,18 @@
+"""The messages between the supervisor and a member: one byte each, on a socket pair."""
+
+import signal
+
+# Commands, from the supervisor to a member.
+SERVE = b"S"  # start accepting on the listening socket that is attached
+RETIRE = b"R"  # drain and exit, because a successor now accepts on the socket
+STOP = b"T"  # drain and exit, because the whole service is stopping
+
+# Events, from a member to the supervisor.
+BOOTED = b"b"  # the app has started, and the member is waiting for SERVE
+SIGNALLED = b"s"  # it got SIGINT or SIGTERM; the supervisor decides what to do about that
+DRAINED = b"d"  # it has finished its drain and the app's shutdown, and is about to exit
+
+# The signals that stop or restart the service. A member is started with them blocked.
+SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
+# The exit code of a member that failed to boot and has logged why, so the supervisor need not.
+BOOT_FAILED = 3

@@ -8,11 +8,13 @@ from typing import TypeVar
 T = TypeVar("T")
 
 LONGEST_MS = 10**12
-# Each task in flight takes one byte of a pipe, and a pipe may hold as little as 8 KiB.
+# The most tasks that one worker may have in flight. Each takes one byte of a pipe, and a pipe may
+# hold as little as 8 KiB.
 MOST_CONCURRENCY = 8000
 
 
 def duration(name: str, value: object, *, zero: bool = True) -> None:
+    """Require a number of milliseconds. `zero` says whether 0 is allowed."""
     allowed = f"a number of milliseconds, {'0 or more' if zero else 'above 0'}"
     if isinstance(value, bool) or not isinstance(value, int | float):
         raise TypeError(f"{name} must be {allowed}, not {value!r}")
@@ -21,6 +23,7 @@ def duration(name: str, value: object, *, zero: bool = True) -> None:
 
 
 def count(name: str, value: object, least: int, most: int | None = None) -> None:
+    """Require a whole number from `least` to `most`, inclusive."""
     allowed = f"{least} or more" if most is None else f"from {least} to {most}"
     if isinstance(value, bool) or not isinstance(value, int):
         raise TypeError(f"{name} must be a whole number, {allowed}, not {value!r}")
@@ -34,6 +37,7 @@ def choice(name: str, value: object, allowed: Sequence[str]) -> None:
 
 
 def text(name: str, value: object, meaning: str) -> None:
+    """Require a printable string that is not empty. `meaning` describes it in the error."""
     if not isinstance(value, str):
         raise TypeError(f"{name} must be {meaning}, as a string, not {value!r}")
     if not value or not value.isprintable():
@@ -41,12 +45,14 @@ def text(name: str, value: object, meaning: str) -> None:
 
 
 def several(name: str, value: Iterable[T]) -> tuple[T, ...]:
+    """Return an iterable's items as a tuple. A bare string is refused, as a likely mistake."""
     if isinstance(value, str) or not isinstance(value, Iterable):
         raise TypeError(f"{name} must be a list, even of one, not a {type(value).__name__}")
     return tuple(value)
 
 
 def no_others(function: str, unknown: dict[str, object], allowed: Sequence[str]) -> None:
+    """Raise if `function` was given any `unknown` keyword arguments."""
     if unknown:
         raise TypeError(
             f"{function}() has no option {next(iter(unknown))!r}. It takes: {', '.join(allowed)}"

@@ -8,14 +8,18 @@ from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path, PurePosixPath
 
-MEMBERS_VARIABLE = "_YATTA_MEMBERS"  # set by `yatta serve`: how many hosts share this machine
+# `yatta serve` sets this to its number of members. Each has a runtime, and they share the machine's
+# cores.
+MEMBERS_VARIABLE = "_YATTA_MEMBERS"
 
 
 def our_cores() -> int:
+    """This process's share of the usable cores, which the default worker counts are based on."""
     return max(1, usable_cores() // int(os.environ.get(MEMBERS_VARIABLE, "1")))
 
 
 def usable_cores(root: Path = Path("/")) -> int:
+    """The cores that CPU affinity and cgroup quotas allow. Tests pass a `root` of their own."""
     allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
     return max(1, min([allowed or 1, *map(math.ceil, _quotas(root))]))
 
@@ -35,9 +39,11 @@ def _quotas(root: Path) -> Iterator[float]:
         else:
             continue
         group = PurePosixPath(name.lstrip("/"))
-        # A container sees its own group at the top, whatever the name says.
+        # Try each parent too, up to the root of the mount. In a container, the process's own cgroup
+        # is mounted at the root, whatever path /proc gives for it.
         for folder in (root / mount / each for each in (group, *group.parents)):
-            with suppress(OSError, ValueError):  # absent, or "max"
+            # Skip a cgroup that sets no limit: its file is absent, or holds "max".
+            with suppress(OSError, ValueError):
                 words = " ".join((folder / file).read_text() for file in files).split()
                 quota, period = map(int, words)
                 if quota > 0:

@@ -14,7 +14,10 @@ __all__ = ["Collector"]
 
 
 class Collector(registry.Collector):
-    """Register it with `REGISTRY.register(Collector(runtime))`. Any thread may scrape it."""
+    """Exposes a runtime's metrics to `prometheus_client`.
+
+    Register it with `REGISTRY.register(Collector(runtime))`. Any thread may scrape it.
+    """
 
     def __init__(self, runtime: Runtime) -> None:
         if not isinstance(runtime, Runtime):
@@ -25,5 +28,5 @@ class Collector(registry.Collector):
         return families.of_runtime(report.describe([self._runtime]))
 
     def describe(self) -> Iterable[Metric]:
-        """Lets a registry refuse a second collector, whose series would clash with these."""
+        """Name the metrics, so that a registry refuses a second collector that would clash."""
         return families.of_runtime(report.describe([]))

@@ -12,6 +12,7 @@ _MOST_INCIDENTS = 5
 
 
 def render(status: Data) -> str:
+    """Format the JSON of `/status` as a headline and tables."""
     members = status["members"]
     headline = (
         f"{status['app']} is {status['state']} on {status['url']}, "
@@ -19,16 +20,16 @@ def render(status: Data) -> str:
     )
     sections = [
         [printable(headline)],
-        _table([_member(each) for each in members]),
-        *(list(_trouble(each)) for each in members),
-        _table([_worker(member, each) for member in members for each in member["workers"]]),
-        _table([_handler(each) for each in status["handlers"]]),
+        _table([_member_row(each) for each in members]),
+        *(list(_member_warnings(each)) for each in members),
+        _table([_worker_row(member, each) for member in members for each in member["workers"]]),
+        _table([_handler_row(each) for each in status["handlers"]]),
         list(_incidents(status)),
     ]
     return "\n\n".join("\n".join(lines) for lines in sections if lines)
 
 
-def _member(member: Data) -> Data:
+def _member_row(member: Data) -> Data:
     return {
         "member": member["pid"],
         "slot": member["slot"],
@@ -39,7 +40,8 @@ def _member(member: Data) -> Data:
     }
 
 
-def _trouble(member: Data) -> Iterator[str]:
+def _member_warnings(member: Data) -> Iterator[str]:
+    """Lines that explain why a member is stale or not ready. A healthy one has none."""
     if member["stale"]:
         yield f"Member {member['pid']} has not answered for {_duration(member['silent_ms'])}."
         if member["stack"]:
@@ -48,7 +50,7 @@ def _trouble(member: Data) -> Iterator[str]:
         yield printable(f"Member {member['pid']} is not ready: {member['unready']}.")
 
 
-def _worker(member: Data, worker: Data) -> Data:
+def _worker_row(member: Data, worker: Data) -> Data:
     running = None
     if worker["tasks"]:
         task, others = worker["tasks"][0], worker["running"] - 1
@@ -66,7 +68,7 @@ def _worker(member: Data, worker: Data) -> Data:
     }
 
 
-def _handler(handler: Data) -> Data:
+def _handler_row(handler: Data) -> Data:
     return {
         "handler": f"{handler['subsystem']}.{handler['handler']}",
         **handler["outcomes"],
@@ -87,6 +89,7 @@ def _incidents(status: Data) -> Iterator[str]:
 
 
 def _table(rows: Sequence[Data]) -> list[str]:
+    """Align rows in columns, under headings made from the first row's keys."""
     if not rows:
         return []
     lines = [[printable(name).upper() for name in rows[0]]]
@@ -96,6 +99,7 @@ def _table(rows: Sequence[Data]) -> list[str]:
 
 
 def _p95(histogram: Data) -> str | None:
+    """The 95th percentile, as the bound of the histogram bucket that holds it."""
     bound_ms = quantile_ms(histogram, 0.95)
     if bound_ms is None:
         return None

@@ -2,12 +2,12 @@
 
 
 def printable(text: str) -> str:
-    """Spell out line breaks, terminal escapes and whatever else is not seen as itself."""
+    """Escape line breaks, terminal control codes and every other unprintable character."""
     if text.isprintable():
         return text
     return "".join(each if each.isprintable() else ascii(each)[1:-1] for each in text)
 
 
 def quoted(text: str) -> list[str]:
-    """Its lines, each behind a bar, so that none can pass for one of ours."""
+    """Indent each line of `text` behind a bar, so that none can pass for Yatta's own output."""
     return [f"    | {printable(line)}" for line in text.rstrip("\n").split("\n")]

@@ -31,6 +31,8 @@ _HOST = re.compile(r"(?:\[([^\]]+)\]|([^:]+))(?::\d*)?")
 
 
 class AdminApp:
+    """The ASGI app of the admin port. `loopback` says whether it listens on a loopback address."""
+
     def __init__(self, get_status: Callable[[], Awaitable[Data]], *, loopback: bool) -> None:
         self._get_status = get_status
         self._loopback = loopback
@@ -56,8 +58,9 @@ class AdminApp:
         await response(scope, receive, send)
 
     async def _answer(self, request: Request) -> Response:
-        # A web page can point a name of its own at 127.0.0.1, and then read from it.
-        if self._loopback and not _names_loopback(request.headers.get("host", "")):
+        # Check the Host header, against DNS rebinding: a web page can point a name of its own at
+        # 127.0.0.1, and then read from this port.
+        if self._loopback and not _is_loopback_host(request.headers.get("host", "")):
             return PlainTextResponse("Ask for this port as localhost or 127.0.0.1.\n", 403)
         if request.method not in ("GET", "HEAD"):
             return PlainTextResponse("This port is read-only.\n", 405, {"allow": "GET, HEAD"})
@@ -67,14 +70,17 @@ class AdminApp:
             case "/status":
                 return Response(json.dumps(await self._get_status()), media_type="application/json")
             case "/metrics":
-                body = generate_latest(_Snapshot(await self._get_status()))
+                body = generate_latest(_StatusCollector(await self._get_status()))
                 return Response(body, media_type="text/plain; version=0.0.4")
         return PlainTextResponse("There are /, /status and /metrics.\n", 404)
 
 
 class AdminServer(uvicorn.Server):
+    """Serves `AdminApp` with uvicorn, as a task on the supervisor's event loop."""
+
     def __init__(self, listener: socket.socket, get_status: Callable[[], Awaitable[Data]]) -> None:
-        app = AdminApp(get_status, loopback=_is_loopback(listener.getsockname()[0]))
+        host, *_ = listener.getsockname()
+        app = AdminApp(get_status, loopback=_is_loopback(host))
         config = uvicorn.Config(
             app,
             lifespan="off",
@@ -89,29 +95,38 @@ class AdminServer(uvicorn.Server):
         self._listener = listener
 
     def capture_signals(self) -> Any:
-        return nullcontext()  # they are the supervisor's
+        """Keep uvicorn from installing signal handlers, because the supervisor has its own."""
+        return nullcontext()
 
     def open(self) -> None:
         self._serving = asyncio.create_task(self.serve([self._listener]))
 
     async def close(self) -> None:
-        self.should_exit = self.force_exit = True  # no client may delay the service's exit
+        # Drop connections instead of waiting for them, so that no client can delay the service's
+        # exit.
+        self.should_exit = self.force_exit = True
         for connection in list(self.server_state.connections):
             connection.transport.abort()
         await asyncio.wait([self._serving], timeout=0.5)
 
 
 @dataclass
-class _Snapshot(Collector):
+class _StatusCollector(Collector):
+    """Presents one status to `prometheus_client` as a collector."""
+
     status: Data
 
     def collect(self) -> Iterable[Metric]:
         return families.of_service(self.status)
 
 
-def _names_loopback(header: str) -> bool:
+def _is_loopback_host(header: str) -> bool:
+    """Whether a Host header is `localhost` or a loopback address, with or without a port."""
     found = _HOST.fullmatch(header.lower())
-    return found is not None and (found[2] == "localhost" or _is_loopback(found[1] or found[2]))
+    if found is None:
+        return False
+    bracketed, plain = found.groups()
+    return plain == "localhost" or _is_loopback(bracketed or plain)
 
 
 def _is_loopback(address: str) -> bool:
@@ -122,4 +137,5 @@ def _is_loopback(address: str) -> bool:
 
 
 def _hash(source: str) -> str:
+    """The Content-Security-Policy source that allows exactly this inline script or style."""
     return f"'sha256-{b64encode(sha256(source.encode()).digest()).decode()}'"

@@ -9,7 +9,8 @@ from pathlib import Path
 import click
 
 _SCAFFOLD = Path(__file__).with_name("scaffold")
-# So that nothing takes the templates for part of this package: not git, pip, pytest or mypy.
+# The scaffold's files carry this suffix so that git, pip, pytest and mypy do not treat them as part
+# of this package. It is removed when they are written.
 _SUFFIX = ".template"
 
 

@@ -1,4 +1,4 @@
-"""`yatta status`: asks a running service how it is."""
+"""`yatta status`: fetches the status of a running service from its admin port, and prints it."""
 
 from __future__ import annotations
 

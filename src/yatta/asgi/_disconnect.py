@@ -6,21 +6,28 @@ import asyncio
 
 from yatta.asgi._types import App, Message, Receive, Scope, Send
 
-# An app that listens hears of it first. Django cancels its own view, but would leave it running
-# if it were cancelled itself.
-_HEAD_START_TURNS = 10  # of the loop, and not a time, which a busy host could sleep through
+# The app gets this many turns of the event loop to handle a disconnect before it is cancelled.
+# Django cancels its own view on a disconnect, but would leave the view running if it were cancelled
+# first. This counts turns and not time, because a busy host could let a short time pass without
+# running the app.
+_HEAD_START_TURNS = 10
 
 
 def cancelled_on_disconnect(app: App) -> App:
+    """Wrap `app`, so that a request is cancelled if its client leaves before the response ends."""
+
     async def guarded(scope: Scope, receive: Receive, send: Send) -> None:
-        # Bounded, so that an upload still feels backpressure.
+        # `listen` reads messages ahead of the app, to see a disconnect. The queue is bounded, so
+        # that backpressure still slows an upload.
         inbox: asyncio.Queue[Message] = asyncio.Queue(2)
         answered = False
 
         async def listen() -> None:
             while (message := await receive())["type"] != "http.disconnect":
                 await inbox.put(message)
-            if not answered:  # what follows a full answer is a background task, and goes on
+            # After a complete response, the app is running background tasks, which are not
+            # cancelled.
+            if not answered:
                 if not inbox.full():
                     inbox.put_nowait(message)
                 for _ in range(_HEAD_START_TURNS):
@@ -29,7 +36,7 @@ def cancelled_on_disconnect(app: App) -> App:
             while True:
                 await inbox.put(message)
 
-        async def relay(message: Message) -> None:
+        async def send_and_track(message: Message) -> None:
             nonlocal answered
             answered = message["type"] != "http.response.start" and not message.get("more_body")
             await send(message)
@@ -38,7 +45,7 @@ def cancelled_on_disconnect(app: App) -> App:
             async with asyncio.timeout(None) as cancellation:
                 listener = asyncio.create_task(listen())
                 try:
-                    await app(scope, inbox.get, relay)
+                    await app(scope, inbox.get, send_and_track)
                 finally:
                     listener.cancel()
         except TimeoutError:

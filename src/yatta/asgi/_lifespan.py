@@ -14,9 +14,11 @@ _log = logging.getLogger("yatta")
 
 
 def is_broken(error: Exception) -> bool:
-    """ASGI lets an app refuse the lifespan protocol by raising. These are mistakes, not refusals.
+    """Whether an error from the app's lifespan is a bug, and not a refusal of the protocol.
 
-    Starlette builds its middleware on the first call, and would fail again on every request.
+    ASGI lets an app refuse the lifespan protocol by raising, so most errors are ignored. The types
+    below point to a mistake in the code. So does a failure to build Starlette's middleware: that
+    happens on the first call, and would fail again on every request.
     """
     places = (frame.f_code.co_name for frame, _ in traceback.walk_tb(error.__traceback__))
     return (
@@ -25,6 +27,12 @@ def is_broken(error: Exception) -> bool:
 
 
 class Lifespan:
+    """Sits between the server and the app for one run of the lifespan protocol.
+
+    The runtime starts before the app sees the start-up message. It is drained and shut down before
+    the server hears that the app has shut down.
+    """
+
     def __init__(self, runtime: Runtime, service: Service, receive: Receive, send: Send) -> None:
         self._runtime = runtime
         self._service = service
@@ -33,7 +41,7 @@ class Lifespan:
         self._unread: list[Message] = []
         self._started = False
         self._shutting_down = False
-        self._over = False
+        self._finished = False
 
     async def run(self, app: App, scope: Scope) -> None:
         self._unread.append(await self._receive())
@@ -44,49 +52,55 @@ class Lifespan:
             raise
         try:
             await self._run_app(app, scope)
-            # An app that has no lifespan, as Django has none, leaves the rest of it to us.
-            if not (self._started or self._over):
-                await self._relay({"type": "lifespan.startup.complete"})
+            # An app with no lifespan, such as Django, returns without finishing the protocol. Send
+            # the remaining messages for it.
+            if not (self._started or self._finished):
+                await self._app_send({"type": "lifespan.startup.complete"})
             self._unread.clear()
-            while not (self._shutting_down or self._over):
-                await self._next()
-            if not self._over:
-                await self._relay({"type": "lifespan.shutdown.complete"})
+            while not (self._shutting_down or self._finished):
+                await self._app_receive()
+            if not self._finished:
+                await self._app_send({"type": "lifespan.shutdown.complete"})
         finally:
             await self._runtime.shutdown()
 
     async def _run_app(self, app: App, scope: Scope) -> None:
         try:
-            await app(scope, self._next, self._relay)
+            await app(scope, self._app_receive, self._app_send)
         except Exception as error:
-            if self._over:
+            if self._finished:
                 raise
-            if not self._unread or is_broken(error):  # it did not just refuse the protocol
+            # An app that raises before it reads a message is only refusing the protocol, unless the
+            # error shows a bug. Anything else is a failure.
+            if not self._unread or is_broken(error):
                 phase = "shutdown" if self._shutting_down else "startup"
                 if phase == "startup" and self._started:
                     _log.exception("The app's lifespan failed.")
                     return
                 message = traceback.format_exc()
-                await self._relay({"type": f"lifespan.{phase}.failed", "message": message})
+                await self._app_send({"type": f"lifespan.{phase}.failed", "message": message})
                 raise
 
-    async def _next(self) -> Message:
+    async def _app_receive(self) -> Message:
+        """The `receive` that the app gets. It replays the start-up message that `run` read."""
         message = self._unread.pop() if self._unread else await self._receive()
         if message["type"] == "lifespan.shutdown":
             self._shutting_down = self._service.stopping = True
         return message
 
-    async def _relay(self, message: Message) -> None:
+    async def _app_send(self, message: Message) -> None:
+        """The `send` that the app gets. It stops the runtime before a final message goes on."""
         if message["type"] == "lifespan.startup.complete":
             self._started = True
         else:
-            self._over = True
+            self._finished = True
             if self._started:
                 await self._drain()
             await self._runtime.shutdown()
         await self._send(message)
 
     async def _drain(self) -> None:
+        """Wait for tasks until the deadline of `yatta serve`, or else the runtime's own timeout."""
         until = self._service.drain_until
         timeout_ms = None if until is None else max(0.0, until - monotonic()) * 1000
         if not await self._runtime.drain(timeout_ms):

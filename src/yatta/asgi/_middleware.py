@@ -1,4 +1,4 @@
-"""The middleware itself."""
+"""`RuntimeMiddleware`: routes each ASGI scope to the lifespan, a probe or the app."""
 
 from __future__ import annotations
 
@@ -52,7 +52,9 @@ class RuntimeMiddleware:
                 await respond(send, 200, {"status": "alive"})
                 return
         if self._service is None:
-            await self._runtime.start()  # this server has no lifespan, or this app is mounted
+            # No lifespan has run, because the server sends none or this app is mounted inside
+            # another. So the first request starts the runtime.
+            await self._runtime.start()
         if probe is not None and probe == self._ready_path:
             await self._answer_readiness(send)
         elif scope["type"] == "http":

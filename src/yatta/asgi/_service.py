@@ -11,6 +11,11 @@ STATE_KEY = "yatta.service"
 
 @dataclass
 class Service:
-    stopping: bool = False  # the whole service is; a member that only retires stays ready
-    drain_until: float | None = None  # on the monotonic clock
+    """The state of one server process, shared by the server and each `RuntimeMiddleware`."""
+
+    # True when the whole service is stopping, which fails readiness. A member that is only being
+    # replaced leaves it false, and so stays ready.
+    stopping: bool = False
+    # The drain's deadline on the monotonic clock, once `yatta serve` has begun a drain.
+    drain_until: float | None = None
     runtimes: list[Runtime] = field(default_factory=list)

@@ -1,4 +1,4 @@
-"""The shapes of ASGI, spelled as Starlette spells them, so that either accepts the other."""
+"""The type aliases of ASGI. They match Starlette's, so that apps type-check with either."""
 
 from collections.abc import Awaitable, Callable, MutableMapping
 from typing import Any

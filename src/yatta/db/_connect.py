@@ -9,7 +9,7 @@ from functools import partial
 from pathlib import Path
 
 from yatta.db._errors import DatabaseError
-from yatta.db._locks import PATIENCE_S, patiently, primary_code
+from yatta.db._locks import LOCK_TIMEOUT_S, primary_code, retry_while_locked
 from yatta.db._migrate import migrate, pending
 from yatta.db._scripts import Migrations, find
 
@@ -33,17 +33,19 @@ def connect(
         raise ValueError(f"busy_timeout_ms must be from 0 to {2**31 - 1}, not {busy_timeout_ms!r}")
     known = None if migrations is None else find(migrations)
     file = Path(path).absolute()
-    # SQLite would take a file of one byte to be empty, and write over it.
+    # Refuse a file that is too small to be a database. SQLite would treat a file of one byte as
+    # empty, and write over it.
     if os.path.isfile(file) and 0 < os.path.getsize(file) < _SMALLEST_PAGE_BYTES:
         raise _cannot_open(file, _NOT_A_DATABASE)
     try:
         with ExitStack() as on_failure:
             db = sqlite3.connect(path, timeout=busy_timeout_ms / 1000, isolation_level=None)
             on_failure.enter_context(closing(db))
-            # First, so that a database that these migrations do not fit is left as it was.
-            behind = known is not None and patiently(partial(pending, db, known))
-            patiently(lambda: db.execute("PRAGMA journal_mode = WAL").fetchall())
-            patiently(lambda: db.execute("PRAGMA synchronous = FULL"))
+            # Check the migrations before any PRAGMA writes to the file, so that a database that
+            # they do not fit is left as it was.
+            behind = known is not None and retry_while_locked(partial(pending, db, known))
+            retry_while_locked(lambda: db.execute("PRAGMA journal_mode = WAL").fetchall())
+            retry_while_locked(lambda: db.execute("PRAGMA synchronous = FULL"))
             if known and behind:
                 migrate(db, known)
             db.execute("PRAGMA foreign_keys = ON")
@@ -60,11 +62,12 @@ def _cannot_open(file: Path, why: str) -> DatabaseError:
 
 
 def _diagnose(file: Path, error: sqlite3.Error) -> str:
+    """Say why the database could not be opened, more exactly than SQLite's message does."""
     code = primary_code(error)
     if code == sqlite3.SQLITE_NOTADB:
         return _NOT_A_DATABASE
     if code == sqlite3.SQLITE_BUSY:
-        return f"another connection has kept it locked for {PATIENCE_S:g} s"
+        return f"another connection has kept it locked for {LOCK_TIMEOUT_S:g} s"
     if os.path.isdir(file):
         return "it is a folder"
     if not os.path.isdir(file.parent):

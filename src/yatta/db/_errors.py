@@ -1,3 +1,5 @@
+"""The exceptions of `yatta.db`."""
+
 import sqlite3
 
 from yatta._errors import YattaError

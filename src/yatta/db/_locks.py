@@ -1,4 +1,4 @@
-"""Waits out the locks that SQLite's own busy timeout does not."""
+"""Retries on the locks that SQLite's own busy timeout does not wait out."""
 
 from __future__ import annotations
 
@@ -10,17 +10,22 @@ from typing import TypeVar
 
 T = TypeVar("T")
 
-PATIENCE_S = 60.0  # another process may be in the middle of a long migration
+# This is long because another process may be in the middle of a long migration.
+LOCK_TIMEOUT_S = 60.0
 _BUSY = (sqlite3.SQLITE_BUSY, sqlite3.SQLITE_PROTOCOL)
-_jitter = random.SystemRandom()  # not the shared generator, which the program may have seeded
+# The jitter has its own generator. The program may have seeded the shared one, and processes would
+# then retry in step.
+_jitter = random.SystemRandom()
 
 
 def primary_code(error: sqlite3.Error) -> int:
+    """The error's SQLite result code, without the extended bits. It is 0 if there is none."""
     return getattr(error, "sqlite_errorcode", 0) & 0xFF
 
 
-def patiently(attempt: Callable[[], T]) -> T:
-    give_up_at = time.monotonic() + PATIENCE_S
+def retry_while_locked(attempt: Callable[[], T]) -> T:
+    """Call `attempt` until the database is not locked, for at most `LOCK_TIMEOUT_S`."""
+    give_up_at = time.monotonic() + LOCK_TIMEOUT_S
     while True:
         try:
             return attempt()

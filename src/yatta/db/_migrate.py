@@ -8,12 +8,12 @@ from contextlib import suppress
 from functools import partial
 
 from yatta.db._errors import MigrationError
-from yatta.db._locks import patiently
+from yatta.db._locks import retry_while_locked
 from yatta.db._scripts import Migration
 from yatta.db._transaction import transaction
 
 # A stored format: docs/database.md describes it, and every later release must read it.
-_LEDGER = """
+_CREATE_MIGRATIONS_TABLE = """
 CREATE TABLE IF NOT EXISTS yatta_migrations (
     version INTEGER PRIMARY KEY,
     name TEXT NOT NULL,
@@ -22,6 +22,7 @@ CREATE TABLE IF NOT EXISTS yatta_migrations (
 
 
 def pending(db: sqlite3.Connection, migrations: list[Migration]) -> list[Migration]:
+    """The migrations that are still to be applied. Raises if they do not fit the database."""
     applied: dict[int, str] = {}
     if db.execute("SELECT 1 FROM sqlite_master WHERE name = 'yatta_migrations'").fetchall():
         applied = dict(db.execute("SELECT version, name FROM yatta_migrations"))
@@ -31,7 +32,8 @@ def pending(db: sqlite3.Connection, migrations: list[Migration]) -> list[Migrati
             f"The database is newer than this code: it has had migration {newest} "
             f"({applied[newest]!r}), which is not among these. Run the newer code."
         )
-    # Under --reload, a new file is seen before anything is typed in it. It must still run later.
+    # Blank migrations are skipped, and not recorded as applied. Under --reload, a new file is seen
+    # before anything is typed in it, and it must still run once it is written.
     waiting = [each for each in migrations if each.version not in applied and not each.is_blank]
     if waiting and waiting[0].version < newest:
         raise MigrationError(
@@ -42,19 +44,23 @@ def pending(db: sqlite3.Connection, migrations: list[Migration]) -> list[Migrati
 
 
 def migrate(db: sqlite3.Connection, migrations: list[Migration]) -> None:
-    # With foreign keys on, the usual way to rebuild a table would delete its child rows.
+    """Apply the pending migrations, each in its own transaction. Leaves foreign keys off."""
+    # Foreign keys are checked after each migration instead of being enforced during it. With them
+    # on, the usual way to rebuild a table would delete its child rows.
     db.execute("PRAGMA foreign_keys = OFF")
-    while patiently(partial(_apply_next, db, migrations)):
+    while retry_while_locked(partial(_apply_next, db, migrations)):
         pass
 
 
 def _apply_next(db: sqlite3.Connection, migrations: list[Migration]) -> bool:
+    """Apply and record the first pending migration. Returns whether more are pending."""
     with transaction(db):
-        waiting = pending(db, migrations)  # again, now that nobody else can change the answer
+        # Check again under the write lock, because another process may have migrated meanwhile.
+        waiting = pending(db, migrations)
         if waiting:
             migration = waiting[0]
             _run(db, migration)
-            db.execute(_LEDGER)
+            db.execute(_CREATE_MIGRATIONS_TABLE)
             db.execute(
                 "INSERT INTO yatta_migrations (version, name) VALUES (?, ?)",
                 (migration.version, migration.name),
@@ -63,17 +69,20 @@ def _apply_next(db: sqlite3.Connection, migrations: list[Migration]) -> bool:
 
 
 def _run(db: sqlite3.Connection, migration: Migration) -> None:
+    """Execute one migration. Raises if a statement fails, or if it breaks a foreign key."""
     where, before = "", Counter[tuple[str, str]]()
-    with suppress(sqlite3.OperationalError):  # a malformed key, which this migration may mend
-        before = _orphans(db)
-    db.set_authorizer(_stay_in_transaction)
+    # References that were already broken do not count against this migration. The check itself
+    # fails on a malformed foreign key, which this migration may be about to fix.
+    with suppress(sqlite3.OperationalError):
+        before = _broken_references(db)
+    db.set_authorizer(_authorize)
     try:
         for line, statement in migration.statements():
             where = f" at line {line}"
             for _ in db.execute(statement):
                 pass
         where = " its foreign key check"
-        orphans = _orphans(db) - before
+        newly_broken = _broken_references(db) - before
     except MigrationError:
         raise
     except sqlite3.Error as error:
@@ -81,19 +90,24 @@ def _run(db: sqlite3.Connection, migration: Migration) -> None:
         raise MigrationError(f"{migration} failed{where}, and was undone: {why}") from error
     finally:
         db.set_authorizer(None)
-    for (table, parent), count in orphans.items():
+    for (table, parent), count in newly_broken.items():
         raise MigrationError(
             f"{migration} was undone, because it would leave a broken foreign key: "
             f"{count} row(s) of {table!r} would refer to nothing in {parent!r}."
         )
 
 
-def _orphans(db: sqlite3.Connection) -> Counter[tuple[str, str]]:
-    return Counter((row[0], row[2]) for row in db.execute("PRAGMA foreign_key_check"))
+def _broken_references(db: sqlite3.Connection) -> Counter[tuple[str, str]]:
+    """Count the rows that refer to a missing row, by their table and its parent table."""
+    violations = db.execute("PRAGMA foreign_key_check")
+    return Counter((table, parent) for table, _rowid, parent, _key_id in violations)
 
 
-def _stay_in_transaction(action: int, verb: str | None, *_: str | None) -> int:
-    """Scripts often come wrapped in BEGIN and COMMIT. Those are skipped: they are inside ours."""
+def _authorize(action: int, verb: str | None, *_: str | None) -> int:
+    """An SQLite authorizer that keeps a script inside the migration's transaction.
+
+    Scripts often come wrapped in BEGIN and COMMIT, so those are skipped. ROLLBACK is refused.
+    """
     if action != sqlite3.SQLITE_TRANSACTION:
         return sqlite3.SQLITE_OK
     return sqlite3.SQLITE_DENY if verb == "ROLLBACK" else sqlite3.SQLITE_IGNORE

@@ -16,7 +16,8 @@ from yatta.db._errors import MigrationError
 Migrations = str | os.PathLike[str] | Sequence[str]
 
 _NUMBERED = re.compile(r"\s*v?([0-9]{1,18})(?![0-9])")
-# A date, and perhaps a time, with separators. It counts as YYYYMMDDhhmmss.
+# A file name can start with a date, and perhaps a time, with separators. Its version is then the
+# number YYYYMMDDhhmmss.
 _DATED = re.compile(r"(20\d\d)[-_.]([01]\d)[-_.]([0-3]\d)(?:[-_.t]?(\d{6}))?(?!\d)")
 _STAMPED = re.compile(r"(20\d{6})[-_.t](\d{6})(?!\d)")
 # Where dbmate, goose, sql-migrate and Play begin the part of a file that undoes the rest.
@@ -25,21 +26,26 @@ _UNDO_SECTION = re.compile(
     re.IGNORECASE | re.MULTILINE,
 )
 _UNDO = re.compile(r"[._-](down|undo|rollback)\.sql$")
-# Quoted text and comments, which may hide a semicolon; or a semicolon.
+# Matches a semicolon, or else quoted text or a comment, so that the semicolons inside those are
+# skipped.
 _TOKEN = re.compile(
     r"""'[^']*'?|"[^"]*"?|`[^`]*`?|\[[^]]*]?|--[^\n]*|/\*.*?(?:\*/|\Z)|;""", re.DOTALL
 )
-# Wider than SQLite's idea of a space: pasted text has no-break spaces, and joined files have BOMs.
-_PREAMBLE = re.compile(r"(?:[\s\ufeff]+|--[^\n]*|/\*.*?\*/)*+", re.DOTALL)
+# This accepts more kinds of space than SQLite does, because pasted text has no-break spaces, and
+# concatenated files have byte order marks.
+_SPACE_AND_COMMENTS = re.compile(r"(?:[\s\ufeff]+|--[^\n]*|/\*.*?\*/)*+", re.DOTALL)
 
 
 @dataclass(frozen=True, order=True)
 class Migration:
+    """One migration. Its `source` is the SQL itself, or the path of a file that holds it."""
+
     version: int
     name: str
     source: str | Path
 
     def statements(self) -> Iterator[tuple[int, str]]:
+        """Each statement with its line number, up to the script's undo section if it has one."""
         try:
             text = self.source
             script = text.read_text("utf-8-sig") if isinstance(text, Path) else text
@@ -49,7 +55,8 @@ class Migration:
             raise MigrationError(f"{self} cannot be read: {error.strerror}.") from None
         if "\0" in script:
             raise MigrationError(f"{self} holds a NUL character. Save it as UTF-8.")
-        return split(_UNDO_SECTION.split(script, maxsplit=1)[0])
+        up_section, *_ = _UNDO_SECTION.split(script, maxsplit=1)
+        return split(up_section)
 
     @cached_property
     def is_blank(self) -> bool:
@@ -60,6 +67,7 @@ class Migration:
 
 
 def find(migrations: Migrations) -> list[Migration]:
+    """The migrations in a folder or a list of scripts, sorted by version."""
     if isinstance(migrations, str | os.PathLike):
         return _in_folder(Path(migrations))
     if not isinstance(migrations, Sequence) or not all(isinstance(s, str) for s in migrations):
@@ -78,11 +86,12 @@ def _in_folder(folder: Path) -> list[Migration]:
     for file in files:
         name = file.name.lower().rstrip()
         number = _number_in(name)
-        if name.startswith((".", "~")) or (_UNDO.search(name) and _has_twin(file, files)):
+        if name.startswith((".", "~")) or (_UNDO.search(name) and _is_undo_script(file, files)):
             continue
         if number is not None and name.endswith(".sql"):
             found.append(Migration(number, file.name, file))
-        elif name.endswith((".sql", ".sql.txt")):  # to skip it would be to lose a migration
+        # A misnamed SQL file is an error, because skipping it would silently lose a migration.
+        elif name.endswith((".sql", ".sql.txt")):
             raise MigrationError(
                 f"{file.name!r} is in the migrations folder, but is not named as one. "
                 "Start its name with a number and end it with .sql, as in 001_users.sql."
@@ -98,15 +107,16 @@ def _in_folder(folder: Path) -> list[Migration]:
 
 
 def _number_in(name: str) -> int | None:
+    """The version that a file name starts with, or None."""
     found = _DATED.match(name) or _STAMPED.match(name) or _NUMBERED.match(name)
     return int("".join(found.groups("000000"))) if found else None
 
 
-def _has_twin(undo: Path, files: list[Path]) -> bool:
+def _is_undo_script(undo: Path, files: list[Path]) -> bool:
     """Whether this undoes another file, and is not just a migration such as 7_drop_down.sql."""
     stem = _UNDO.sub("", undo.name.lower())
-    twin = re.compile(rf"{re.escape(stem)}([._-]up)?\.sql")
-    return ".down." in undo.name.lower() or any(twin.fullmatch(f.name.lower()) for f in files)
+    up_name = re.compile(rf"{re.escape(stem)}([._-]up)?\.sql")
+    return ".down." in undo.name.lower() or any(up_name.fullmatch(f.name.lower()) for f in files)
 
 
 def split(script: str) -> Iterator[tuple[int, str]]:
@@ -114,7 +124,7 @@ def split(script: str) -> Iterator[tuple[int, str]]:
     start = counted = 0
     line = 1
     for end in _statement_ends(script):
-        start = _past_preamble(script, start, end)
+        start = _skip_space_and_comments(script, start, end)
         line += script.count("\n", counted, start)
         counted = start
         if counted < end:
@@ -123,13 +133,17 @@ def split(script: str) -> Iterator[tuple[int, str]]:
 
 
 def _statement_ends(script: str) -> Iterator[int]:
+    """The offset just past each statement, and finally the length of the script."""
     start, context = 0, ""
     for token in _TOKEN.finditer(script):
-        if token[0] == ";":
-            if not context:  # after an odd space, SQLite would not recognise a trigger
-                start = _past_preamble(script, start, token.end())
-            # Only inside a trigger does a bare semicolon leave a statement open. Standing in for
-            # what came before spares SQLite from reading a long trigger again and again.
+        if token.group() == ";":
+            # Skip leading space, because SQLite does not recognise CREATE TRIGGER after an unusual
+            # kind, such as a no-break space.
+            if not context:
+                start = _skip_space_and_comments(script, start, token.end())
+            # A semicolon ends a statement except inside a trigger. There, a short stub stands in
+            # for the text so far, so that SQLite does not read a long trigger again at every
+            # semicolon.
             if sqlite3.complete_statement(context + script[start : token.end()]):
                 context = ""
                 yield token.end()
@@ -139,7 +153,7 @@ def _statement_ends(script: str) -> Iterator[int]:
     yield len(script)
 
 
-def _past_preamble(script: str, start: int, end: int) -> int:
-    preamble = _PREAMBLE.match(script, start, end)
-    assert preamble is not None
-    return preamble.end()
+def _skip_space_and_comments(script: str, start: int, end: int) -> int:
+    skipped = _SPACE_AND_COMMENTS.match(script, start, end)
+    assert skipped is not None
+    return skipped.end()

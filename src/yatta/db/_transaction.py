@@ -17,15 +17,22 @@ def transaction(db: sqlite3.Connection) -> AbstractContextManager[sqlite3.Connec
 
 
 class _ConnectionExit:
-    """Hands `with` the connection's own `__exit__`, which is C: no interrupt can land inside it."""
+    """A descriptor that gives `with` the connection's own `__exit__`.
+
+    That method is written in C, so no interrupt can land inside it. One written in Python could be
+    interrupted before it had committed or rolled back.
+    """
 
     def __get__(self, instance: _Transaction | None, owner: type) -> Any:
-        if instance is None:  # as `ExitStack` asks for it
+        # `ExitStack` looks `__exit__` up on the class, and passes the instance itself.
+        if instance is None:
             return lambda self, *outcome: self.db.__exit__(*outcome)
         return instance.db.__exit__
 
 
 class _Transaction:
+    """The context manager that `transaction` returns."""
+
     def __init__(self, db: sqlite3.Connection) -> None:
         self.db = db
 
@@ -38,7 +45,8 @@ class _Transaction:
         try:
             self.db.execute("BEGIN IMMEDIATE")
         except BaseException:
-            self.db.rollback()  # an interrupt can land just after BEGIN has worked
+            # Roll back, because an interrupt can land just after BEGIN has succeeded.
+            self.db.rollback()
             raise
         return self.db
 

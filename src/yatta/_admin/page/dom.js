@@ -1,4 +1,5 @@
-// Building blocks. A string only ever becomes text, so nothing that a user wrote can be markup.
+// DOM and formatting helpers. Strings are only ever inserted as text, so nothing that a user wrote
+// can become markup.
 
 const byId = (id) => document.getElementById(id);
 const sum = (numbers) => numbers.reduce((a, b) => a + b, 0);

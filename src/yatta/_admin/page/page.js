@@ -1,7 +1,7 @@
 // Polls /status, and shows it.
 
 const POLL_MS = 1000;
-const PATIENCE_MS = 4000;
+const FETCH_TIMEOUT_MS = 4000;
 const LONG_TASK_MS = 10_000;
 const RECENT_S = 300;
 const MOST_TASKS = 5;
@@ -27,10 +27,10 @@ function showVerdict(status) {
   const recent = count(status.incidents, (each) => status.time - each.time < RECENT_S);
   const long = count(tasksOf(status), isLong);
   const failing = failingShare();
-  const vacant = status.state === "serving" && !status.members.some((each) => each.state === "serving");
+  const noneServing = status.state === "serving" && !status.members.some((each) => each.state === "serving");
   const findings = [
     status.state !== "serving" && badge(toneOf(status.state), `The service is ${status.state}`),
-    vacant && badge("bad", "No member is serving"),
+    noneServing && badge("bad", "No member is serving"),
     stale && badge("bad", `${plural(stale, "member")} not answering`),
     unready && badge("bad", `${plural(unready, "member")} not ready`),
     failing > MOST_FAILING && badge("bad", `${amount(failing * 100)}% of calls failing`),
@@ -81,7 +81,8 @@ function showTasks(status) {
   show(byId("tasks"), [table({ task: "left wide", worker: "left", member: "", age: "" }, rows, "Nothing is running.")]);
 }
 
-// A figure that may rest on one call claims no more than its bucket knows.
+// Shows the bound of the bucket that holds the 95th percentile. It does not interpolate, because
+// the histogram may hold only one call.
 function p95Bound({ buckets, count }, bounds) {
   if (!count) return null;
   const bound = bounds[buckets.findIndex((each) => each >= 0.95 * count)];
@@ -153,13 +154,13 @@ function showStatus(status) {
   showIncidents(status);
 }
 
-let heardAt = null;
+let lastResponseAt = null;
 
 function showContact(lost) {
   document.body.classList.toggle("lost", lost);
   byId("lost").hidden = !lost;
   if (!lost) return;
-  const since = heardAt ? ` What you see is from ${heardAt.toLocaleTimeString()}.` : "";
+  const since = lastResponseAt ? ` What you see is from ${lastResponseAt.toLocaleTimeString()}.` : "";
   show(byId("lost"), [new Text(`Lost contact with the service.${since} Still trying.`)]);
   show(byId("verdict"), [badge("bad", "No contact")]);
   document.title = "(!) No contact · Yatta";
@@ -167,9 +168,9 @@ function showContact(lost) {
 
 async function poll() {
   try {
-    const response = await fetch("status", { signal: AbortSignal.timeout(PATIENCE_MS) });
+    const response = await fetch("status", { signal: AbortSignal.timeout(FETCH_TIMEOUT_MS) });
     showStatus(await response.json());
-    heardAt = new Date();
+    lastResponseAt = new Date();
     showContact(false);
   } catch (error) {
     console.warn(error);

@@ -1,8 +1,8 @@
-// The plots. The service keeps only totals, so the history is what this page has seen of them.
+// The plots. The service keeps only totals, so the page builds the history from its own polls.
 
 const LEAST_SPAN_MS = 30_000;
 const MOST_SPAN_MS = 300_000;
-const GAP_MS = 5000; // a line is not drawn across a longer silence
+const GAP_MS = 5000; // points further apart than this are not joined by a line
 const FAILURES = ["error", "timeout", "crash", "refused"];
 
 let points = [];
@@ -27,7 +27,7 @@ function totalsOf({ handlers, bounds_ms, uptime_ms, time }) {
   };
   return {
     at: uptime_ms,
-    born: time * 1000 - uptime_ms,
+    startedAt: time * 1000 - uptime_ms,
     ok: sum(handlers.map((each) => each.outcomes.ok)),
     failed: sum(handlers.flatMap((each) => FAILURES.map((name) => each.outcomes[name]))),
     queue: counts("queue_time"),
@@ -35,9 +35,9 @@ function totalsOf({ handlers, bounds_ms, uptime_ms, time }) {
   };
 }
 
-function remember(status) {
+function addPoint(status) {
   const now = totalsOf(status);
-  const sameService = previous && now.at > previous.at && Math.abs(now.born - previous.born) < 1000;
+  const sameService = previous && now.at > previous.at && Math.abs(now.startedAt - previous.startedAt) < 1000;
   const point = { at: now.at, queued: status.queued, running: Math.max(status.active - status.queued, 0) };
   if (sameService) {
     const seconds = (now.at - previous.at) / 1000;
@@ -50,7 +50,7 @@ function remember(status) {
   previous = now;
 }
 
-// Of the calls that ended just now, the share that failed.
+// The share of calls that failed, among those that ended during the last ten polls.
 function failingShare() {
   const lately = points.slice(-10);
   const [ok, failed] = ["ok", "failed"].map((key) => sum(lately.map((each) => each[key] ?? 0)));
@@ -64,15 +64,15 @@ function svg(tag, attributes, children = []) {
   return node;
 }
 
-function stretchesOf(key) {
-  const stretches = [];
+function segmentsOf(key) {
+  const segments = [];
   points.forEach((point, i) => {
     if (point[key] == null) return;
     const before = points[i - 1];
-    if (before?.[key] == null || point.at - before.at > GAP_MS) stretches.push([]);
-    stretches.at(-1).push(point);
+    if (before?.[key] == null || point.at - before.at > GAP_MS) segments.push([]);
+    segments.at(-1).push(point);
   });
-  return stretches;
+  return segments;
 }
 
 function roundUp(value) {
@@ -86,10 +86,10 @@ function plot(id, format, series) {
   const top = roundUp(Math.max(1, ...series.flatMap(([key]) => points.map((each) => each[key] ?? 0))));
   const x = (point) => 100 - (100 * (last.at - point.at)) / span;
   const shapes = series.toReversed().flatMap(([key, , tone]) =>
-    stretchesOf(key).flatMap((stretch) => {
-      const line = [stretch[0], ...stretch].map((each) => `${x(each)},${100 - (100 * each[key]) / top}`).join(" ");
+    segmentsOf(key).flatMap((segment) => {
+      const line = [segment[0], ...segment].map((each) => `${x(each)},${100 - (100 * each[key]) / top}`).join(" ");
       return [
-        svg("polygon", { class: tone, points: `${x(stretch[0])},100 ${line} ${x(stretch.at(-1))},100` }),
+        svg("polygon", { class: tone, points: `${x(segment[0])},100 ${line} ${x(segment.at(-1))},100` }),
         svg("polyline", { class: tone, points: line }),
       ];
     }));
@@ -106,7 +106,7 @@ function plot(id, format, series) {
 }
 
 function showPlots(status) {
-  remember(status);
+  addPoint(status);
   plot("throughput", (n) => `${amount(n)}/s`, [["ok", "ok", "good"], ["failed", "failed", "bad"]]);
   plot("depth", amount, [["queued", "queued", "warn"], ["running", "in workers", "busy"]]);
   plot("latency", duration, [["queue", "in the queue", "warn"], ["run", "running", "busy"]]);

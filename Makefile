@@ -5,7 +5,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 PYTEST := $(BIN)/python -m pytest -q -n 3
 
-# Without cached bytecode, every worker template would compile Yatta again.
+# Without cached bytecode, every fork server would compile Yatta again.
 unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: test test-page test-ray lint format demo bench bench-ray faults soak fuzz

@@ -19,15 +19,15 @@ CASES_AT_ONCE = 2  # many cases burn a core, and more of them would upset each o
 def run_case(pool: str, row: int) -> str:
     path = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
     with TemporaryDirectory(prefix="yatta-faults-") as directory:
-        warden = subprocess.run(
-            [sys.executable, "-m", "benchmarks.faults.warden", pool, str(row)],
+        watchdog = subprocess.run(
+            [sys.executable, "-m", "benchmarks.faults.watchdog", pool, str(row)],
             cwd=directory,
             env={**os.environ, "PYTHONPATH": path},
             stdout=subprocess.PIPE,
             text=True,
             check=False,
         )
-    verdict = warden.stdout.strip() or NO_VERDICT
+    verdict = watchdog.stdout.strip() or NO_VERDICT
     print(f"{pool}, fault {row + 1}: {verdict}", file=sys.stderr)
     return verdict
 

@@ -8,7 +8,7 @@ from pathlib import Path
 
 POLL_S = 0.01
 START_S = 10.0  # for what needs a new process, which is slow on a busy machine
-PATIENCE_S = 2.0  # for what a running pool should do at once
+RESPONSE_S = 2.0  # the time limit for what a running pool should do at once
 
 
 def put(name: str, text: object = "") -> None:

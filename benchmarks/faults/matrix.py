@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from functools import partial
 
 from benchmarks.faults import marks, processes, tasks
-from benchmarks.faults.marks import PATIENCE_S, START_S
+from benchmarks.faults.marks import RESPONSE_S, START_S
 from benchmarks.faults.pools import Function
 from benchmarks.faults.rig import PASS, Failed, Rig, ends, error_of, require
 
@@ -24,7 +24,7 @@ class Fault:
     right: str
     in_host: Callable[[Rig], Awaitable[None]]
     # What a host cannot do to itself. It is given the host's id, once the mark "cue" appears.
-    in_warden: Callable[[int], None] | None = None
+    in_watchdog: Callable[[int], None] | None = None
 
 
 async def killed_worker(rig: Rig) -> None:
@@ -55,7 +55,7 @@ async def size_after_kill(rig: Rig) -> None:
 async def overrun(function: Function, rig: Rig) -> None:
     await rig.warm(1)
     runaway = await rig.begin(function, "runaway", DEADLINE_S)
-    await error_of(runaway.call, DEADLINE_S + PATIENCE_S)
+    await error_of(runaway.call, DEADLINE_S + RESPONSE_S)
     require(await asyncio.to_thread(_comes_to_rest, runaway.pid), "runs on")
 
 
@@ -88,7 +88,7 @@ async def busy_host(rig: Rig) -> None:
 
 def kill_host(host: int) -> None:
     os.kill(host, signal.SIGKILL)
-    clean = marks.block_until(lambda: not processes.descendants(), PATIENCE_S)
+    clean = marks.block_until(lambda: not processes.descendants(), RESPONSE_S)
     marks.put("verdict", PASS if clean else "orphans")
 
 
@@ -128,7 +128,7 @@ def kill_writer(host: int) -> None:
 async def abandoned_child(rig: Rig) -> None:
     await rig.warm(1)
     child = await rig.begin(tasks.wait_for_child, "child", DEADLINE_S)
-    await error_of(child.call, DEADLINE_S + PATIENCE_S)
+    await error_of(child.call, DEADLINE_S + RESPONSE_S)
     require(await marks.until(lambda: not processes.is_alive(child.pid), STOP_S), "child lives")
 
 
@@ -147,7 +147,7 @@ async def failing_setup(rig: Rig) -> None:
     call = asyncio.create_task(first_call())
     if not await marks.until(lambda: marks.exists("attempts"), START_S):
         raise RuntimeError("the set-up never ran")
-    storm = await marks.until(lambda: len(marks.read("attempts")) > STORM, PATIENCE_S)
+    storm = await marks.until(lambda: len(marks.read("attempts")) > STORM, RESPONSE_S)
     require(not storm, "respawn storm")
     report = _report(await error_of(call))
     frame = f"in {tasks.broken_setup.__name__}"

@@ -1,7 +1,7 @@
 """One adapter for each pool, using the best that the pool offers against each fault.
 
 Each library is imported inside its adapter, so that a host loads only the one under test. No pool
-is ever closed: a broken one may hang in closing, and the warden ends its processes anyway.
+is ever closed: a broken one may hang in closing, and the watchdog ends its processes anyway.
 """
 
 import asyncio

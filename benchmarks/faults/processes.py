@@ -39,7 +39,7 @@ def descendants() -> list[psutil.Process]:
 
 def end_descendants() -> None:
     # Resource trackers go last: given a moment, they unlink their pool's semaphores and exit.
-    marks.block_until(lambda: _sweep(spare_trackers=True), marks.PATIENCE_S)
+    marks.block_until(lambda: _sweep(spare_trackers=True), marks.RESPONSE_S)
     if not marks.block_until(lambda: _sweep(spare_trackers=False), marks.START_S):
         raise RuntimeError(f"could not end {descendants()}")
 

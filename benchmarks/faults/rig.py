@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from benchmarks.faults import marks, tasks
-from benchmarks.faults.marks import PATIENCE_S, START_S
+from benchmarks.faults.marks import RESPONSE_S, START_S
 from benchmarks.faults.pools import Call, Function, OpenPool, Setup
 
 PASS = "pass"
@@ -24,16 +24,16 @@ def require(condition: object, otherwise: str) -> None:
         raise Failed(otherwise)
 
 
-async def ends(call: Pending, seconds: float = PATIENCE_S) -> bool:
+async def ends(call: Pending, seconds: float = RESPONSE_S) -> bool:
     await asyncio.wait([call], timeout=seconds)
     return call.done()
 
 
-async def succeeds(call: Pending, seconds: float = PATIENCE_S) -> bool:
+async def succeeds(call: Pending, seconds: float = RESPONSE_S) -> bool:
     return await ends(call, seconds) and call.exception() is None
 
 
-async def error_of(call: Pending, seconds: float = PATIENCE_S) -> BaseException:
+async def error_of(call: Pending, seconds: float = RESPONSE_S) -> BaseException:
     require(await ends(call, seconds), "hangs")
     if (error := call.exception()) is None:
         raise Failed("no error")

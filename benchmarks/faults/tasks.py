@@ -64,7 +64,7 @@ def return_lock() -> object:
 
 def return_200_mb(name: str) -> tuple[bytes, Trailer]:
     hold(name)
-    # A write to a file never blocks for the warden to catch, so the kernel kills it half way.
+    # A write to a file never blocks for the watchdog to catch, so the kernel kills it half way.
     signal.signal(signal.SIGXFSZ, signal.SIG_DFL)
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     resource.setrlimit(resource.RLIMIT_FSIZE, (100_000_000, 100_000_000))

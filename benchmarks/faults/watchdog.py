@@ -31,10 +31,10 @@ def run_case(pool: str, row: int) -> str:
     def is_over() -> bool:
         return marks.exists("verdict") or host.poll() is not None
 
-    if in_warden := FAULTS[row].in_warden:
+    if in_watchdog := FAULTS[row].in_watchdog:
         marks.block_until(lambda: marks.exists("cue") or is_over(), LIMIT_S)
         if marks.exists("cue"):
-            in_warden(host.pid)
+            in_watchdog(host.pid)
     if not marks.block_until(is_over, LIMIT_S):
         return "host hangs"
     return marks.read("verdict") if marks.exists("verdict") else NO_VERDICT

@@ -62,7 +62,7 @@ async def test_only_the_modules_own_public_functions_are_handlers(each_role):
         await each_role.execute("job", "echo")
 
 
-async def test_a_loose_function_goes_to_the_pool_that_suits_it(start, door):
+async def test_a_function_of_the_default_subsystem_goes_to_the_pool_that_suits_it(start, door):
     runtime = await start(io_workers=1)
     roles = {each.pid: each.role for each in runtime.get_health().workers}
     assert await runtime.run(math.factorial, 5) == 120

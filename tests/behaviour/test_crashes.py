@@ -31,7 +31,7 @@ async def test_a_lone_worker_takes_its_queue_with_it(start, door):
     ]
 
 
-async def test_a_cascade_fails_only_the_poison_under_requeue(start):
+async def test_a_cascade_fails_only_the_poison_task_under_requeue(start):
     runtime = await start(on_crash="requeue", cpu_workers=2)
     calls = [runtime.submit(jobs.leave if n % 100 == 50 else jobs.echo, n) for n in range(600)]
     outcomes = await asyncio.gather(*calls, return_exceptions=True)
@@ -51,7 +51,7 @@ async def test_retries_run_a_task_again_but_only_so_often(start, door):
     assert door.visits == 3
 
 
-async def test_failed_starts_fail_calls_fast_until_they_mend(start, tmp_path):
+async def test_failed_starts_fail_calls_fast_until_one_succeeds(start, tmp_path):
     journal, broken = tmp_path / "journal", tmp_path / "journal.broken"
     model = yatta.define_subsystem(
         "model",

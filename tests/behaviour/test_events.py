@@ -32,7 +32,9 @@ async def test_a_handler_knows_its_task(runtime):
 
 async def test_progress_comes_before_the_result(runtime, caplog):
     seen = []
-    await runtime.options(on_progress=lambda *news: seen.append(news)).run(everyday.count_to, 3)
+    await runtime.options(on_progress=lambda *progress: seen.append(progress)).run(
+        everyday.count_to, 3
+    )
     assert seen == [(1, 3), (2, 3), (3, 3)]
     assert await runtime.run(everyday.count_to, 3) == everyday.count_to(3) == 3
     assert await runtime.options(on_progress=lambda *_: 1 / 0).run(everyday.count_to, 1) == 1

@@ -8,7 +8,7 @@ import yatta
 from support import jobs
 from support.door import is_running, until
 
-PATIENT = {"kill_grace_ms": 60_000}
+LONG_GRACE = {"kill_grace_ms": 60_000}
 
 
 def mounted(**options):
@@ -43,7 +43,7 @@ async def test_a_deadline_stops_the_work(each_role, door):
 @pytest.mark.parametrize("workload", ["cpu", "io"])
 @pytest.mark.parametrize("handler", [jobs.spin, jobs.hold_async])
 async def test_an_interrupt_keeps_the_warm_worker(start, door, workload, handler):
-    runtime = await start(mounted(workload=workload), io_workers=1, **PATIENT)
+    runtime = await start(mounted(workload=workload), io_workers=1, **LONG_GRACE)
     await runtime.run(jobs.remember, "model", "warm")
     call, visitor = runtime.submit(handler, door.path), await door.arrival()
     call.cancel()
@@ -96,15 +96,15 @@ async def test_a_blocked_loop_is_killed_and_the_others_learn_why(start, door):
     runtime = await start(mounted(workload="io", kill_grace_ms=50), io_workers=1)
     bystander = runtime.submit(jobs.hold_async, door.path)
     await door.arrival()
-    culprit = runtime.submit(jobs.block_the_loop, door.path)
+    stuck = runtime.submit(jobs.block_the_loop, door.path)
     await door.arrival()
-    culprit.cancel()
+    stuck.cancel()
     with pytest.raises(yatta.WorkerCrashError, match=r"jobs\.block_the_loop would not stop"):
         await bystander
 
 
 async def test_the_processes_of_setup_outlive_a_stopped_task(start, door):
-    runtime = await start(mounted(setup="start_sleeper"), **PATIENT)
+    runtime = await start(mounted(setup="start_sleeper"), **LONG_GRACE)
     call, child = runtime.submit(jobs.wait_for_sleeper, door.path), await door.arrival()
     call.cancel()
     assert is_running(await runtime.run(jobs.sleeper_pid))

@@ -63,16 +63,18 @@ class Callers:
         # Most have no deadline, which would turn a call that was lost into a mere timeout.
         random = self._random
         timeout_ms = random.uniform(0.1, 20) if random.random() < 0.005 else 0
-        patience_s = random.uniform(0, 0.01) if random.random() < 0.005 else None
-        return await self._call(graph_id, name, timeout_ms, random.choice((0, 0, 1, 2)), patience_s)
+        cancel_after_s = random.uniform(0, 0.01) if random.random() < 0.005 else None
+        return await self._call(
+            graph_id, name, timeout_ms, random.choice((0, 0, 1, 2)), cancel_after_s
+        )
 
-    async def _call(self, graph_id, name, timeout_ms, retries, patience_s=None):
+    async def _call(self, graph_id, name, timeout_ms, retries, cancel_after_s=None):
         number = self.calls
         self.calls += 1
         self.retries[number] = retries
         caller = self._runtime.options(timeout_ms=timeout_ms, retries=retries)
         try:
-            async with asyncio.timeout(patience_s):
+            async with asyncio.timeout(cancel_after_s):
                 await _check_the_answer(caller, graph_id, name, number)
             told = Told.ANSWER
         except TimeoutError:

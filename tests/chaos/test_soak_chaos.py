@@ -43,7 +43,9 @@ MAY_BE_INTERRUPTED = (Told.TIMEOUT, Told.CANCELLED, Told.NO_RESOURCES)
 async def test_soak_chaos_loses_no_call_repeats_none_and_leaks_nothing(
     tmp_path, caplog, monkeypatch
 ):
-    caplog.set_level(logging.ERROR, "yatta")  # or the record of each death would look like a leak
+    # Log only errors. pytest keeps every record, so one for each worker's death would look like a
+    # leak.
+    caplog.set_level(logging.ERROR, "yatta")
     print(f"\nYATTA_SEED={SEED}")
     random = Random(SEED)
     monkeypatch.setenv("LEDGER", ledger.create(tmp_path, MOST_CALLS))
@@ -51,10 +53,10 @@ async def test_soak_chaos_loses_no_call_repeats_none_and_leaks_nothing(
     callers, monkey = Callers(runtime, random, MOST_CALLS), Monkey(runtime, random)
     before = holdings()
     async with runtime:
-        await rage(callers, monkey, random, rounds=1 if SOAK else 0)  # to warm the host up
+        await inject_faults(callers, monkey, random, rounds=1 if SOAK else 0)  # to warm the host up
         await recover(runtime)
         warm = memory()
-        await rage(callers, monkey, random, ROUNDS)
+        await inject_faults(callers, monkey, random, ROUNDS)
         await recover(runtime)
         grown = [now - then for now, then in zip(memory(), warm, strict=True)]
 
@@ -83,7 +85,7 @@ def make_runtime():
     )
 
 
-async def rage(callers, monkey, random, rounds):
+async def inject_faults(callers, monkey, random, rounds):
     """Faults are paced by answers, so that a slow machine gets the same mixture."""
     outside = [monkey.kill_worker] * KILLS_A_ROUND + [monkey.kill_fork_server] * (
         KILLS_A_ROUND // 6

@@ -34,7 +34,7 @@ def _recorded(number):
 
 
 def stamped(number):
-    """Large enough to cross as a parcel."""
+    """Large enough to be sent in a shared buffer."""
     return number.to_bytes(8) * 40_000
 
 

@@ -55,7 +55,9 @@ async def test_a_retiring_member_is_shown_and_its_last_counts_are_kept(tmp_path,
         assert states(status) == ["draining", "serving"]
         assert status["members"][0]["workers"][0]["tasks"][0]["handler"] == "hold"
 
-        visitor.release()  # nobody asks again before it has gone
+        # No status is fetched until the member has exited, so these counts come from its last
+        # report.
+        visitor.release()
         await client.response()
         await server.logged(f"Member {old} exited with code 0")
         assert states(await admin.status()) == ["serving"]

@@ -40,7 +40,7 @@ class Admin:
             await connection.close()
 
     async def status(self, until=lambda status: not any(m["stale"] for m in status["members"])):
-        """Nothing announces a change of status. The test's own time limit bounds this."""
+        """Polls, as no event announces a change. The test's own time limit bounds this."""
         while not until(status := (await self.request("/status")).json()):
             await asyncio.sleep(0.005)
         return status

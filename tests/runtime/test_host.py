@@ -1,4 +1,4 @@
-"""The runtime as a guest in its host: loops, threads, scripts and exit."""
+"""The runtime inside the program that hosts it: loops, threads, scripts and exit."""
 
 import asyncio
 import os

@@ -1,4 +1,4 @@
-"""The template, preloading and retirement."""
+"""The fork server, preloading and retirement."""
 
 import asyncio
 import os
@@ -14,7 +14,7 @@ from support import everyday, jobs
 from support.door import ready_pids, until
 
 
-async def test_a_template_that_dies_is_replaced_and_costs_no_call(start, door):
+async def test_a_fork_server_that_dies_is_replaced_and_costs_no_call(start, door):
     runtime = await start()
     call, visitor = runtime.submit(jobs.hold, door.path), await door.arrival()
     os.kill(psutil.Process(visitor.pid).ppid(), signal.SIGKILL)
@@ -52,7 +52,7 @@ async def test_a_disposable_worker_runs_one_task(start):
     assert len(set(await asyncio.gather(*(runtime.submit(jobs.pid) for _ in range(5))))) == 5
 
 
-async def test_a_heavy_worker_retires_between_tasks(start):
+async def test_a_worker_over_its_memory_limit_retires_between_tasks(start):
     runtime = await start(max_worker_memory_mb=150)
     (first,) = ready_pids(runtime)
     assert await runtime.run(jobs.pid) == await runtime.run(jobs.pid) == first
@@ -61,7 +61,7 @@ async def test_a_heavy_worker_retires_between_tasks(start):
     assert await after != first
 
 
-async def test_retirees_count_against_their_slots_concurrency(start, door):
+async def test_retiring_workers_count_against_their_slots_concurrency(start, door):
     options = {"workload": "dedicated", "concurrency": 2, "max_tasks_per_worker": 2}
     runtime = await start(yatta.define_subsystem("jobs", jobs, **options), cpu_workers=0)
     calls = [runtime.submit(jobs.hold_async, door.path) for _ in range(4)]

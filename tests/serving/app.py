@@ -56,7 +56,7 @@ async def drain_begins(request):
         await asyncio.sleep(0)
 
 
-async def last_word(request):
+async def answer_then_block(request):
     """Blocks the loop twice: now, and just after answering in the turn that begins the drain."""
     await block(request)
     await drain_begins(request)
@@ -110,7 +110,7 @@ async def lifespan(app):
 if door := os.environ.get("HOLD_IMPORT"):
     jobs.hold(door)
 
-plain = (hold, hold_later, block, last_word, stall, endless)
+plain = (hold, hold_later, block, answer_then_block, stall, endless)
 routes = [Route(f"/{each.__name__}", each) for each in plain]
 routes += [
     Route("/", identify),

@@ -48,7 +48,7 @@ async def test_a_dead_member_is_replaced_with_backoff(serve, tmp_path):
     assert (await server.request("/")).json()["release"] == "mended"
 
 
-async def test_a_member_that_is_told_to_end_is_succeeded_first(serve):
+async def test_a_member_that_is_told_to_end_gets_a_successor_first(serve):
     server = await serve()
     os.kill(server.members[0], signal.SIGTERM)
     await server.logged("Worker torn down")
@@ -87,10 +87,10 @@ async def test_a_member_retires_only_for_a_ready_successor(serve, tmp_path, door
     await until(lambda: not is_running(old))
 
 
-async def test_a_client_that_is_sent_away_reconnects_to_the_successor(serve, door):
+async def test_a_client_that_is_told_to_close_reconnects_to_the_successor(serve, door):
     server = await serve()
     client = await server.connect()
-    client.send(f"/last_word?door={door.path}")
+    client.send(f"/answer_then_block?door={door.path}")
     blocked = await door.arrival()
     assert await server.restart() == "complete"
     old, new = server.members
@@ -211,12 +211,12 @@ async def test_an_app_that_could_answer_no_request_fails_its_boot(launch, tmp_pa
 
 
 async def test_a_successor_that_hangs_in_its_boot_is_killed(serve, tmp_path):
-    (tmp_path / "impatient.py").write_text(
+    (tmp_path / "short_boot_timeout.py").write_text(
         "from yatta import _cli\nfrom yatta._server import supervisor\n"
         "supervisor.HUNG_BOOT_S = supervisor.HUNG_BOOT_FACTOR = 0.1\n"
         "_cli.main()\n"
     )
-    server = await serve(command=("impatient", "serve"))
+    server = await serve(command=("short_boot_timeout", "serve"))
     (tmp_path / "release.py").write_text("import time; time.sleep(600)")
     assert await server.restart() == "abandoned"
     assert (await server.request("/")).json()["release"] == "one"

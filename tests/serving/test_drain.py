@@ -9,12 +9,12 @@ from websockets.exceptions import ConnectionClosed
 
 from support.door import is_running
 
-PATIENT = ("--drain-timeout-ms", 600_000)
+LONG_DRAIN = ("--drain-timeout-ms", 600_000)
 
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
 async def test_requests_then_tasks_finish_whatever_signals_follow(serve, door, number):
-    server = await serve(*PATIENT, WORKERS="2")
+    server = await serve(*LONG_DRAIN, WORKERS="2")
     await server.request(f"/hold_later?door={door.path}")
     task = await door.arrival()
     client = await server.connect()
@@ -44,7 +44,7 @@ async def test_readiness_fails_first_while_requests_are_still_served(serve):
     server = await serve("--pre-stop-ms", 600_000)
     server.signal()
     while (probe := await server.request("/readyz")).status == 200:
-        pass  # the order is on its way to the member
+        pass  # the stop command is on its way to the member
     assert (probe.status, probe.json()["reason"]) == (503, "the service is draining")
     for path in ("/", "/healthz"):
         response = await server.request(path)
@@ -54,7 +54,7 @@ async def test_readiness_fails_first_while_requests_are_still_served(serve):
 
 
 async def test_connections_that_were_open_get_one_more_answer(serve):
-    server = await serve(*PATIENT, "--pre-stop-ms", 50)
+    server = await serve(*LONG_DRAIN, "--pre-stop-ms", 50)
     silent, fresh, slow, used = [await server.connect() for _ in range(4)]
     slow.writer.write(b"GET / HTTP/1.1\r\nhost: loc")
     assert "connection" not in (await used.request("/")).headers
@@ -73,7 +73,7 @@ async def test_connections_that_were_open_get_one_more_answer(serve):
 
 
 async def test_a_request_that_a_blocked_loop_has_not_read_is_not_taken_for_silence(serve, door):
-    server = await serve(*PATIENT)
+    server = await serve(*LONG_DRAIN)
     client, staller = await server.connect(), await server.connect()
     staller.send(f"/stall?door={door.path}")
     blocked = await door.arrival()
@@ -86,7 +86,7 @@ async def test_a_request_that_a_blocked_loop_has_not_read_is_not_taken_for_silen
 
 
 async def test_a_stop_that_overtakes_a_retirement_answers_the_queue(serve, door):
-    server = await serve(*PATIENT)
+    server = await serve(*LONG_DRAIN)
     (await server.connect()).send(f"/block?door={door.path}")
     blocked = await door.arrival()
     assert await server.restart() == "complete"
@@ -141,7 +141,7 @@ async def test_nothing_that_stays_open_outlasts_the_limit(serve, door):
 
 
 async def test_a_websocket_is_told_of_the_restart(serve):
-    server = await serve(*PATIENT)
+    server = await serve(*LONG_DRAIN)
     async with connect(f"ws://{server.host}:{server.port}/echo", proxy=None) as socket:
         await socket.send("hello")
         assert await socket.recv() == "hello"
@@ -178,7 +178,7 @@ async def test_a_signal_during_boot_leaves_nothing(launch, door, moment, number,
 
 
 async def test_a_signal_to_every_process_is_one_drain(serve, door):
-    server = await serve(*PATIENT)
+    server = await serve(*LONG_DRAIN)
     client = await server.connect()
     client.send(f"/hold?door={door.path}")
     visitor = await door.arrival()
@@ -191,7 +191,7 @@ async def test_a_signal_to_every_process_is_one_drain(serve, door):
 
 
 async def test_members_drain_when_the_supervisor_is_killed(serve, door):
-    server = await serve(*PATIENT)
+    server = await serve(*LONG_DRAIN)
     client = await server.connect()
     client.send(f"/hold?door={door.path}")
     visitor = await door.arrival()

@@ -59,7 +59,7 @@ class Door:
 
 
 async def until(condition):
-    """For a change that nothing announces. The test's own time limit bounds it."""
+    """Poll for a change that no event announces. The test's own time limit bounds it."""
     while not condition():
         await asyncio.sleep(0.005)
 

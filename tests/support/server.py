@@ -69,15 +69,15 @@ class Server:
         self.log = ""
         self.host = self.port = None
         self._connections = set()
-        self._news = asyncio.Event()
+        self._log_changed = asyncio.Event()
         self._reading = asyncio.create_task(self._read())
 
     async def logged(self, pattern, times=1):
         """Wait until the log matches so many times, and return the last of those matches."""
         while len(found := re.findall(pattern, self.log)) < times:
             assert not self._reading.done(), f"It ended without logging {pattern!r}:\n{self.log}"
-            self._news.clear()
-            await self._news.wait()
+            self._log_changed.clear()
+            await self._log_changed.wait()
         return found[times - 1]
 
     async def ready(self):
@@ -110,7 +110,7 @@ class Server:
             await self.hang_up(connection)
 
     async def stops_accepting(self):
-        """Nothing announces it. The test's own time limit bounds this."""
+        """Polls, because no event announces it. The test's own time limit bounds this."""
         with suppress(ConnectionError):
             while True:
                 await self.hang_up(await self.connect())
@@ -142,8 +142,8 @@ class Server:
     async def _read(self):
         while data := await self.process.stdout.read(65536):
             self.log += data.decode(errors="replace")
-            self._news.set()
-        self._news.set()
+            self._log_changed.set()
+        self._log_changed.set()
 
 
 def environment(**more):

@@ -1,4 +1,4 @@
-"""Preloaded, it holds the template up after each fork, as a busy machine can."""
+"""Preloading this module delays the fork server after each fork, as a busy machine can."""
 
 import os
 import time

@@ -3,29 +3,31 @@
 import ast
 import subprocess
 import sys
+from collections import Counter
 from pathlib import Path
 
 import pytest
 
 import yatta
+from yatta.runtime import _control
 
 PACKAGE = Path(yatta.__file__).parent
 LEAVES = {"_checks", "_cores", "_errors", "_platform"}
 MAY_IMPORT = {
     "__init__": {"runtime", "asgi", "db", "prometheus", "ray", "testing", "_executor"},
-    "_executor": {"runtime", "_core", "_wire", "_worker"},
+    "_executor": {"runtime", "_wire", "_worker"},
     "testing": {"runtime", "_launch", "_wire", "_worker"},
     "prometheus": {"_admin", "runtime"},
-    "_admin": {"runtime", "_core"},
-    "ray": {"runtime", "_launch", "_wire"},
+    "_admin": {"runtime"},
+    "ray": {"_launch", "_wire"},
     "_task_context": {"_wire"},
     "__main__": {"_cli"},
-    "_cli": {"_admin", "_server", "runtime"},
-    "_server": {"_admin", "asgi", "runtime"},
+    "_cli": {"_admin", "_server"},
+    "_server": {"_admin", "asgi"},
     "asgi": {"runtime"},
     "db": set(),
     "runtime": {"_core", "_task_context", "_launch", "_wire"},
-    "_core": set(),
+    "_core": {"_wire"},  # for annotations alone
     "_launch": {"_wire"},
     "_worker": {"_task_context", "_wire"},
     "_wire": set(),
@@ -36,8 +38,22 @@ MAY_IMPORT = {
 }
 
 
+# Inside `runtime`, besides each folder's own modules.
+RUNTIME_MAY_IMPORT = {
+    "_api": {"_control", "_config", "_submit", "_observe"},
+    "_run": {"_config", "_submit", "_observe"},
+    "_submit": {"_config"},
+    "_config": set(),
+    "_observe": set(),
+}
+
+
+def nodes_of(file):
+    return ast.walk(ast.parse(file.read_text()))
+
+
 def imports_of(file):
-    for node in ast.walk(ast.parse(file.read_text())):
+    for node in nodes_of(file):
         if isinstance(node, ast.Import):
             yield from (alias.name for alias in node.names)
         elif isinstance(node, ast.ImportFrom):
@@ -49,6 +65,48 @@ def test_imports_follow_the_arrows():
         layer = file.relative_to(PACKAGE).parts[0].removesuffix(".py")
         used = {name.split(".")[1] for name in imports_of(file) if name.startswith("yatta.")}
         assert used <= {layer, *LEAVES, *MAY_IMPORT[layer]}, file
+
+
+@pytest.mark.parametrize("folder", RUNTIME_MAY_IMPORT)
+def test_imports_inside_the_runtime_follow_the_way_of_a_call(folder):
+    for file in (PACKAGE / "runtime" / folder).glob("*.py"):
+        used = {n.split(".")[2] for n in imports_of(file) if n.startswith("yatta.runtime.")}
+        assert used <= {folder, *RUNTIME_MAY_IMPORT[folder]}, file
+
+
+def test_the_runtime_is_driven_only_through_its_public_names_and_its_control():
+    allowed = {f"yatta.runtime.{name}" for name in (*yatta.__all__, "*", "__all__")}
+    allowed |= {f"yatta.runtime._control.{name}" for name in _control.__all__}
+    inside = set((PACKAGE / "runtime").rglob("*.py"))
+    attributes = (node for file in inside for node in nodes_of(file))
+    private = {node.attr for node in attributes if is_private(node) and is_on_self(node)}
+    assert {"_control", "_session"} <= private
+    for file in set(PACKAGE.rglob("*.py")) - inside:
+        assert {n for n in imports_of(file) if n.startswith("yatta.runtime")} <= allowed, file
+        reached = {n.attr for n in nodes_of(file) if is_private(n) and not is_on_self(n)}
+        assert not reached & private, file
+
+
+def is_private(node):
+    return isinstance(node, ast.Attribute) and node.attr[0] == "_" and node.attr[1] != "_"
+
+
+def is_on_self(attribute):
+    return getattr(attribute.value, "id", None) == "self"
+
+
+def test_no_two_classes_share_a_name():
+    nodes = (node for file in PACKAGE.rglob("*.py") for node in nodes_of(file))
+    names = Counter(node.name for node in nodes if isinstance(node, ast.ClassDef))
+    assert [name for name, count in names.items() if count > 1] == []
+
+
+def test_the_core_has_no_any_and_imports_the_wire_for_annotations_alone():
+    for file in (PACKAGE / "_core").glob("*.py"):
+        assert "typing.Any" not in imports_of(file), file
+        top_level = ast.parse(file.read_text()).body
+        modules = [node.module for node in top_level if isinstance(node, ast.ImportFrom)]
+        assert not [name for name in modules if name.startswith("yatta._wire")], file
 
 
 def test_the_core_touches_no_socket_process_or_clock():

@@ -43,7 +43,7 @@ async def queued(fate: str, share: int, size: int) -> Sample:
 
 
 class Quiet:
-    """A port, a link and a future that do nothing, so that the core alone is timed."""
+    """A host, a link and a future that do nothing, so that the core alone is timed."""
 
     pid, lag_s = 1, 0.0
 
@@ -60,17 +60,18 @@ async def core_alone(workers: int, calls: int) -> Sample:
     from yatta._core.core import Core
     from yatta._core.pool import Pool
     from yatta._core.task import Policy, Route, SubsystemState, Task
+    from yatta._wire.specs import MountSpec, WorkerNeeds
 
     quiet: Any = Quiet()
     core = Core(quiet, max_queue=calls, mount_timeout_s=60, drain_timeout_s=10)
-    pool = Pool("cpu", "cpu-pool", workers)
-    route = Route(SubsystemState("bench", Policy(), pool), "increment")
+    pool = Pool("cpu", "cpu-pool", WorkerNeeds(), workers)
+    route = Route(SubsystemState("bench", Policy(), pool, MountSpec("bench")), "increment")
     core.add(route.subsystem, quiet, 0.0)
     for worker in pool.workers:
         core.pong(worker)
-        core.heard(worker, 0.0)
-        core.mounted(worker, (), None, 0.0)
-        core.heard(worker, 0.0)
+        core.after_replies(worker, 0.0)
+        core.mounted(worker, (), 0.0)
+        core.after_replies(worker, 0.0)
     scheduler, began = core.scheduler, process_time()
     for _ in range(calls):
         scheduler.accept(Task(route, b"", quiet, 30_000, 0), 0.0)
@@ -79,7 +80,7 @@ async def core_alone(workers: int, calls: int) -> Sample:
             for task in list(worker.tasks.values())[:16]:
                 scheduler.finish(worker, task, 0.0, 1e-6)
                 scheduler.settle(task, "ok", None)
-            core.heard(worker, 0.0)
+            core.after_replies(worker, 0.0)
             core.dispatch(0.0)
     return {"µs per task": (process_time() - began) / calls * 1e6}
 

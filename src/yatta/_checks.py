@@ -7,10 +7,10 @@ from typing import TypeVar
 
 T = TypeVar("T")
 
-LONGEST_MS = 10**12
+MAX_MS = 10**12
 # The most tasks that one worker may have in flight. Each takes one byte of a pipe, and a pipe may
 # hold as little as 8 KiB.
-MOST_CONCURRENCY = 8000
+MAX_CONCURRENCY = 8000
 
 
 def duration(name: str, value: object, *, zero: bool = True) -> None:
@@ -18,8 +18,8 @@ def duration(name: str, value: object, *, zero: bool = True) -> None:
     allowed = f"a number of milliseconds, {'0 or more' if zero else 'above 0'}"
     if isinstance(value, bool) or not isinstance(value, int | float):
         raise TypeError(f"{name} must be {allowed}, not {value!r}")
-    if not 0 <= value <= LONGEST_MS or not (value or zero):
-        raise ValueError(f"{name} must be {allowed} and at most {LONGEST_MS:.0e}, not {value!r}")
+    if not 0 <= value <= MAX_MS or not (value or zero):
+        raise ValueError(f"{name} must be {allowed} and at most {MAX_MS:.0e}, not {value!r}")
 
 
 def count(name: str, value: object, least: int, most: int | None = None) -> None:

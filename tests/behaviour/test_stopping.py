@@ -48,7 +48,7 @@ async def test_an_interrupt_keeps_the_warm_worker(start, door, workload, handler
     call, visitor = runtime.submit(handler, door.path), await door.arrival()
     call.cancel()
     await visitor.leaves()
-    assert await runtime.run(jobs.recall, "model") == "warm"
+    assert await runtime.run(jobs.look_up, "model") == "warm"
 
 
 async def test_a_task_that_will_not_stop_has_its_stack_logged(start, door, caplog):

@@ -17,7 +17,7 @@ class Monkey:
         self._runtime = runtime
         self._random = random
         self._host = psutil.Process()
-        self._elders = set(self._host.children(recursive=True))  # make it before `start`
+        self._earlier = set(self._host.children(recursive=True))  # make it before `start`
         self._killed = deque(maxlen=32)  # they take a moment to die, and must not count twice
         self.faults = Counter()
 
@@ -25,17 +25,17 @@ class Monkey:
         await self._strike("worker", signal.SIGKILL)
 
     async def kill_fork_server(self):
-        await self._strike("fork_server", signal.SIGKILL)
+        await self._strike("fork server", signal.SIGKILL)
 
     async def stop_worker(self):
         await self._freeze("worker")
 
     async def stop_fork_server(self):
-        await self._freeze("fork_server")
+        await self._freeze("fork server")
 
     async def use_up_descriptors(self):
         """A death meanwhile means a replacement that cannot be started, or only half."""
-        victim = await self._choose(self._random.choice(("worker", "worker", "fork_server")))
+        victim = await self._choose(self._random.choice(("worker", "worker", "fork server")))
         self._killed.append(victim)
         limits = resource.getrlimit(resource.RLIMIT_NOFILE)
         highest = max(map(int, os.listdir("/dev/fd")))
@@ -57,8 +57,8 @@ class Monkey:
         self.faults["out of descriptors"] += 1
 
     def survivors(self):
-        """This process is a subreaper, so it has to reap the workers of dead templates."""
-        strays = set(self._host.children(recursive=True)) - self._elders
+        """This process is a subreaper, so it has to reap the workers of dead fork servers."""
+        strays = set(self._host.children(recursive=True)) - self._earlier
         return psutil.wait_procs(strays, timeout=30)[1]
 
     async def _freeze(self, what):
@@ -79,9 +79,7 @@ class Monkey:
 
     async def _choose(self, what):
         while not (found := [each for each in self._living(what) if each not in self._killed]):
-            if (
-                what == "fork_server"
-            ):  # one that was killed young is not replaced until it is needed
+            if what == "fork server":  # one that is killed early is replaced only when needed
                 await self.kill_worker()
             await asyncio.sleep(0.005)
         return self._random.choice(found)
@@ -89,8 +87,8 @@ class Monkey:
     def _living(self, what):
         if what == "worker":
             pids = [each.pid for each in self._runtime.get_health().workers if each.pid]
-        else:  # from outside, a worker that was orphaned looks just like a template
-            fork_servers = self._runtime._session.launcher._current.values()
+        else:  # from outside, a worker that was orphaned looks just like a fork server
+            fork_servers = self._runtime._control._session.launcher._current.values()
             pids = [each._popen.pid for each in fork_servers]
         for pid in pids:
             with suppress(psutil.NoSuchProcess):

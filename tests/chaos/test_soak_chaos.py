@@ -28,7 +28,7 @@ pytestmark = [
 SEED = int(os.environ.get("YATTA_SEED", "0"))
 # Each round has every fault.
 ROUNDS, KILLS_A_ROUND, ANSWERS = (50, 20, 1_000_000) if SOAK else (1, 3, 5_000)
-MOST_CALLS = 2 * ANSWERS + 200_000
+MAX_CALLS = 2 * ANSWERS + 200_000
 POOLS = {
     "cpu": {"workload": "cpu", "on_crash": "requeue"},
     "io": {"workload": "io", "on_crash": "requeue"},
@@ -48,9 +48,9 @@ async def test_soak_chaos_loses_no_call_repeats_none_and_leaks_nothing(
     caplog.set_level(logging.ERROR, "yatta")
     print(f"\nYATTA_SEED={SEED}")
     random = Random(SEED)
-    monkeypatch.setenv("LEDGER", ledger.create(tmp_path, MOST_CALLS))
+    monkeypatch.setenv("LEDGER", ledger.create(tmp_path, MAX_CALLS))
     runtime = make_runtime()
-    callers, monkey = Callers(runtime, random, MOST_CALLS), Monkey(runtime, random)
+    callers, monkey = Callers(runtime, random, MAX_CALLS), Monkey(runtime, random)
     before = holdings()
     async with runtime:
         await inject_faults(callers, monkey, random, rounds=1 if SOAK else 0)  # to warm the host up

@@ -6,7 +6,7 @@ from math import inf
 from yatta._core.core import Core
 from yatta._core.interface import Exit
 from yatta._core.pool import Pool
-from yatta._core.task import Policy, Route, SubsystemState, Task
+from yatta._core.task import FROM_CALL, Policy, Route, SubsystemState, Task
 
 
 class FakeLink:
@@ -47,7 +47,7 @@ class FakeLink:
 
 
 class Rig:
-    """One pool with one subsystem, booted. It is also the core's port."""
+    """One pool with one subsystem, booted. It is also the core's host."""
 
     def __init__(self, size=1, concurrency=1, max_queue=1000, **policy):
         self.now = 0.0
@@ -55,7 +55,7 @@ class Rig:
         self.spawned = []
         self.incidents = []
         self.core = Core(self, max_queue=max_queue, mount_timeout_s=60, drain_timeout_s=10)
-        self.pool = Pool("w", "dedicated", size, concurrency)
+        self.pool = Pool("w", "dedicated", None, size, concurrency)
         self.subsystem, mounted = self.add("jobs", **policy)
         self.boot()
         assert mounted.result(0) is None
@@ -86,32 +86,32 @@ class Rig:
         self.core.add(subsystem, done, self.now)
         return subsystem, done
 
-    def heard(self, worker):
-        self.core.heard(worker, self.now)
+    def after_replies(self, worker):
+        self.core.after_replies(worker, self.now)
         self.core.dispatch(self.now)
 
     def pong(self, worker):
         self.core.pong(worker)
-        self.heard(worker)
+        self.after_replies(worker)
 
     def mounted(self, worker, error=None):
-        self.core.mounted(worker, ("work",), error, self.now)
-        self.heard(worker)
+        self.core.mounted(worker, error or ("work",), self.now)
+        self.after_replies(worker)
 
     def boot(self):
         for worker in list(self.pool.workers):
-            if worker.ready_at is None:
+            if worker.life.ready_at is None:
                 self.pong(worker)
-            while worker.mounting:
+            while worker.mounts.in_progress:
                 self.mounted(worker)
 
     def quick(self, route=None):
         (route or self.route).cost_s = 1e-5
 
-    def call(self, route=None, timeout_ms=0, retries=0, deadline_from_send=False, slot=None):
+    def call(self, route=None, timeout_ms=0, retries=0, timing=FROM_CALL, slot=None):
         future = Future()
         future.task = Task(route or self.route, b"", future, timeout_ms, retries)
-        future.task.deadline_from_send = deadline_from_send
+        future.task.timing = timing
         future.task.queue = future.task.route.subsystem.queues[slot]
         self.core.scheduler.accept(future.task, self.now)
         self.core.dispatch(self.now)
@@ -124,7 +124,7 @@ class Rig:
         worker = task.worker
         if self.core.scheduler.finish(worker, task, self.now, 1e-6):
             self.core.scheduler.settle(task, "ok", result)
-        self.heard(worker)
+        self.after_replies(worker)
 
     def die(self, worker=None, signal=9):
         self.core.exited(worker or self.worker, Exit(signal=signal), self.now)

@@ -1,6 +1,7 @@
 from core.rig import Rig
 from yatta import TaskTimeoutError, WorkerCrashError
-from yatta._core.worker import RETIRING
+from yatta._core.task import FROM_SEND, IN_SERIES
+from yatta._core.worker import QUARANTINED
 
 
 def expired_while_running(**options):
@@ -94,7 +95,7 @@ def test_a_many_task_worker_is_replaced_but_lives_until_its_other_tasks_end():
     rig, worker, bystander = stuck_beside_a_bystander()
     rig.pong(worker)
     rig.advance(0.6)
-    assert worker.state is RETIRING
+    assert (worker.state, worker.public_state) == (QUARANTINED, "retiring")
     assert rig.worker is not worker
     rig.finish(bystander.task)
     assert bystander.result(0) == "done"
@@ -111,7 +112,7 @@ def test_it_does_not_outlive_the_drain_timeout():
     assert 10 < rig.now < 11
 
 
-def test_a_blocked_loop_is_killed_and_bystanders_learn_the_culprit():
+def test_a_blocked_loop_is_killed_and_bystanders_learn_the_stuck_task():
     rig, worker, bystander = stuck_beside_a_bystander()
     rig.advance(0.6)
     assert worker.link.requests[-1] == "kill"
@@ -120,9 +121,9 @@ def test_a_blocked_loop_is_killed_and_bystanders_learn_the_culprit():
     assert "jobs.work would not stop" in str(bystander.exception(0))
 
 
-def test_a_patient_task_is_not_charged_for_its_wait_behind_its_own_kind():
+def test_a_task_in_a_series_is_not_charged_for_its_wait_behind_its_own_kind():
     rig = Rig()
-    calls = [rig.call(timeout_ms=1000, deadline_from_send=True) for _ in range(10)]
+    calls = [rig.call(timeout_ms=1000, timing=IN_SERIES) for _ in range(10)]
     for _ in calls:
         task = rig.begin()
         rig.advance(0.9)
@@ -131,9 +132,22 @@ def test_a_patient_task_is_not_charged_for_its_wait_behind_its_own_kind():
     assert [call.result(0) for call in calls] == ["done"] * 10
 
 
-def test_a_patient_task_still_expires_behind_other_work():
+def test_a_task_in_a_series_still_expires_behind_other_work():
     rig = Rig()
     rig.call(), rig.begin()
-    call = rig.call(timeout_ms=1000, deadline_from_send=True)
+    call = rig.call(timeout_ms=1000, timing=IN_SERIES)
     rig.advance(1)
     assert not call.exception(0).started
+
+
+def test_a_task_timed_from_its_send_waits_for_ever_and_then_has_its_whole_deadline():
+    rig = Rig()
+    rig.call()
+    running, call = rig.begin(), rig.call(timeout_ms=1000, timing=FROM_SEND)
+    rig.advance(3600)
+    rig.finish(running)
+    rig.begin()
+    rig.advance(0.99)
+    assert not call.done()
+    rig.advance(0.02)
+    assert call.exception(0).started

@@ -5,7 +5,7 @@ from yatta import QueueFullError
 from yatta._core.task import Route
 
 
-def test_a_handler_is_not_sent_ahead_until_it_is_known_to_be_quick():
+def test_a_handler_is_not_prefetched_until_it_is_known_to_be_quick():
     rig = Rig()
     calls = [rig.call() for _ in range(500)]
     assert len(rig.worker.tasks) == 1
@@ -31,7 +31,7 @@ def test_quick_tasks_behind_a_slow_one_move_to_an_idle_worker_within_20_ms():
     assert other.link.unclaimed[0] is behind[0]
 
 
-def test_a_worker_is_sent_nothing_between_a_recall_and_its_answer():
+def test_a_worker_is_sent_nothing_between_a_revoke_and_its_answer():
     rig = Rig()
     rig.call(timeout_ms=10)
     rig.advance(0.01)

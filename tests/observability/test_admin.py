@@ -144,7 +144,7 @@ async def test_a_port_that_is_taken_or_shut_gets_one_line(tmp_path):
 
 
 def test_generations_of_members_cannot_grow_the_totals_for_ever(monkeypatch):
-    monkeypatch.setattr(ledger, "MOST_NAMES", 3)
+    monkeypatch.setattr(ledger, "MAX_NAMES", 3)
     books, times = ledger.Ledger(), {"count": 1, "sum_ms": 1.0, "buckets": [1]}
     counts = {"outcomes": {"ok": 1}, "queue_time": times, "run_time": times}
     for pid in range(60):

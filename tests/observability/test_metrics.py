@@ -12,8 +12,8 @@ import yatta
 from observability.watched import samples_in
 from support import jobs
 from support.door import until
-from yatta._core.stats import MOST_HANDLERS, MOST_SAMPLES
-from yatta.runtime._observe.metrics import MOST_INCIDENTS, History, Incident, measure
+from yatta._core.stats import MAX_HANDLERS, MAX_SAMPLES
+from yatta.runtime._observe.metrics import MAX_INCIDENTS, History, Incident, measure
 
 JOBS = yatta.define_subsystem("jobs", jobs)
 
@@ -113,10 +113,10 @@ async def test_incidents_have_a_cause_and_a_stack_and_are_bounded(start):
     assert ("SIGSEGV" in crash.cause, "in segfault" in crash.stack) == (True, True)
 
     history = History()
-    for number in range(MOST_INCIDENTS + 5):
+    for number in range(MAX_INCIDENTS + 5):
         history.incidents.append(Incident(number, "crash", "cpu-0", "It died.", None))
     assert [each.time for each in measure(history, [], 0).incidents][:1] == [5]
-    assert history.incidents.counts == {"crash": MOST_INCIDENTS + 5}
+    assert history.incidents.counts == {"crash": MAX_INCIDENTS + 5}
 
 
 async def test_made_up_names_cannot_grow_the_labels(start):
@@ -127,7 +127,7 @@ async def test_made_up_names_cannot_grow_the_labels(start):
                 await runtime.execute(*names)
     refused = {"refused": 20}
     assert outcomes(runtime) == {"(other).(other)": refused, "jobs.(other)": refused}
-    await asyncio.gather(*(runtime.run(MadeUp(f"n{n}")) for n in range(MOST_HANDLERS + 30)))
+    await asyncio.gather(*(runtime.run(MadeUp(f"n{n}")) for n in range(MAX_HANDLERS + 30)))
     assert outcomes(runtime)["cpu-pool.(other)"] == {"ok": 30}
 
 
@@ -153,9 +153,9 @@ async def test_the_collector_follows_the_conventions(start):
 def test_a_reader_never_sees_half_of_a_fold():
     """Reads before each line of a fold, as another thread might."""
     history, seen = History(), []
-    tally = history.tallies.of("jobs", "echo")
-    for _ in range(MOST_SAMPLES - 1):
-        tally.time(1.0, 1.0)
+    stats = history.stats_table.of("jobs", "echo")
+    for _ in range(MAX_SAMPLES - 1):
+        stats.time(1.0, 1.0)
 
     def read(*_):
         (each,) = measure(history, [], 0).handlers
@@ -165,8 +165,8 @@ def test_a_reader_never_sees_half_of_a_fold():
     tracer = sys.gettrace()
     sys.settrace(read)
     try:
-        tally.time(1.0, 1.0)
+        stats.time(1.0, 1.0)
     finally:
         sys.settrace(tracer)
-    assert {each.count for each in seen} == {MOST_SAMPLES - 1, MOST_SAMPLES}
+    assert {each.count for each in seen} == {MAX_SAMPLES - 1, MAX_SAMPLES}
     assert all(each.sum_ms == 1000 * each.count == 1000 * dict(each.buckets)[1000] for each in seen)

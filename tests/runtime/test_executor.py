@@ -54,7 +54,7 @@ def test_a_crash_fails_only_the_task_that_was_running():
 def test_it_takes_the_standard_constructor_arguments():
     context = multiprocessing.get_context("spawn")
     with yatta.Executor(1, context, jobs.remember, ("a", 1), max_tasks_per_child=1) as pool:
-        assert list(pool.map(jobs.recall, "aa")) == [1, 1]
+        assert list(pool.map(jobs.look_up, "aa")) == [1, 1]
         assert pool.submit(os.getpid).result() != pool.submit(os.getpid).result()
     with pytest.raises(ValueError, match="max_workers"):
         yatta.Executor(0)

@@ -89,7 +89,7 @@ async def test_06_a_deadline_passes_in_the_queue(start, door):
     assert not caught.value.started
     visitor.release()
     await blocker
-    assert await runtime.run(jobs.recall, "ran") is None
+    assert await runtime.run(jobs.look_up, "ran") is None
 
 
 async def test_07_an_exception_with_two_arguments(start):

@@ -25,7 +25,7 @@ async def test_an_interrupt_that_is_heard_is_not_sent_again(start, door):
     call = runtime.submit(jobs.clean_up_in_c, door.path)
     await door.arrival()
     call.cancel()
-    assert await runtime.run(jobs.recall, "usleep") == 0
+    assert await runtime.run(jobs.look_up, "usleep") == 0
 
 
 @pytest.mark.parametrize("clean_up_us", [0, 300_000])
@@ -37,7 +37,7 @@ async def test_leaving_a_stream_disturbs_neither_its_finally_nor_the_next_task(
         await door.arrival()
         following = runtime.submit(jobs.sleep_in_c, 50_000)
     assert await following == 0
-    assert await runtime.run(jobs.recall, "usleep") == 0
+    assert await runtime.run(jobs.look_up, "usleep") == 0
 
 
 async def test_a_generator_that_closes_before_its_interrupt_still_loses_its_child(start, door):

@@ -45,8 +45,10 @@ def test_its_own_tests_pass(shop):
 def test_exports_have_a_longer_deadline_than_receipts_and_the_store(shop):
     code = """if True:
         from main import runtime
-        for each in runtime._settings.subsystems:
-            print(each.name, each.workload, runtime._settings.policy(each).timeout_ms)
+        from yatta.runtime._control import control_of
+        settings = control_of(runtime).settings
+        for each in settings.subsystems:
+            print(each.name, each.workload, settings.policy(each).timeout_ms)
     """
     lines = subprocess.check_output([sys.executable, "-c", code], cwd=shop, text=True).splitlines()
     assert lines == ["receipts cpu 10000", "store io 10000", "exports io 120000"]

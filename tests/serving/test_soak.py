@@ -16,7 +16,7 @@ from support.server import SOAK, serving
 pytestmark = pytest.mark.timeout(900)
 
 RESTARTS, KILLS, CLIENTS, BOOTS = (20, 10, 16, 50) if SOAK else (2, 1, 4, 1)
-MOST_REQUESTS = 2_000_000
+MAX_REQUESTS = 2_000_000
 
 
 class Load:
@@ -32,7 +32,7 @@ class Load:
 
     async def client(self, keep_alive):
         headers = "" if keep_alive else "connection: close\r\n"
-        while not self.over and len(self.acknowledged) + len(self.failures) < MOST_REQUESTS:
+        while not self.over and len(self.acknowledged) + len(self.failures) < MAX_REQUESTS:
             try:
                 connection = await self.server.connect()
             except ConnectionError:

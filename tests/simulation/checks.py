@@ -2,7 +2,8 @@
 
 from collections import Counter
 
-from yatta._core.worker import READY
+from yatta._core.worker import READY, RETIRING
+from yatta._errors import MountError, QueueFullError, WorkPausedError
 
 
 class Checks:
@@ -30,7 +31,20 @@ class Checks:
             assert not call.begins, "started=False is never a lie"
             call.promised_unstarted = True
 
-    def on_burial(self, worker):
+    def on_admission(self, error, waiting):
+        world = self.world
+        if isinstance(error, WorkPausedError) or world.paused:
+            assert isinstance(error, WorkPausedError) == world.paused, "a pause refuses every call"
+        elif not isinstance(error, MountError):
+            is_full = waiting >= world.max_queue
+            assert isinstance(error, QueueFullError) == is_full, "only a full queue refuses a call"
+
+    def on_window(self, producer):
+        pool, in_flight = producer.route.subsystem.pool, len(producer.calls)
+        assert in_flight <= len(pool.slots) * (pool.concurrency + 512), "a window is bounded"
+        assert not producer.window.is_full(0, 0), "a producer with nothing in flight may go on"
+
+    def on_exit(self, worker):
         alarms = self.world.core._timers.alarms
         assert not alarms.keys() & {worker, (worker, "pong")}, "no alarm outlives its worker"
 
@@ -50,20 +64,24 @@ class Checks:
         held = Counter(t.route.subsystem for worker in pool.workers for t in worker.tasks.values())
         for subsystem in pool.subsystems:
             most = subsystem.policy.max_concurrency
-            assert subsystem.room == most - held[subsystem], "the running count matches"
-            assert subsystem.room >= 0, "max_concurrency holds"
+            assert subsystem.capacity == most - held[subsystem], "the running count matches"
+            assert subsystem.capacity >= 0, "max_concurrency holds"
         for slot in pool.slots:
-            lent = sum(len(each.tasks) for each in slot.retirees if each.stuck_task is None)
+            held_by_retirees = sum(
+                len(each.tasks) for each in slot.retirees if each.state is RETIRING
+            )
             worker = slot.worker
             if worker is None:
                 continue
             if pool.multitask:
-                assert len(worker.tasks) + lent <= pool.concurrency, "no worker holds too much"
+                assert len(worker.tasks) + held_by_retirees <= pool.concurrency, (
+                    "no worker holds too much"
+                )
             else:
                 assert len(worker.tasks) <= 257, "no worker holds too much"
-            if _is_idle(worker, lent) and not self.world.deferred:
+            if _is_idle(worker, held_by_retirees) and not self.world.deferred:
                 for task in waiting:
-                    could_take = task.queue.slot in (None, slot) and task.route.subsystem.room
+                    could_take = task.queue.slot in (None, slot) and task.route.subsystem.capacity
                     assert not could_take, "no task waits while a worker that could take it is idle"
         in_service = Counter(each.slot for each in pool.workers if each.in_service)
         assert max(in_service.values(), default=0) <= 1, "a worker is replaced once"
@@ -88,9 +106,13 @@ class Checks:
         assert living == {w.link for p in world.core.pools for w in p.workers}, "nothing is left"
 
 
-def _is_idle(worker, lent):
-    has_room = not worker.multitask or lent < worker.pool.concurrency
-    is_heard = worker.pinged_at is None and not worker.revoking
+def _is_idle(worker, held_by_retirees):
+    has_room = not worker.multitask or held_by_retirees < worker.pool.concurrency
+    has_answered = worker.awaited.pong_since is None and not worker.awaited.revoke_count
     return (
-        worker.state is READY and not worker.tasks and worker.tasks_left and has_room and is_heard
+        worker.state is READY
+        and not worker.tasks
+        and worker.tasks_left
+        and has_room
+        and has_answered
     )

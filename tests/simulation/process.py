@@ -1,6 +1,6 @@
 """A worker process, faked: it does one small thing each time that it is stepped.
 
-It keeps what makes the real one hard to supervise. Orders and replies wait in pipes, a task is
+It keeps what makes the real one hard to supervise. Requests and replies wait in pipes, a task is
 claimed with an anonymous token, and its two signs of death can come in either order. A distant one
 also has a network between it and the host.
 """
@@ -19,14 +19,14 @@ class Process:
         self.requests = deque()
         self.replies = deque()
         self.tokens = 0
-        self.unaccounted = 0  # tasks sent that were neither begun nor, as the host knows, recalled
+        self.unaccounted = 0  # tasks sent that were neither begun nor, as the host knows, revoked
         self.running = {}
         self.asked_to_stop = set()
         self.mounted = set()
         self.begun = 0
         self.exit = None
         self.signs = []  # of its death, that the host has yet to see
-        self.buried = False
+        self.exit_seen = False
 
     # The core's link.
 
@@ -35,7 +35,7 @@ class Process:
         self._post(self._receive_tasks, [task.future for task in tasks])
 
     def revoke(self):
-        if self.buried:
+        if self.exit_seen:
             count, self.unaccounted = self.unaccounted, 0
             return count
         if self.distant:
@@ -128,9 +128,9 @@ class Process:
         self._reply("pong")
 
     def _on_mount(self, subsystem):
-        if self.world.by_mischance("failed_mount"):
+        if self.world.injects("failed_mount"):
             self._reply("mounted", ImportError("broken"))
-        elif self.world.by_mischance("deadly_mount"):
+        elif self.world.injects("deadly_mount"):
             self.die(Exit(signal=11))
         else:
             self.mounted.add(subsystem)
@@ -144,18 +144,18 @@ class Process:
         self.die(Exit(code=0))
 
     def _runs_on(self, call):
-        unasked = call.nature == "endless" and call.task.id not in self.asked_to_stop
-        return self.world.work_is_endless and (unasked or call.nature == "stubborn")
+        unasked = call.behaviour == "endless" and call.task.id not in self.asked_to_stop
+        return self.world.work_is_endless and (unasked or call.behaviour == "stubborn")
 
     def _work(self, call):
         world = self.world
         asked = call.task.id in self.asked_to_stop
-        if call.nature == "poison" and world.stormy:
+        if call.behaviour == "poison" and world.faults_are_on:
             self.die(Exit(signal=11))
-        elif call.nature == "stream" and not asked and world.random.random() < 0.6:
+        elif call.behaviour == "stream" and not asked and world.random.random() < 0.6:
             self._reply("item", call)
         else:
             del self.running[call.task.id]
-            if world.by_mischance("over_memory_limit"):
+            if world.injects("over_memory_limit"):
                 self._reply("over_memory_limit")
             self._reply("result", call, call.began_at, 1e-6 if call.quick else 0.01)

@@ -6,23 +6,31 @@ from random import Random
 
 from simulation.checks import Checks
 from simulation.process import Process
+from yatta._core.admission import Window
 from yatta._core.core import Core
 from yatta._core.interface import Exit
 from yatta._core.pool import Pool
-from yatta._core.task import Policy, Route, SubsystemState, Task
-from yatta._errors import MountError, QueueFullError
+from yatta._core.task import FROM_SEND, IN_SERIES, Policy, Route, SubsystemState, Task, Timing
+from yatta._errors import MountError, PayloadError, QueueFullError, WorkPausedError
 
 STEPS = 250
-LONGEST_STOP_S = 3  # the longest grace, then `drain_timeout_s`, and a little more
-MISCHANCES = ("failed_spawn", "failed_mount", "deadly_mount", "over_memory_limit")
-NATURES = ("plain", "stream", "endless", "stubborn", "poison")
+MAX_STOP_S = 3  # the longest grace, then `drain_timeout_s`, and a little more
+FAULTS = (
+    "failed_spawn",
+    "failed_mount",
+    "deadly_mount",
+    "over_memory_limit",
+    "late_cancel",
+    "bad_payload",
+)
+BEHAVIOURS = ("plain", "stream", "endless", "stubborn", "poison")
 
 
 class Call:
     """A caller's future, and what really happened to its task."""
 
-    def __init__(self, world, nature, quick, retries):
-        self.world, self.nature, self.quick, self.retries = world, nature, quick, retries
+    def __init__(self, world, behaviour, quick, retries):
+        self.world, self.behaviour, self.quick, self.retries = world, behaviour, quick, retries
         self.outcomes, self.begins, self.items = [], 0, 0
         self.process, self.promised_unstarted = None, False
 
@@ -36,49 +44,75 @@ class Call:
     set_exception = set_result
 
 
+class LazyTask(Task):
+    """As it is about to be sent, it may turn out to be cancelled or not to pickle."""
+
+    def prepare(self):
+        call = self.future
+        if not call.begins and call.world.injects("late_cancel"):
+            call.outcomes.append("cancelled")
+            return False
+        if not call.begins and call.world.injects("bad_payload"):
+            raise PayloadError
+        return True
+
+
+class Producer:
+    def __init__(self, route):
+        self.route, self.window, self.calls = route, Window(), []
+        self.window.route = route
+
+    def has_room(self):
+        in_flight = [call for call in self.calls if not call.outcomes]
+        self.window.finished += len(self.calls) - len(in_flight)
+        self.calls = in_flight
+        self.window.resize()
+        return not self.window.is_full(len(in_flight), 0)
+
+
 class World:
     def __init__(self, seed):
         self.random = random = Random(seed)
         self.now, self.wakes_at = 0.0, inf
         self.deferred = self.draining = self.paused = self.closed = False
-        self.stormy = self.work_is_endless = True
+        self.faults_are_on = self.work_is_endless = True
         self.distant = random.random() < 0.25
         self.checks = Checks(self)
         self.processes, self.open_calls, self.routes, self.pending = [], [], [], []
         self.names, self.removed = 0, set()
         # Each world has its own few kinds of trouble, since all at once would mask each other.
-        self.odds = {name: random.choice([0, 0, 0, 0.1, 0.5]) for name in MISCHANCES}
-        self.natures = [20, *(random.choice([0, 0, 1, 4]) for _ in NATURES[1:])]
+        self.odds = {name: random.choice([0, 0, 0, 0.1, 0.5]) for name in FAULTS}
+        self.behaviours = [20, *(random.choice([0, 0, 1, 4]) for _ in BEHAVIOURS[1:])]
         self.actions = {
             self.call: 12, self.step_process: 40, self.deliver: 20, self.run_deferred: 8,
             self.pass_time: 4, self.drain: 1,
             **{
                 action: random.choice([0, weight])
                 for action, weight in {
-                    self.cancel: 4, self.crash: 1.5, self.garble: 0.3, self.register: 0.7,
+                    self.cancel: 4, self.produce: 3,
+                    self.crash: 1.5, self.garble: 0.3, self.register: 0.7,
                     self.unregister: 0.5, self.pause: 0.3, self.shut_down: 0.1,
                 }.items()
             },
         }  # fmt: skip
-        self.core = Core(
-            self, max_queue=random.choice([5, 1000]), mount_timeout_s=5, drain_timeout_s=2
-        )
+        self.max_queue, self.producer = random.choice([5, 1000]), None
+        self.core = Core(self, max_queue=self.max_queue, mount_timeout_s=5, drain_timeout_s=2)
         self.shared = self._new_pool()
         self._add(self.shared, permanent=True)
 
     def run(self):
         self.register()
-        self.stormy = False
+        self.faults_are_on = False
         self._settle()
-        self.stormy = True
+        self.faults_are_on = True
         actions, weights = list(self.actions), list(self.actions.values())
         for action in self.random.choices(actions, weights, k=STEPS):
             action()
             self._after_step()
-        self.stormy = False
+        self.faults_are_on = False
         if self.random.random() < 0.5:  # else the work that should stop answers late instead
             ended = [c for each in self.processes for c in each.running.values() if c.outcomes]
-            self._settle(until=self.now + LONGEST_STOP_S)
+            self._settle(until=self.now + MAX_STOP_S)
             self.checks.after_grace(ended)
         self.work_is_endless = False
         self._settle()
@@ -88,14 +122,14 @@ class World:
         self.checks.when_calm()
         assert not self.core.pools, "a shutdown ends"
 
-    def by_mischance(self, name):
-        return self.stormy and self.random.random() < self.odds[name]
+    def injects(self, name):
+        return self.faults_are_on and self.random.random() < self.odds[name]
 
-    # The core's port.
+    # The core's host.
 
     def spawn(self, worker):
         self.processes.append(process := Process(self, worker, len(self.processes) + 1))
-        if self.by_mischance("failed_spawn"):
+        if self.injects("failed_spawn"):
             process.die(Exit(trouble="could not be started"))
         return process
 
@@ -114,23 +148,44 @@ class World:
     # What callers do.
 
     def call(self):
-        random = self.random
-        if self.paused or not self.routes:
+        if self.routes:
+            route = self.random.choice(self.routes)
+            for _ in range(self.random.choice([1, 1, 1, 6])):
+                (timing,) = self.random.choices(list(Timing), [8, 1, 1])
+                if not self._submit(route, timing):
+                    return
+
+    def produce(self):
+        """Fill a window, as `map` does."""
+        if not self.routes:
             return
-        route = random.choice(self.routes)
-        for _ in range(random.choice([1, 1, 1, 6])):
-            (nature,) = random.choices(NATURES, self.natures)
-            call = Call(self, nature, route.handler == "quick", random.choice([0, 0, 0, 2]))
-            own_route = Route(route.subsystem, "stream") if nature == "stream" else route
-            call.task = Task(own_route, b"", call, random.choice([0, 5, 300, 30_000]), call.retries)
-            call.task.deadline_from_send = random.random() < 0.1
-            if random.random() < 0.15:
-                call.task.queue = random.choice(list(route.subsystem.queues.values()))
-            try:
-                self.core.scheduler.accept(call.task, self.now)
-            except (QueueFullError, MountError):
-                return
-            self.open_calls.append(call)
+        if self.producer is None or self.producer.route not in self.routes:
+            self.producer = Producer(self.random.choice(self.routes))
+        producer = self.producer
+        while producer.has_room() and (call := self._submit(producer.route, IN_SERIES)):
+            producer.calls.append(call)
+        self.checks.on_window(producer)
+
+    def _submit(self, route, timing):
+        random = self.random
+        (behaviour,) = random.choices(BEHAVIOURS, self.behaviours)
+        call = Call(self, behaviour, route.handler == "quick", random.choice([0, 0, 0, 2]))
+        own_route = Route(route.subsystem, "stream") if behaviour == "stream" else route
+        timeout_ms = random.choice([0, 5, 300, 30_000])
+        kind = LazyTask if timing is FROM_SEND else Task
+        call.task = kind(own_route, b"", call, timeout_ms, call.retries)
+        call.task.timing = timing
+        if random.random() < 0.15:
+            call.task.queue = random.choice(list(route.subsystem.queues.values()))
+        waiting = sum(not each.outcomes and not each.task.worker for each in self.open_calls)
+        try:
+            self.core.scheduler.accept(call.task, self.now)
+        except (QueueFullError, MountError, WorkPausedError) as error:
+            self.checks.on_admission(error, waiting)
+            return None
+        self.checks.on_admission(None, waiting)
+        self.open_calls.append(call)
+        return call
 
     def cancel(self):
         if self.open_calls:
@@ -140,6 +195,7 @@ class World:
 
     def pause(self):
         self.paused = not self.paused
+        self.core.admission.set_paused(self.paused)
 
     def drain(self):
         self.draining = bool(self.core.scheduler.active)
@@ -174,12 +230,14 @@ class World:
 
     def garble(self):
         if self.processes:
-            self.core.garbled(self.random.choice(self.processes).worker, "nonsense", self.now)
+            self.core.protocol_error(
+                self.random.choice(self.processes).worker, "nonsense", self.now
+            )
             self.core.dispatch(self.now)
 
     def deliver(self):
         if speaking := [each for each in self.processes if each.replies or each.signs]:
-            self._hear(self.random.choice(speaking))
+            self._read_from(self.random.choice(speaking))
 
     def run_deferred(self):
         if self.deferred:
@@ -195,20 +253,20 @@ class World:
         self.now, self.wakes_at = max(self.now, self.wakes_at), inf
         self.core.tick(self.now)
 
-    def _hear(self, process):
+    def _read_from(self, process):
         worker = process.worker
         if process.replies:
             for _ in range(self.random.randint(1, len(process.replies))):
                 self._on_reply(process, *process.replies.popleft())
-            self.core.heard(worker, self.now)
+            self.core.after_replies(worker, self.now)
             self.core.dispatch(self.now)
         elif process.signs.pop(0) == "channel":
             self.core.channel_closed(worker, self.now)
         else:
-            process.buried = True
+            process.exit_seen = True
             self.core.exited(worker, process.exit, self.now)
-            self.checks.on_burial(worker)
-        if process.buried and not process.signs:
+            self.checks.on_exit(worker)
+        if process.exit_seen and not process.signs:
             self.processes.remove(process)
 
     def _on_reply(self, process, kind, subject=None, *times):
@@ -224,9 +282,11 @@ class World:
             process.unaccounted = max(process.unaccounted - subject, 0)
             core.revoked(worker, subject, self.now)
         elif kind == "mounted":
-            core.mounted(worker, (), subject, self.now)
+            core.mounted(worker, subject or (), self.now)
+        elif kind == "over_memory_limit":
+            core.over_memory_limit(worker, self.now)
         else:
-            getattr(core, kind)(worker)
+            core.pong(worker)
 
     def _settle(self, until=inf):
         """Let everything that can happen do so, with time passing only when nothing else can."""
@@ -238,7 +298,7 @@ class World:
                     busy = True
                 if process.replies or process.signs:
                     busy = True
-                    self._hear(process)
+                    self._read_from(process)
             busy |= self._after_step()
             if not busy:
                 if self.wakes_at >= until:
@@ -264,7 +324,7 @@ class World:
     def _new_pool(self):
         choice = self.random.choice
         size, concurrency, most = choice([1, 1, 2, 3]), choice([1, 1, 3]), choice([0, 0, 0, 1, 4])
-        return Pool("w", "dedicated", size, concurrency, max_tasks=most)
+        return Pool("w", "dedicated", None, size, concurrency, max_tasks=most)
 
     def _add(self, pool, permanent=False):
         choice = self.random.choice

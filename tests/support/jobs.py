@@ -64,7 +64,7 @@ def remember(key, value):
     state[key] = value
 
 
-def recall(key):
+def look_up(key):
     return state.get(key)
 
 

@@ -15,7 +15,7 @@ from prometheus_client.core import (
 from prometheus_client.utils import floatToGoString
 
 from yatta._admin.report import Data
-from yatta._core.stats import BOUNDS_S
+from yatta.runtime._control import BOUNDS_S
 
 _BOUNDS = [floatToGoString(bound) for bound in BOUNDS_S]  # type: ignore[no-untyped-call]
 _WORKER_INCIDENTS = ("crash", "kill", "failed_mount")
@@ -56,7 +56,7 @@ def _of_tasks(report: Data, kinds: Sequence[str]) -> Iterator[Metric]:
         yield family
 
     incidents = CounterMetricFamily("yatta_incidents", "Incidents, by kind.", labels=["kind"])
-    for kind in kinds:  # from zero, or `increase` would miss the first
+    for kind in kinds:  # each starts at zero, or `increase` would miss its first incident
         incidents.add_metric([kind], report["incident_counts"].get(kind, 0))
     yield incidents
     yield _gauge("tasks_active", "Calls running or queued.", [], {(): report["active"]})
@@ -68,16 +68,16 @@ def _of_workers(scope: list[str], workers: list[tuple[Any, Data]]) -> Iterator[M
     yield _gauge("workers", "Workers, by role and state.", ["role", "state"], states)
 
     # A worker that is retiring shares its name with its successor.
-    namesakes: dict[tuple[str, ...], list[Data]] = {}
+    by_name: dict[tuple[str, ...], list[Data]] = {}
     for where, each in workers:
-        namesakes.setdefault((*where, each["id"]), []).append(each)
+        by_name.setdefault((*where, each["id"]), []).append(each)
     for name, meaning, combine, read in (
         ("memory_bytes", "Resident memory.", sum, lambda w: w["memory_bytes"] or 0),
         ("cpu_seconds", "CPU time of this process.", sum, lambda w: (w["cpu_ms"] or 0) / 1000),
         ("restarts", "How often it has been replaced.", max, lambda w: w["restarts"]),
         ("oldest_task_seconds", "Age of its oldest running task, or 0.", max, _oldest_s),
     ):
-        values = {labels: combine(map(read, group)) for labels, group in namesakes.items()}
+        values = {labels: combine(map(read, group)) for labels, group in by_name.items()}
         yield _gauge(f"worker_{name}", meaning, [*scope, "worker"], values)
 
 

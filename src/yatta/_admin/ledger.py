@@ -8,10 +8,9 @@ from operator import itemgetter
 from time import time
 
 from yatta._admin.report import Data, total
-from yatta._core.stats import OTHER
-from yatta.runtime._observe.metrics import MOST_INCIDENTS
+from yatta.runtime._control import MAX_INCIDENTS, OTHER
 
-MOST_NAMES = 2048  # each member's are bounded, but every new member may bring others
+MAX_NAMES = 2048  # of handlers. Each member has a limit, but every new one may add more
 
 
 class Ledger:
@@ -32,18 +31,18 @@ class Ledger:
             self._departed = _combine([self._departed, last])
 
     def note(self, kind: str, pid: int, cause: str) -> None:
-        """An incident that befell a member itself."""
+        """Record an incident of a member itself, which is in no report that it sends."""
         incident = {"time": time(), "kind": kind, "member": pid, "worker_id": None}
         incident |= {"cause": cause, "stack": None}
-        news = {"handlers": [], "incidents": [incident], "incident_counts": {kind: 1}}
-        self._departed = _combine([self._departed, news])
+        report = {"handlers": [], "incidents": [incident], "incident_counts": {kind: 1}}
+        self._departed = _combine([self._departed, report])
 
     def totals(self) -> Data:
         return _combine([self._departed, *self._living.values()])
 
     def _named(self, handler: Data) -> Data:
         name = handler["subsystem"], handler["handler"]
-        if len(self._names) < MOST_NAMES:
+        if len(self._names) < MAX_NAMES:
             self._names.add(name)
         return handler if name in self._names else handler | {"subsystem": OTHER, "handler": OTHER}
 
@@ -56,6 +55,6 @@ def _combine(accounts: Iterable[Data]) -> Data:
         counts.update(account["incident_counts"])
     return {
         "handlers": total(handlers),
-        "incidents": sorted(incidents, key=itemgetter("time"))[-MOST_INCIDENTS:],
+        "incidents": sorted(incidents, key=itemgetter("time"))[-MAX_INCIDENTS:],
         "incident_counts": dict(counts),
     }

@@ -8,28 +8,27 @@ from dataclasses import asdict
 from operator import add
 from typing import Any
 
-from yatta._core.stats import BOUNDS_S
 from yatta.runtime import Runtime
-from yatta.runtime._observe.metrics import Histogram
+from yatta.runtime._control import BOUNDS_S, Histogram, control_of
 
 Data = dict[str, Any]
 
 BOUNDS_MS = [bound * 1000 for bound in BOUNDS_S[:-1]]  # JSON has no infinity: `count` stands for it
 TIMES = ("queue_time", "run_time")
-_LONGEST_TEXT = 16_000
+_MAX_TEXT = 16_000
 
 
 def describe(runtimes: Iterable[Runtime]) -> Data:
-    """Safe from any thread."""
+    """One report for all of these runtimes. Any thread may ask for it."""
     handlers, workers, incidents = [], [], []
     counts = Counter[str]()
     active = queued = 0
     for number, runtime in enumerate(dict.fromkeys(runtimes)):
         metrics = runtime.get_metrics()
-        prefix = f"{number + 1}/" if number else ""  # each runtime has a cpu-0
+        prefix = f"{number + 1}/" if number else ""  # each runtime has its own cpu-1
         active += metrics.active
         queued += metrics.queued
-        counts.update(runtime._history.incidents.counts.copy())
+        counts.update(control_of(runtime).incident_counts())
         handlers += [
             {
                 "subsystem": _encodable(each.subsystem),
@@ -99,10 +98,10 @@ def _histogram(histogram: Histogram) -> Data:
 
 
 def _encodable(name: str) -> str:
-    """One lone surrogate in a label would fail the whole scrape."""
+    """Escape lone surrogates, since a single one in a label would fail the whole scrape."""
     return name.encode(errors="backslashreplace").decode()
 
 
 def _shortened(text: str) -> str:
-    half = _LONGEST_TEXT // 2  # the line that matters may be at either end
-    return text if len(text) <= _LONGEST_TEXT else f"{text[:half]}\n[...]\n{text[-half:]}"
+    half = _MAX_TEXT // 2  # the line that matters may be at either end
+    return text if len(text) <= _MAX_TEXT else f"{text[:half]}\n[...]\n{text[-half:]}"

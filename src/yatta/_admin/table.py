@@ -8,7 +8,7 @@ from math import inf
 from yatta._admin.report import BOUNDS_MS, Data, quantile_ms
 from yatta._admin.text import printable, quoted
 
-_MOST_INCIDENTS = 5
+_MAX_INCIDENTS = 5
 
 
 def render(status: Data) -> str:
@@ -78,7 +78,7 @@ def _handler_row(handler: Data) -> Data:
 
 
 def _incidents(status: Data) -> Iterator[str]:
-    latest = status["incidents"][::-1][:_MOST_INCIDENTS]
+    latest = status["incidents"][::-1][:_MAX_INCIDENTS]
     if latest:
         yield f"INCIDENTS (the latest {len(latest)} of {sum(status['incident_counts'].values())})"
     for each in latest:

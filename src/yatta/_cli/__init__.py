@@ -20,7 +20,7 @@ from yatta._cli.status import status
 from yatta._cores import usable_cores
 from yatta._server.config import ServeConfig, ServeError
 
-_MOST_PROCESSES = 1024
+_MAX_PROCESSES = 1024
 _DURATION = click.IntRange(0, 10**9)
 
 
@@ -34,10 +34,8 @@ def _process_count(context: click.Context, option: click.Parameter, value: str) 
     """Parse `--processes`: a number, or `auto` for one member for each usable core."""
     if value == "auto":
         return usable_cores()
-    if not (value.isdecimal() and 1 <= int(value) <= _MOST_PROCESSES):
-        raise click.BadParameter(
-            f"{value!r} is not 'auto' or a number from 1 to {_MOST_PROCESSES}."
-        )
+    if not (value.isdecimal() and 1 <= int(value) <= _MAX_PROCESSES):
+        raise click.BadParameter(f"{value!r} is not 'auto' or a number from 1 to {_MAX_PROCESSES}.")
     return int(value)
 
 

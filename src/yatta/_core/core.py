@@ -1,13 +1,14 @@
-"""The one door into the core: each method is something that happened."""
+"""The entry point of the core. Each method reports something that has happened."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable
-from typing import Any
 
 from yatta._core import messages
+from yatta._core.admission import Admission
 from yatta._core.interface import Exit, Future, Host
 from yatta._core.mounter import Mounter
+from yatta._core.pool import Pool
 from yatta._core.scheduler import Scheduler
 from yatta._core.stats import Outcome
 from yatta._core.stopper import TaskStopper
@@ -17,23 +18,24 @@ from yatta._core.timers import Timers
 from yatta._core.worker import CHANNEL_CLOSED, EXITED, READY, Worker
 from yatta._errors import RuntimeClosedError
 
-# An interpreter may be slow to boot however little its subsystems are allowed for mounting.
-LEAST_BOOT_TIMEOUT_S = 30.0
+# An interpreter may be slow to boot, however little time its subsystems are allowed for mounting.
+MIN_BOOT_TIMEOUT_S = 30.0
 
 
 class Core:
     def __init__(
         self, host: Host, *, max_queue: int, mount_timeout_s: float, drain_timeout_s: float
     ) -> None:
+        self.pools: list[Pool] = []
+        self.admission = Admission(self.pools, max_queue)
         self._timers = timers = Timers(host)
-        self.scheduler = scheduler = Scheduler(host, timers, max_queue)
-        boot_timeout_s = max(mount_timeout_s, LEAST_BOOT_TIMEOUT_S)
+        self.scheduler = scheduler = Scheduler(host, timers, self.pools, self.admission)
+        boot_timeout_s = max(mount_timeout_s, MIN_BOOT_TIMEOUT_S)
         self._supervisor = supervisor = WorkerSupervisor(host, timers, scheduler, boot_timeout_s)
         self._stopper = TaskStopper(timers, scheduler, supervisor, drain_timeout_s)
-        self._mounter = Mounter(host, timers, scheduler, supervisor, mount_timeout_s)
-        self.pools = scheduler.pools
+        self._mounter = Mounter(host, timers, supervisor, mount_timeout_s)
 
-    # What callers do. A call itself goes straight to `scheduler.accept`.
+    # What callers do. A call itself goes straight to `scheduler.accept`, to save a step.
 
     def add(self, subsystem: SubsystemState, done: Future, now: float) -> None:
         """Mount a subsystem. A pool starts with its first subsystem, and ends with its last."""
@@ -46,16 +48,18 @@ class Core:
         self.dispatch(now)
 
     def remove(self, subsystem: SubsystemState, done: Future, now: float) -> None:
+        """Reject a subsystem's calls, and unmount it."""
+
         def closed(_: Task | None = None) -> RuntimeClosedError:
             return RuntimeClosedError(f"The subsystem {subsystem.name} was unregistered.")
 
         self._end_early(subsystem.tasks(), "cancelled", closed, now)
         self._mounter.withdraw(subsystem, closed(), now)
-        self._mounter.leaving.append((subsystem, done))
+        self._mounter.removals.append((subsystem, done))
         self.dispatch(now)
 
     def shutdown(self, now: float) -> None:
-        """Reject what is left and dismiss every worker. `pools` is empty once all have exited."""
+        """Reject what is left and stop every worker. `pools` is empty once all have exited."""
 
         def closed(_: Task | None = None) -> RuntimeClosedError:
             return RuntimeClosedError("The runtime was shut down before this could finish.")
@@ -73,53 +77,59 @@ class Core:
     def cancel(self, task: Task, now: float) -> None:
         if task.future is not None:
             self._end_early([task], "cancelled", lambda _: None, now)
-            self.scheduler.dispatch_soon()  # cancellations come in crowds
+            # Calls are often cancelled in bulk, and one that is sent now may be the next to go.
+            self.scheduler.dispatch_soon()
 
-    # What workers do. Replies to tasks go to `scheduler.finish`. After any replies comes one
-    # `heard`, and then a `dispatch`.
+    # What workers do. A task's result goes straight to `scheduler.finish` and `scheduler.settle`.
+    # Each read from a worker, whatever it held, ends with one `after_replies` and one `dispatch`.
 
-    def heard(self, worker: Worker, now: float) -> None:
-        if worker.over_memory_limit or not (worker.tasks_left or worker.tasks):
+    def after_replies(self, worker: Worker, now: float) -> None:
+        """Decide what the worker does next: take tasks, mount, retire or stop."""
+        if not (worker.tasks_left or worker.tasks):
             self._supervisor.retire(worker, now)
         if worker.state is READY:
             worker.pool.offer(worker)
         else:
             worker.pool.offer_successor(worker)
-            self._stopper.review(worker, now)
-            self._mounter.review(worker, now)
+            self._stopper.end_if_unneeded(worker, now)
+            self._mounter.advance(worker, now)
 
     def pong(self, worker: Worker) -> None:
-        worker.pinged_at = None
+        worker.awaited.pong_since = None
         self._timers.clear((worker, "pong"))
 
     def revoked(self, worker: Worker, count: int, now: float) -> None:
-        worker.revoking = False
+        """A worker on another machine says how many tasks it gave back."""
+        awaited = worker.awaited
+        awaited.revoke_count = False
         self.scheduler.take_back(worker, count, now)
-        unstopped, worker.unstopped = worker.unstopped, []
-        for task in unstopped:
+        ended, awaited.tasks_to_stop = awaited.tasks_to_stop, []
+        for task in ended:
             if task.worker is worker:
                 self._stopper.stop(worker, task, now)
 
-    def over_memory_limit(self, worker: Worker) -> None:
-        worker.over_memory_limit = True
+    def over_memory_limit(self, worker: Worker, now: float) -> None:
+        self._supervisor.retire(worker, now)
 
-    def mounted(
-        self, worker: Worker, handlers: Any, error: BaseException | None, now: float
-    ) -> None:
-        self._mounter.answered(worker, handlers, error, now)
+    def mounted(self, worker: Worker, outcome: tuple[str, ...] | BaseException, now: float) -> None:
+        """A mount or unmount has ended, with the names of the handlers or with an error."""
+        self._mounter.on_answer(worker, outcome, now)
 
-    def garbled(self, worker: Worker, why: str, now: float) -> None:
-        self._supervisor.kill(worker, f"it sent {why}", now)
+    def protocol_error(self, worker: Worker, what: str, now: float) -> None:
+        self._supervisor.kill(worker, f"it sent {what}", now)
 
     def channel_closed(self, worker: Worker, now: float) -> None:
         if worker.move(CHANNEL_CLOSED):
-            worker.cut_off_at = now
+            worker.life.channel_closed_at = now
+            if worker in worker.slot.retirees:
+                self.scheduler.dispatch_soon()  # its successor has just gained capacity
 
     def exited(self, worker: Worker, exit: Exit, now: float) -> None:
         """Every kind of exit comes through here."""
+        asked_to_stop = worker.asked_to_stop
         if worker.move(EXITED):
-            cause = self._supervisor.handle_exit(worker, exit, now)
-            self._mounter.lost(worker, cause, exit.stack, now)
+            cause = self._supervisor.handle_exit(worker, exit, asked_to_stop, now)
+            self._mounter.on_exit(worker, cause, exit.stack, now)
             self._supervisor.replace(worker, cause, now)
             self._forget_finished_pools()
             self.dispatch(now)
@@ -127,20 +137,20 @@ class Core:
     # What time does.
 
     def tick(self, now: float) -> None:
-        self._timers.wakes_at = now  # the timer has fired, and `ring` will set it again
+        self._timers.wakes_at = now  # the timer has fired, so `dispatch` must set it again
         self.dispatch(now)
 
     def dispatch(self, now: float) -> None:
-        """Move everything on. Deadlines come first, so that an expired task is never sent."""
+        """Do all that is due. Deadlines come first, so that an expired task is never sent."""
         if now >= self._timers.wakes_at:
             self._end_early(self._timers.expired(now), "timeout", messages.timeout, now)
-            self._timers.ring(now)
-        if self._mounter.arriving or self._mounter.leaving:
-            self._mounter.announce(now)
+            self._timers.run_alarms(now)
+        if self._mounter.additions or self._mounter.removals:
+            self._mounter.resolve_futures(now)
             self._forget_finished_pools()
         for pool in self.pools:
-            while pool.spent:  # their tasks may be long, so their successors start now
-                self._supervisor.retire(pool.spent.pop(), now)
+            while pool.used_up:  # their last tasks may be long, so their successors start now
+                self._supervisor.retire(pool.used_up.pop(), now)
         self.scheduler.dispatch(now)
 
     def _end_early(
@@ -150,15 +160,16 @@ class Core:
         error: Callable[[Task], BaseException | None],
         now: float,
     ) -> None:
+        """Settle each task, and stop its work if it has begun."""
         for task in tasks:
             holder = task.worker
             if holder is not None:
-                self.scheduler.revoke(holder, now)
+                self.scheduler.revoke(holder, now)  # first, so that the error's `started` is exact
             self.scheduler.reject(task, outcome, error(task), now)
             if task.worker is not None:
                 self._stopper.stop(task.worker, task, now)
             if holder is not None:
-                self._stopper.review(holder, now)
+                self._stopper.end_if_unneeded(holder, now)
 
     def _forget_finished_pools(self) -> None:
         self.pools[:] = [pool for pool in self.pools if pool.workers or not pool.closed]

@@ -1,24 +1,43 @@
-"""All that the core knows of the world. None of these calls may call back into the core."""
+"""All that the core knows of the world. None of these methods may call back into the core."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, Literal, Protocol
+from typing import TYPE_CHECKING, Literal, NamedTuple, Protocol
 
 if TYPE_CHECKING:
     from yatta._core.task import SubsystemState, Task
     from yatta._core.worker import Worker
+    from yatta._wire.specs import Extras
+    from yatta._wire.values import Packed
 
 
 class Future(Protocol):
+    """Where an outcome is delivered. One that is `done` already has been cancelled."""
+
     def done(self) -> bool: ...
-    def set_result(self, result: Any, /) -> None: ...
+    def set_result(self, result: object, /) -> None: ...
     def set_exception(self, error: BaseException, /) -> None: ...
 
 
+class TaskObserver(Protocol):
+    """Receives what a task produces besides its outcome. Most tasks have none."""
+
+    @property
+    def extras(self) -> Extras:
+        """Tells the worker which of these events are wanted."""
+
+    def on_item(self, item: Packed) -> None: ...
+    def on_progress(self, body: bytes) -> None: ...
+    def on_log(self, body: bytes) -> None: ...
+
+    def on_release(self, began_at: float) -> None:
+        """The worker has finished with the task, or has died."""
+
+
 class Link(Protocol):
-    """The way to one worker. Orders arrive in the order given."""
+    """The connection to one worker. Requests arrive in the order in which they were made."""
 
     @property
     def pid(self) -> int | None: ...
@@ -30,10 +49,11 @@ class Link(Protocol):
     def send(self, tasks: Sequence[Task]) -> None: ...
 
     def revoke(self) -> int | None:
-        """Take back every task that has not begun, atomically: the last so many sent.
+        """Atomically take back every task that has not begun, and return how many that is.
 
-        A distant worker that is alive gives None, and the count comes to `Core.recalled`.
-        After taking any back, send no more until the worker has answered a later `ping`.
+        They are always the last ones sent. A living worker on another machine returns None, and its
+        count comes later, to `Core.revoked`. After taking any back, send no more tasks until the
+        worker has answered a `ping`: only then has it skipped the requests that were revoked.
         """
 
     def ping(self) -> None: ...
@@ -42,11 +62,25 @@ class Link(Protocol):
     def interrupt(self, task: Task) -> None: ...
     def request_stack(self) -> None: ...
 
+    def credit(self, task: Task, weight: int) -> None:
+        """Tell a stream how much its reader has taken. A weight of 0 says that it has left."""
+
+    def usage(self) -> Usage | None:
+        """What the process is using, if that is known without asking it."""
+
+    def poll(self) -> None:
+        """Deliver now whatever the worker has already sent. The core itself never calls this."""
+
     def stop(self) -> None:
         """Ask the worker to run its teardown hooks and exit."""
 
     def kill(self) -> None:
         """End the worker. An exit is always reported afterwards, and soon."""
+
+
+class Usage(NamedTuple):
+    memory_bytes: int
+    cpu_s: float
 
 
 @dataclass(frozen=True, slots=True)
@@ -68,6 +102,8 @@ class WorkerIncident:
 
 
 class Host(Protocol):
+    """What the core asks of whoever runs it: processes, one timer and a log."""
+
     def spawn(self, worker: Worker) -> Link:
         """Start a process. A failure to start is reported later, as an exit."""
 
@@ -75,7 +111,7 @@ class Host(Protocol):
         """Call `Core.tick` at this time, instead of at any time asked for before."""
 
     def defer(self) -> None:
-        """Call `Core.dispatch` when the callers that are running now have had their turn."""
+        """Call `Core.dispatch` once the callers that are running now have yielded."""
 
     def idle(self) -> None:
         """The last active task has just ended."""

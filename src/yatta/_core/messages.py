@@ -13,8 +13,9 @@ _SIGNALS = {member.value: member for member in Signals}
 
 
 def describe_exit(worker: Worker, exit: Exit, running: list[Task]) -> str:
-    if worker.kill_reason:
-        return f"{worker} was killed by Yatta: {worker.kill_reason}."
+    """One sentence for the log, and for the error of each call that the worker was running."""
+    if worker.life.kill_reason:
+        return f"{worker} was killed by Yatta: {worker.life.kill_reason}."
     if exit.trouble:
         how = exit.trouble
     elif exit.signal is not None:
@@ -26,10 +27,10 @@ def describe_exit(worker: Worker, exit: Exit, running: list[Task]) -> str:
         how = "died, with an unknown exit status,"
     if running:
         how += f" while running {', '.join(dict.fromkeys(str(task.route) for task in running))}"
-    elif worker.mounting:
-        how += f" while mounting {worker.mounting.name}"
-    unprovoked = exit.signal == SIGKILL and not exit.trouble
-    advice = " Yatta did not send the signal; check the memory limit." if unprovoked else ""
+    elif worker.mounts.in_progress:
+        how += f" while mounting {worker.mounts.in_progress.name}"
+    from_outside = exit.signal == SIGKILL and not exit.trouble
+    advice = " Yatta did not send the signal; check the memory limit." if from_outside else ""
     return f"{worker} {how.rstrip(',')}.{advice}"
 
 

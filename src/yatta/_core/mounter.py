@@ -1,166 +1,188 @@
-"""Brings what each worker has mounted into line with what its pool should host."""
+"""Keeps what each worker has mounted in line with the subsystems that its pool hosts.
+
+To mount a subsystem is to import its module and run its `setup`. A worker is given one mount or
+unmount at a time, and takes no task until it has caught up.
+"""
 
 from __future__ import annotations
 
+from dataclasses import dataclass, field
 from functools import partial
-from typing import Any
 
 from yatta._core import messages
 from yatta._core.interface import Future, Host, WorkerIncident
 from yatta._core.pool import Pool, WorkerSlot
-from yatta._core.scheduler import Scheduler
 from yatta._core.supervisor import WorkerSupervisor
 from yatta._core.task import SubsystemState
 from yatta._core.timers import Timers
 from yatta._core.worker import CAUGHT_UP, MOUNTING, OUTDATED, STARTING, Worker
 
 
+@dataclass(slots=True)
+class Addition:
+    """A subsystem whose registration has yet to succeed or fail."""
+
+    done: Future
+    # Slots and not workers, because workers may retire faster than the rest of the pool starts.
+    mounted_in: set[WorkerSlot] = field(default_factory=set)
+
+
 class Mounter:
     def __init__(
-        self,
-        host: Host,
-        timers: Timers,
-        scheduler: Scheduler,
-        supervisor: WorkerSupervisor,
-        mount_timeout_s: float,
+        self, host: Host, timers: Timers, supervisor: WorkerSupervisor, mount_timeout_s: float
     ) -> None:
         self._host = host
         self._timers = timers
-        self._scheduler = scheduler
         self._supervisor = supervisor
         self._timeout_s = mount_timeout_s
-        # With the slots that have mounted it: their workers may retire faster than others start.
-        self.arriving: dict[SubsystemState, tuple[Future, set[WorkerSlot]]] = {}
-        self.leaving: list[tuple[SubsystemState, Future]] = []
+        self.additions: dict[SubsystemState, Addition] = {}
+        self.removals: list[tuple[SubsystemState, Future]] = []
 
     def add(self, subsystem: SubsystemState, done: Future, now: float) -> None:
         subsystem.pool.subsystems.append(subsystem)
-        self.arriving[subsystem] = done, set()
+        self.additions[subsystem] = Addition(done)
         self._timers.set(subsystem, now + self._timeout_s, partial(self._check_wait, subsystem))
-        self._outdate(subsystem.pool, now)
+        self._mark_outdated(subsystem.pool, now)
 
     def withdraw(self, subsystem: SubsystemState, error: BaseException, now: float) -> None:
-        """Take a subsystem out of its pool. If it was still arriving, that fails with `error`."""
+        """Take a subsystem out of its pool. If it was being added, that fails with `error`."""
         pool = subsystem.pool
         if subsystem not in pool.subsystems:
             return
         pool.subsystems.remove(subsystem)
         self._timers.clear(subsystem)
-        done, _ = self.arriving.pop(subsystem, (None, None))
-        if done is not None and not done.done():
-            done.set_exception(error)
+        addition = self.additions.pop(subsystem, None)
+        if addition is not None and not addition.done.done():
+            addition.done.set_exception(error)
         if pool.subsystems:
-            self._outdate(pool, now)
+            self._mark_outdated(pool, now)
         else:
             self._supervisor.close(pool, now)
 
-    def review(self, worker: Worker, now: float) -> None:
+    def advance(self, worker: Worker, now: float) -> None:
         """Give a worker that is behind its next mount or unmount, if it is free to take it."""
-        if not _catching_up(worker) or worker.mounting or worker.pinged_at is not None:
+        pool, mounts = worker.pool, worker.mounts
+        if not _is_catching_up(worker) or mounts.in_progress:
             return
-        pool = worker.pool
-        stale = next((each for each in worker.mounted if each not in pool.subsystems), None)
-        missing = next((each for each in pool.subsystems if each not in worker.mounted), None)
+        if worker.awaited.pong_since is not None:
+            return
+        stale = next((each for each in mounts.done if each not in pool.subsystems), None)
+        missing = next((each for each in pool.subsystems if each not in mounts.done), None)
         if stale:
-            worker.mounting = stale
+            mounts.in_progress = stale
             worker.link.unmount(stale)
-            self._supervisor.allow(worker, self._timeout_s, f"tear down {stale.name}", now)
+            self._supervisor.set_time_limit(worker, self._timeout_s, f"tear down {stale.name}", now)
         elif missing:
-            worker.mounting = missing
+            mounts.in_progress = missing
             worker.link.mount(missing)
-            self._supervisor.allow(worker, self._timeout_s, f"mount {missing.name}", now)
+            self._supervisor.set_time_limit(worker, self._timeout_s, f"mount {missing.name}", now)
         else:
             self._timers.clear(worker)
             if worker.state is STARTING:
-                worker.ready_at = now
+                worker.life.ready_at = now
                 worker.slot.was_ever_ready, worker.slot.failed_starts = True, 0
                 pool.outage = worker.slot.outage = None
             worker.move(CAUGHT_UP)
 
-    def answered(
-        self, worker: Worker, handlers: Any, error: BaseException | None, now: float
+    def on_answer(
+        self, worker: Worker, outcome: tuple[str, ...] | BaseException, now: float
     ) -> None:
         """The worker has finished the mount or unmount that it was given."""
-        subsystem = worker.mounting
+        mounts = worker.mounts
+        subsystem = mounts.in_progress
         if subsystem is None or not worker.alive:
             return
-        worker.mounting = None
-        if not worker.asked_to_stop:
+        mounts.in_progress = None
+        if not worker.asked_to_stop:  # else the alarm is the time limit for stopping
             self._timers.clear(worker)
-        if subsystem in worker.mounted:
-            worker.mounted.remove(subsystem)
-        elif error is None:
-            worker.mounted.append(subsystem)
-            subsystem.handlers = handlers
-            if subsystem in self.arriving:
-                self.arriving[subsystem][1].add(worker.slot)
+        if subsystem in mounts.done:
+            mounts.done.remove(subsystem)
+        elif isinstance(outcome, BaseException):
+            self._on_failure(worker, subsystem, outcome, now)
         else:
-            failure = messages.failed_mount(subsystem, f"{type(error).__name__}: {error}", error)
-            stack = str(error.__cause__) if error.__cause__ else None
-            self._host.report(WorkerIncident("failed_mount", worker.id, str(failure), stack))
-            if subsystem in self.arriving:
-                self.withdraw(subsystem, failure, now)
-            elif subsystem in worker.pool.subsystems:
-                worker.failure = failure
-                if worker.state is STARTING:
-                    self._supervisor.stop(worker, now)
-                else:
-                    self._supervisor.retire(worker, now)
+            mounts.done.append(subsystem)
+            subsystem.handlers = outcome
+            if subsystem in self.additions:
+                self.additions[subsystem].mounted_in.add(worker.slot)
 
-    def lost(self, worker: Worker, cause: str, stack: str | None, now: float) -> None:
-        """A subsystem that costs a worker on its way in does not get a second one."""
-        if worker.mounting and worker.mounting in self.arriving:
-            failure = messages.failed_mount(worker.mounting, cause)
+    def on_exit(self, worker: Worker, cause: str, stack: str | None, now: float) -> None:
+        """Fail a new subsystem whose mount killed a worker, before it can kill another."""
+        subsystem = worker.mounts.in_progress
+        if subsystem and subsystem in self.additions:
+            failure = messages.failed_mount(subsystem, cause)
             if stack:
                 failure.add_note(stack)
-            self.withdraw(worker.mounting, failure, now)
+            self.withdraw(subsystem, failure, now)
 
-    def announce(self, now: float) -> None:
-        """Tell those who wait. A worker that is busy with a task is not waited for."""
-        for subsystem, (done, slots) in list(self.arriving.items()):
-            pool = subsystem.pool
-            # A new pool must reach its full size, but an old one can do without a lost slot.
+    def resolve_futures(self, now: float) -> None:
+        """End the additions and removals that are decided. A busy worker is not waited for."""
+        for subsystem, addition in list(self.additions.items()):
+            pool, mounted_in = subsystem.pool, addition.mounted_in
+            # A new pool must reach its full size. An old one can do without a slot that is down.
             never_ready = [slot for slot in pool.slots if not slot.was_ever_ready]
-            behind = [each.slot for each in pool.workers if _catching_up(each)]
+            behind = [each.slot for each in pool.workers if _is_catching_up(each)]
             if outage := next((each.outage for each in never_ready if each.outage), pool.outage):
                 failure = messages.failed_mount(subsystem, str(outage), outage.__cause__)
                 self.withdraw(subsystem, failure, now)
-            elif slots and not never_ready and all(slot in slots or slot.outage for slot in behind):
-                del self.arriving[subsystem]
-                self._timers.clear(subsystem)
-                _resolve(done)
-        for subsystem, done in list(self.leaving):
-            pool = subsystem.pool
-            if not any(
-                pool.closed or (_catching_up(each) and subsystem in (*each.mounted, each.mounting))
-                for each in pool.workers
+            elif (
+                mounted_in
+                and not never_ready
+                and all(slot in mounted_in or slot.outage for slot in behind)
             ):
-                self.leaving.remove((subsystem, done))
+                del self.additions[subsystem]
+                self._timers.clear(subsystem)
+                _resolve(addition.done)
+        for subsystem, done in list(self.removals):
+            pool = subsystem.pool
+            if not any(pool.closed or _is_unmounting(each, subsystem) for each in pool.workers):
+                self.removals.remove((subsystem, done))
                 _resolve(done)
 
-    def _outdate(self, pool: Pool, now: float) -> None:
+    def _on_failure(
+        self, worker: Worker, subsystem: SubsystemState, error: BaseException, now: float
+    ) -> None:
+        """A new subsystem is refused. One that has worked before costs this worker its place."""
+        failure = messages.failed_mount(subsystem, f"{type(error).__name__}: {error}", error)
+        stack = str(error.__cause__) if error.__cause__ else None
+        self._host.report(WorkerIncident("failed_mount", worker.id, str(failure), stack))
+        if subsystem in self.additions:
+            self.withdraw(subsystem, failure, now)
+        elif subsystem in worker.pool.subsystems:
+            worker.mounts.failure = failure
+            if worker.state is STARTING:
+                self._supervisor.stop(worker, now)
+            else:
+                self._supervisor.retire(worker, now)
+
+    def _mark_outdated(self, pool: Pool, now: float) -> None:
         for worker in pool.workers:
             worker.move(OUTDATED)
-            self.review(worker, now)
+            self.advance(worker, now)
 
     def _check_wait(self, subsystem: SubsystemState, now: float) -> None:
+        """Fail an addition that has waited `mount_timeout_ms` for any worker to fall free."""
         pool = subsystem.pool
-        # A worker that is starting or mounting has an alarm of its own, which says more.
-        if any(map(_catching_up, pool.workers)) or not all(
-            slot.was_ever_ready for slot in pool.slots
-        ):
+        # A worker that is starting or mounting has a time limit of its own, with a better message.
+        is_starting = not all(slot.was_ever_ready for slot in pool.slots)
+        if is_starting or any(map(_is_catching_up, pool.workers)):
             self._timers.set(subsystem, now + self._timeout_s, partial(self._check_wait, subsystem))
         else:
             why = f"no worker fell free within {self._timeout_s * 1000:g} ms (mount_timeout_ms)."
             self.withdraw(subsystem, messages.failed_mount(subsystem, why), now)
 
 
-def _catching_up(worker: Worker) -> bool:
+def _is_catching_up(worker: Worker) -> bool:
+    """Whether the worker is behind its pool, and is not kept from mounting by other work."""
     if worker.state is MOUNTING:
-        return (worker.multitask or not worker.tasks) and (
-            worker.pinged_at is None or worker.mounting is not None
-        )
+        is_free = worker.multitask or not worker.tasks
+        is_responsive = worker.awaited.pong_since is None or worker.mounts.in_progress is not None
+        return is_free and is_responsive
     return worker.state is STARTING
+
+
+def _is_unmounting(worker: Worker, subsystem: SubsystemState) -> bool:
+    mounts = worker.mounts
+    return _is_catching_up(worker) and (subsystem in mounts.done or subsystem is mounts.in_progress)
 
 
 def _resolve(future: Future) -> None:

@@ -1,4 +1,4 @@
-"""How calls ended, and how long they took."""
+"""How each handler's calls ended, and how long they took."""
 
 from __future__ import annotations
 
@@ -12,20 +12,21 @@ BOUNDS_S = (
     0.0001, 0.00025, 0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5,
     1.0, 2.5, 5.0, 10.0, 30.0, 60.0, 300.0, inf,
 )  # fmt: skip
-MOST_SAMPLES = 512
-MOST_HANDLERS = 256  # of one subsystem: a callable's name can be made up at run time
+MAX_SAMPLES = 512
+# Of one subsystem. There must be a limit, because a program can make up names as it runs.
+MAX_HANDLERS = 256
 OTHER = "(other)"
 
 
 class Distribution(NamedTuple):
-    """A task only appends to `samples`. They are sorted into buckets in bulk, which is C's work."""
+    """A histogram. A task only appends to `samples`, which are counted into buckets in bulk."""
 
-    at_most: tuple[int, ...]  # for each of the bounds
+    at_most: tuple[int, ...]  # how many samples were at or under each of `BOUNDS_S`
     total_s: float
     samples: list[float]
 
     def folded(self) -> Distribution:
-        """A new one, so that another thread never sees a fold half done."""
+        """A copy with the samples counted in. Another thread thus never sees this half done."""
         samples = sorted(self.samples)
         counts = zip(BOUNDS_S, self.at_most, strict=True)
         at_most = tuple(count + bisect_right(samples, bound) for bound, count in counts)
@@ -40,11 +41,12 @@ class HandlerStats:
         self.queued, self.ran = (Distribution((0,) * len(BOUNDS_S), 0.0, []) for _ in range(2))
 
     def time(self, queued_s: float, ran_s: float | None = None) -> None:
+        """Record how long a task waited and, if it began, how long it ran."""
         waits = self.queued.samples
         waits.append(queued_s)
         if ran_s is not None:
             self.ran.samples.append(ran_s)
-        if len(waits) >= MOST_SAMPLES:
+        if len(waits) >= MAX_SAMPLES:
             self.queued, self.ran = self.queued.folded(), self.ran.folded()
 
 
@@ -53,7 +55,7 @@ class StatsTable(dict[str, dict[str, HandlerStats]]):
 
     def of(self, subsystem: str, handler: str) -> HandlerStats:
         handlers = self.setdefault(subsystem, {})
-        if handler not in handlers and len(handlers) >= MOST_HANDLERS:
+        if handler not in handlers and len(handlers) >= MAX_HANDLERS:
             handler = OTHER
         if handler not in handlers:
             handlers[handler] = HandlerStats()

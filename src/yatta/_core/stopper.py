@@ -1,4 +1,8 @@
-"""Stops the work of a call that has ended early, by deadline, cancellation or shutdown."""
+"""Stops the work of a call that has ended early, by deadline, cancellation or shutdown.
+
+It escalates: interrupt the task, wait for `kill_grace_ms`, ask for the stack, kill the worker. A
+many-task worker is quarantined instead of killed, for as long as its other tasks can still finish.
+"""
 
 from __future__ import annotations
 
@@ -8,12 +12,12 @@ from yatta._core.scheduler import Scheduler
 from yatta._core.supervisor import WorkerSupervisor
 from yatta._core.task import PREFETCH_S, Task
 from yatta._core.timers import Timers
-from yatta._core.worker import RETIRING, STARTING, Worker
+from yatta._core.worker import QUARANTINED, RETIRING, STARTING, STUCK, Worker
 
-STACK_DUMP_S = 0.02  # for a worker to write its stack, before it is killed
-INTERRUPT_AGAIN_S = 0.1
-LEAST_PATIENCE_S = 0.1  # a loop that is silent for less than this is busy, not blocked
-LEAST_SILENCE_S = 2.0  # of a worker that has no task and no mount to be busy with
+STACK_DUMP_S = 0.02  # for a worker to write its stack before it is killed
+REPEAT_INTERRUPT_S = 0.1
+MIN_BLOCKED_S = 0.1  # a worker's loop that is silent for less than this is busy, not blocked
+MIN_FROZEN_S = 2.0  # a worker that has nothing to do may take this long to answer a ping
 
 
 class TaskStopper:
@@ -31,17 +35,17 @@ class TaskStopper:
         scheduler.on_ping = self._await_pong
 
     def stop(self, worker: Worker, task: Task, now: float) -> None:
-        """Apply `on_timeout` to a task that was settled, and that a recall left on its worker."""
+        """Apply `on_timeout` to a task that is settled, and that could not be revoked."""
         policy = task.route.subsystem.policy
         if not worker.alive:
             return
-        if worker.revoking:
-            worker.unstopped.append(task)
+        if worker.awaited.revoke_count:  # we do not yet know whether it has begun
+            worker.awaited.tasks_to_stop.append(task)
             return
         if not worker.multitask:
             if task is not next(reversed(worker.tasks.values())):
-                return  # a later task has begun, so this one's reply is on its way
-            worker.pace_s = PREFETCH_S  # nothing is sent behind it
+                return  # a later task has begun, so this one has ended and its reply is on its way
+            worker.last_cost_s = PREFETCH_S  # count it as slow, so nothing is prefetched behind it
             worker.pool.offer(worker)
         if policy.on_timeout == "abandon" and not worker.pool.closed:
             return
@@ -53,68 +57,72 @@ class TaskStopper:
         else:
             self._supervisor.kill(worker, _kill_reason(task), now)
             return
-        overdue_at = now + policy.kill_grace_ms / 1000
+        grace_ends_at = now + policy.kill_grace_ms / 1000
         if worker.multitask:
-            self._scheduler.ping(worker, now)
-            self._timers.set(task, overdue_at, partial(self._overdue, worker, task))
+            self._scheduler.ping(worker, now)  # no answer will mean that its loop is blocked
+            self._timers.set(task, grace_ends_at, partial(self._end_grace, worker, task))
         else:
-            again_at = min(now + INTERRUPT_AGAIN_S, (now + overdue_at) / 2)
-            self._timers.set(task, again_at, partial(self._insist, worker, task, overdue_at))
+            again_at = min(now + REPEAT_INTERRUPT_S, (now + grace_ends_at) / 2)
+            again = partial(self._repeat_interrupt, worker, task, grace_ends_at)
+            self._timers.set(task, again_at, again)
 
-    def review(self, worker: Worker, now: float) -> None:
-        """End a retiring worker as soon as no caller needs it."""
-        if worker.state is not RETIRING:
+    def end_if_unneeded(self, worker: Worker, now: float) -> None:
+        """End a retiring worker as soon as no caller is waiting for anything from it."""
+        if worker.state not in (RETIRING, QUARANTINED):
             return
         worker.pool.offer_successor(worker)
         if not worker.tasks:
             self._supervisor.stop(worker, now)
-        elif worker.stuck_task and all(task.future is None for task in worker.tasks.values()):
-            self._supervisor.kill(worker, _kill_reason(worker.stuck_task), now)
+        elif worker.state is QUARANTINED and all(t.future is None for t in worker.tasks.values()):
+            assert worker.life.stuck_task is not None
+            self._supervisor.kill(worker, _kill_reason(worker.life.stuck_task), now)
 
     def _await_pong(self, worker: Worker, now: float) -> None:
-        if worker.state is not STARTING:
-            due_at = now + max(self._drain_timeout_s, LEAST_SILENCE_S)
+        if worker.state is not STARTING:  # the supervisor limits the time that a boot may take
+            due_at = now + max(self._drain_timeout_s, MIN_FROZEN_S)
             self._timers.set((worker, "pong"), due_at, partial(self._check_pong, worker))
 
     def _check_pong(self, worker: Worker, now: float) -> None:
-        """A worker that froze while it held nothing has no task whose deadline would end it."""
-        if worker.pinged_at is not None and worker.in_service:
-            if worker.tasks or worker.mounting:
+        """Kill a worker that froze while idle. It holds no task whose deadline would end it."""
+        if worker.awaited.pong_since is not None and worker.in_service:
+            if worker.tasks or worker.mounts.in_progress:
                 self._await_pong(worker, now)
             else:
                 self._supervisor.kill(worker, "it stopped answering while it had no task", now)
 
-    def _insist(self, worker: Worker, task: Task, overdue_at: float, now: float) -> None:
-        """Python overlooks a signal that lands just before a blocking call."""
+    def _repeat_interrupt(
+        self, worker: Worker, task: Task, grace_ends_at: float, now: float
+    ) -> None:
+        """Signal once more, since Python overlooks a signal that lands just before it blocks."""
         if worker.alive:
             worker.link.interrupt(task)
-            self._timers.set(task, overdue_at, partial(self._overdue, worker, task))
+            self._timers.set(task, grace_ends_at, partial(self._end_grace, worker, task))
 
-    def _overdue(self, worker: Worker, task: Task, now: float) -> None:
+    def _end_grace(self, worker: Worker, task: Task, now: float) -> None:
         if worker.alive:
             worker.link.request_stack()
-            give_up_at = now + self._drain_timeout_s
-            self._timers.set(
-                task, now + STACK_DUMP_S, partial(self._force, worker, task, give_up_at)
-            )
+            force = partial(self._force, worker, task, now + self._drain_timeout_s)
+            self._timers.set(task, now + STACK_DUMP_S, force)
 
     def _force(self, worker: Worker, task: Task, give_up_at: float, now: float) -> None:
-        """Kill the worker, unless it has other tasks that can still finish."""
-        patience_s = max(task.route.subsystem.policy.kill_grace_ms / 1000, LEAST_PATIENCE_S)
-        blocked = worker.pinged_at is not None and now - worker.pinged_at >= patience_s
+        """Kill the worker, unless it has other tasks that can still finish before `give_up_at`."""
+        blocked_after_s = max(task.route.subsystem.policy.kill_grace_ms / 1000, MIN_BLOCKED_S)
+        pinged_at = worker.awaited.pong_since
+        blocked = pinged_at is not None and now - pinged_at >= blocked_after_s
         if not worker.multitask or blocked or now >= give_up_at:
             self._supervisor.kill(worker, _kill_reason(task), now)
         elif not worker.asked_to_stop:
             self._quarantine(worker, task, now)
             if worker.alive:
                 self._scheduler.ping(worker, now)
-                again_at = min(now + patience_s, give_up_at)
+                again_at = min(now + blocked_after_s, give_up_at)
                 self._timers.set(task, again_at, partial(self._force, worker, task, give_up_at))
 
     def _quarantine(self, worker: Worker, task: Task, now: float) -> None:
-        worker.stuck_task = task
+        worker.life.stuck_task = task
         self._supervisor.retire(worker, now)
-        self.review(worker, now)
+        worker.move(STUCK)
+        self.end_if_unneeded(worker, now)
 
 
 def _kill_reason(task: Task) -> str:

@@ -1,28 +1,33 @@
-"""A call, and where it is going."""
+"""A task, the handler that it calls, and the subsystem that the handler belongs to."""
 
 from __future__ import annotations
 
-from collections import deque
 from dataclasses import dataclass
+from enum import Enum, auto
 from math import inf
-from typing import TYPE_CHECKING, Any, Literal
+from typing import TYPE_CHECKING, Literal
 
+from yatta._core.queue import TaskQueue
 from yatta._core.stats import HandlerStats
 
 if TYPE_CHECKING:
-    from yatta._core.interface import Future
-    from yatta._core.pool import Pool, WorkerSlot
+    from yatta._core.interface import Future, TaskObserver
+    from yatta._core.pool import Pool
     from yatta._core.worker import Worker
+    from yatta._wire.specs import MountSpec, Target
+    from yatta._wire.values import Payload
 
 OnTimeout = Literal["interrupt", "kill", "abandon"]
 OnCrash = Literal["reject", "requeue"]
 
-# A one-task worker is sent this much work ahead, at the most. Enough to hide a round trip.
+# The most work that a one-task worker is sent before it needs it. This much hides a round trip.
 PREFETCH_S = 0.002
 
 
 @dataclass(frozen=True, slots=True)
 class Policy:
+    """A subsystem's options, with the runtime's filled in where it has none of its own."""
+
     timeout_ms: float = 30_000
     on_timeout: OnTimeout = "interrupt"
     kill_grace_ms: float = 500
@@ -31,38 +36,25 @@ class Policy:
     max_concurrency: int = 2**30
 
 
-class TaskQueue:
-    """One subsystem's queue: for any worker of its pool, or for one slot alone."""
-
-    __slots__ = ("dropped", "has_turn", "slot", "subsystem", "tasks", "turns")
-
-    def __init__(self, subsystem: SubsystemState, slot: WorkerSlot | None) -> None:
-        self.subsystem = subsystem
-        self.slot = slot
-        self.tasks: deque[Task] = deque()
-        self.dropped = 0  # settled tasks that are still in the queue
-        self.turns: deque[TaskQueue] = (slot or subsystem.pool).turns
-        self.has_turn = False  # whether it is in `turns`
-
-
 class SubsystemState:
-    """A share of a pool, with its own queues and policy."""
+    """A subsystem while it is in a pool: its policy, its queues and its handlers."""
 
-    __slots__ = ("handlers", "name", "policy", "pool", "queues", "room", "spec")
+    __slots__ = ("capacity", "handlers", "name", "policy", "pool", "queues", "spec")
 
-    def __init__(self, name: str, policy: Policy, pool: Pool, spec: Any = None) -> None:
+    def __init__(self, name: str, policy: Policy, pool: Pool, spec: MountSpec) -> None:
         self.name = name
         self.policy = policy
         self.pool = pool
-        self.spec = spec  # what a worker must mount
-        self.handlers: Any = ()  # what a worker found when it mounted the spec
+        self.spec = spec
+        self.handlers: tuple[str, ...] = ()  # as reported by a worker that mounted it
         self.queues = {slot: TaskQueue(self, slot) for slot in (None, *pool.slots)}
-        self.room = policy.max_concurrency  # less what workers hold, whether begun or sent ahead
+        # How many more of its tasks workers may hold, counting those that are only prefetched.
+        self.capacity = policy.max_concurrency
 
     def tasks(self) -> list[Task]:
         """Every task of this subsystem that a caller is waiting for."""
         held = (task for worker in self.pool.workers for task in worker.tasks.values())
-        queued = (task for queue in self.queues.values() for task in queue.tasks)
+        queued = (task for queue in self.queues.values() for task in queue.waiting())
         return [
             task
             for task in (*held, *queued)
@@ -73,84 +65,93 @@ class SubsystemState:
 class Route:
     """One handler of one subsystem, and how long it has been taking."""
 
-    __slots__ = ("cost_s", "handler", "queue", "sent_at", "stats", "subsystem", "target")
+    __slots__ = (
+        "cost_s", "function", "handler", "queue", "sent_at", "stats", "subsystem", "target",
+    )  # fmt: skip
 
     def __init__(
         self,
         subsystem: SubsystemState,
         handler: str,
-        target: Any = None,
+        function: bytes | None = None,
         stats: HandlerStats | None = None,
     ) -> None:
         self.subsystem = subsystem
         self.handler = handler
-        self.target = target  # how a worker finds the function
+        self.function = function  # pickled; None if a worker finds the handler by its name
+        self.target: Target = subsystem.name, handler, function
         self.stats = stats or HandlerStats()
         self.queue = subsystem.queues[None]
-        self.cost_s = PREFETCH_S  # slow until shown to be quick
-        self.sent_at = -inf  # when a patient task last went to a worker
+        self.cost_s = PREFETCH_S  # a moving average of run times, which starts out as "slow"
+        self.sent_at = -inf  # when a task of a series last went to a worker
 
     def __str__(self) -> str:
         if self.subsystem.name == self.subsystem.pool.role:
-            return self.handler  # a loose function
+            return self.handler  # the pool's default subsystem has no name that a user would know
         return f"{self.subsystem.name}.{self.handler}"
 
 
+class Timing(Enum):
+    """When a task's deadline starts to run."""
+
+    FROM_CALL = auto()
+    # From when it is sent to a worker. In the queue it expires only if its series stops moving.
+    IN_SERIES = auto()
+    # From when it is sent to a worker. It never expires in the queue.
+    FROM_SEND = auto()
+
+
+FROM_CALL, IN_SERIES, FROM_SEND = Timing
+
+
 class Task:
-    """Queued while `worker` is None, and settled once `future` is None.
+    """One call. It is queued while `worker` is None, and settled once `future` is None.
 
     A worker can hold a settled task: one that it is being asked to stop, or that was abandoned.
     """
 
     __slots__ = (
-        "attempt",
-        "deadline",
-        "deadline_from_send",
-        "dispatched_at",
-        "future",
-        "id",
-        "observers",
-        "payload",
-        "queue",
-        "retries",
-        "route",
-        "sent_at",
-        "timeout_ms",
-        "worker",
+        "accepted_at", "attempt", "deadline", "future", "id", "observer", "payload", "queue",
+        "retries", "route", "sent_at", "timeout_ms", "timing", "worker",
     )  # fmt: skip
 
     # The core fills these in.
     id: int
-    dispatched_at: float
+    accepted_at: float
     deadline: float | None
     sent_at: float
 
     def __init__(
-        self, route: Route, payload: Any, future: Future, timeout_ms: float, retries: int
+        self, route: Route, payload: Payload, future: Future, timeout_ms: float, retries: int
     ) -> None:
         self.route = route
         self.queue = route.queue
         self.payload = payload
-        self.observers: Any = None  # like the payload, none of the core's business
+        self.observer: TaskObserver | None = None
         self.future: Future | None = future
         self.timeout_ms = timeout_ms
         self.retries = retries
-        self.deadline_from_send = (
-            False  # one of a series, whose wait behind its own kind is not its fault
-        )
+        self.timing = FROM_CALL
         self.attempt = 1
         self.worker: Worker | None = None
 
-    def restart_clock(self, now: float) -> None:
-        """A patient task's deadline runs from when it is sent."""
-        self.route.sent_at = now
-        if self.timeout_ms and self.attempt == 1:
-            self.deadline = now + self.timeout_ms / 1000
+    def prepare(self) -> bool:
+        """Called just before a task is sent, unless it is timed from its call.
 
-    def postpone(self, now: float) -> float:
-        """When to look again at a patient task. In a queue it lasts while its kind are moving."""
-        assert self.deadline is not None
-        if not self.started:
+        A subclass can pickle its arguments this late, and so keep a long queue small. It returns
+        False if its caller has cancelled it, and raises `PayloadError` if it cannot be sent.
+        """
+        return True
+
+    def extend_deadline(self, now: float) -> float | None:
+        """The true deadline of a task that is not timed from its call, when an old one is due."""
+        if self.started:
+            pass
+        elif self.timing is FROM_SEND:
+            self.deadline = None  # it was revoked, and gets a new one when it is sent again
+        else:
+            # A task ahead of it may run to its deadline and then use its grace. Only a longer
+            # gap than that, with a margin, shows that other work is holding the series up.
             timeout_s = self.timeout_ms / 1000
             grace_s = self.route.subsystem.policy.kill_grace_ms / 1000
             self.deadline = min(now + timeout_s, self.route.sent_at + 2 * timeout_s + grace_s)
@@ -158,5 +159,5 @@ class Task:
 
     @property
     def started(self) -> bool:
-        """Whether the handler may have run. Exact once the worker's tasks have been recalled."""
+        """Whether the handler may have run. Exact once the worker's tasks have been revoked."""
         return self.worker is not None or self.attempt > 1

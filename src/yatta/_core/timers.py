@@ -1,4 +1,4 @@
-"""Every deadline and alarm, behind the one timer that the port provides."""
+"""Every deadline and alarm, behind the one timer that the host provides."""
 
 from __future__ import annotations
 
@@ -6,92 +6,111 @@ from collections import deque
 from collections.abc import Callable, Hashable, Iterator
 from heapq import heapify, heappop, heappush
 from math import inf
+from typing import NamedTuple
 
 from yatta._core.interface import Host
-from yatta._core.task import Task
+from yatta._core.task import FROM_CALL, Task
 
-Action = Callable[[float], None]
+_MIN_TASKS_BETWEEN_SWEEPS = 1024
 
-_LEAST_SWEEP = 1024
+
+class Alarm(NamedTuple):
+    when: float
+    action: Callable[[float], None]  # is given the time
 
 
 class Timers:
+    """Deadlines belong to tasks, and are many. Alarms are few, and each owner has at most one."""
+
     def __init__(self, host: Host) -> None:
         self._host = host
         self.wakes_at = inf
-        # Most deadlines come in order, and need no heap. Settled tasks stay until a sweep, so
-        # finishing a task costs nothing here.
+        self.alarms: dict[Hashable, Alarm] = {}
+        # Most deadlines arrive in the order in which they fall due, and need no heap. A settled
+        # task stays here until a sweep, so that finishing a task costs nothing.
         self._in_order: deque[Task] = deque()
-        self._latest = -inf
+        self._latest = -inf  # the last deadline in `_in_order`
         self._heap: list[tuple[float, int, Task]] = []
-        self._until_sweep = _LEAST_SWEEP
-        self.alarms: dict[Hashable, tuple[float, Action]] = {}  # few, and one to an owner
+        self._until_sweep = _MIN_TASKS_BETWEEN_SWEEPS
 
-    def set(self, owner: Hashable, when: float, action: Action) -> None:
-        self.alarms[owner] = when, action
-        self.wake_by(when)
+    def set(self, owner: Hashable, when: float, action: Callable[[float], None]) -> None:
+        self.alarms[owner] = Alarm(when, action)
+        self._wake_by(when)
 
     def clear(self, owner: Hashable) -> None:
         self.alarms.pop(owner, None)
 
-    def wake_by(self, when: float) -> None:
-        # Waking early is harmless, so the timer is only ever moved forward.
-        if when < self.wakes_at:
-            self.wakes_at = when
-            self._host.wake_at(when)
-
     def watch(self, task: Task, active: int) -> None:
+        """Have `expired` yield the task at its deadline. `active` counts the unsettled tasks."""
         deadline = task.deadline
         assert deadline is not None
-        if deadline >= self._latest and not task.deadline_from_send:
+        if deadline >= self._latest and task.timing is FROM_CALL:
             self._latest = deadline
             self._in_order.append(task)
         else:
             heappush(self._heap, (deadline, task.id, task))
         if deadline < self.wakes_at:
-            self.wake_by(deadline)
+            self._wake_by(deadline)
         self._until_sweep -= 1
         if not self._until_sweep:
             self._sweep(active)
 
     def forget_deadlines(self) -> None:
+        """Every task has been settled."""
         self._in_order.clear()
         self._heap.clear()
         self._latest = -inf
 
-    def _sweep(self, active: int) -> None:
-        self._until_sweep = 2 * active + _LEAST_SWEEP
-        if len(self._in_order) + len(self._heap) > 2 * active:
-            self._in_order = deque(task for task in self._in_order if task.future is not None)
-            self._heap[:] = [entry for entry in self._heap if entry[2].future is not None]
-            heapify(self._heap)
-
-    def _next_deadline(self) -> float:
-        in_order, heap = self._in_order, self._heap
-        return min((in_order and in_order[0].deadline) or inf, heap[0][0] if heap else inf)
-
     def expired(self, now: float) -> Iterator[Task]:
         if self._next_deadline() > now:
-            return  # only an alarm is due, and a sweep is a cheaper way to drop settled tasks
+            return  # only an alarm is due, and settled tasks are cheaper to remove in a sweep
         in_order, heap = self._in_order, self._heap
         while in_order and (in_order[0].future is None or (in_order[0].deadline or 0.0) <= now):
             if (task := in_order.popleft()).future is not None:
                 yield task
-        while heap and (heap[0][0] <= now or heap[0][2].future is None):
-            task = heappop(heap)[2]
+        while heap:
+            when, _, task = heap[0]
+            if when > now and task.future is not None:
+                break
+            heappop(heap)
             if task.future is None:
                 continue
-            if task.deadline_from_send and (later := task.postpone(now)) > now:
-                heappush(heap, (later, task.id, task))
+            deadline = when if task.timing is FROM_CALL else task.extend_deadline(now)
+            if deadline is None:
+                continue
+            if deadline > now:
+                heappush(heap, (deadline, task.id, task))
             else:
                 yield task
 
-    def ring(self, now: float) -> None:
+    def run_alarms(self, now: float) -> None:
         """Run the alarms that are due, and set the timer for whatever comes next."""
-        for owner, alarm in [item for item in self.alarms.items() if item[1][0] <= now]:
+        due = [(owner, alarm) for owner, alarm in self.alarms.items() if alarm.when <= now]
+        for owner, alarm in due:
             if self.alarms.get(owner) is alarm:  # an earlier one may have cleared it
                 del self.alarms[owner]
-                alarm[1](now)
+                alarm.action(now)
         self.wakes_at = inf
-        next_alarm = min((when for when, _ in self.alarms.values()), default=inf)
-        self.wake_by(min(next_alarm, self._next_deadline()))
+        next_alarm = min((alarm.when for alarm in self.alarms.values()), default=inf)
+        self._wake_by(min(next_alarm, self._next_deadline()))
+
+    def _wake_by(self, when: float) -> None:
+        # The timer is only ever made earlier. Waking too soon is harmless, and far cheaper than
+        # resetting the timer whenever a task ends.
+        if when < self.wakes_at:
+            self.wakes_at = when
+            self._host.wake_at(when)
+
+    def _sweep(self, active: int) -> None:
+        """Remove settled tasks. The gap between sweeps grows with the load, so the cost is flat."""
+        self._until_sweep = 2 * active + _MIN_TASKS_BETWEEN_SWEEPS
+        if len(self._in_order) + len(self._heap) > 2 * active:
+            self._in_order = deque(task for task in self._in_order if task.future is not None)
+            self._heap[:] = [(at, n, task) for at, n, task in self._heap if task.future is not None]
+            heapify(self._heap)
+
+    def _next_deadline(self) -> float:
+        soonest = inf
+        if self._heap:
+            soonest, _, _ = self._heap[0]
+        return min(soonest, (self._in_order and self._in_order[0].deadline) or inf)

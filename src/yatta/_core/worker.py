@@ -8,6 +8,7 @@
 
 from __future__ import annotations
 
+from dataclasses import dataclass, field
 from enum import Enum, auto
 from math import inf
 from typing import TYPE_CHECKING
@@ -19,38 +20,75 @@ if TYPE_CHECKING:
 
 
 class State(Enum):
-    STARTING = "starting"  # booting, or mounting for the first time
-    READY = "ready"
-    MOUNTING = "mounting"  # catching up with a subsystem that came or went
-    RETIRING = "retiring"  # finishing what it holds; its slot has a successor
-    STOPPING = "stopping"  # asked to tear down and exit
-    DYING = "dying"  # killed, or cut off: only its exit status is awaited
-    GONE = "gone"
+    STARTING = auto()  # booting, or mounting for the first time
+    READY = auto()
+    MOUNTING = auto()  # catching up with a subsystem that came or went
+    RETIRING = auto()  # finishing what it holds, while a successor takes its slot
+    QUARANTINED = auto()  # retiring with a task that will not stop; kept alive for its others
+    STOPPING = auto()  # asked to tear down and exit
+    EXITING = auto()  # was STOPPING, and now only its exit status is awaited
+    DYING = auto()  # killed or cut off without having been asked to stop; likewise
+    GONE = auto()
 
 
 class Event(Enum):
-    CAUGHT_UP = auto()
-    OUTDATED = auto()
+    CAUGHT_UP = auto()  # it has mounted exactly what its pool hosts
+    OUTDATED = auto()  # its pool gained or lost a subsystem
     RETIRED = auto()
+    STUCK = auto()
     ASKED_TO_STOP = auto()
     KILLED = auto()
     CHANNEL_CLOSED = auto()
     EXITED = auto()
 
 
-STARTING, READY, MOUNTING, RETIRING, STOPPING, DYING, GONE = State
-CAUGHT_UP, OUTDATED, RETIRED, ASKED_TO_STOP, KILLED, CHANNEL_CLOSED, EXITED = Event
+STARTING, READY, MOUNTING, RETIRING, QUARANTINED, STOPPING, EXITING, DYING, GONE = State
+CAUGHT_UP, OUTDATED, RETIRED, STUCK, ASKED_TO_STOP, KILLED, CHANNEL_CLOSED, EXITED = Event
 
-_DEATHS = {KILLED: DYING, CHANNEL_CLOSED: DYING, EXITED: GONE}
+_ENDINGS = {ASKED_TO_STOP: STOPPING, KILLED: DYING, CHANNEL_CLOSED: DYING, EXITED: GONE}
 MOVES: dict[State, dict[Event, State]] = {
-    STARTING: {CAUGHT_UP: READY, ASKED_TO_STOP: STOPPING, **_DEATHS},
-    READY: {OUTDATED: MOUNTING, RETIRED: RETIRING, ASKED_TO_STOP: STOPPING, **_DEATHS},
-    MOUNTING: {CAUGHT_UP: READY, RETIRED: RETIRING, ASKED_TO_STOP: STOPPING, **_DEATHS},
-    RETIRING: {ASKED_TO_STOP: STOPPING, **_DEATHS},
-    STOPPING: _DEATHS,
+    STARTING: {CAUGHT_UP: READY, **_ENDINGS},
+    READY: {OUTDATED: MOUNTING, RETIRED: RETIRING, **_ENDINGS},
+    MOUNTING: {CAUGHT_UP: READY, RETIRED: RETIRING, **_ENDINGS},
+    RETIRING: {STUCK: QUARANTINED, **_ENDINGS},
+    QUARANTINED: _ENDINGS,
+    STOPPING: {KILLED: EXITING, CHANNEL_CLOSED: EXITING, EXITED: GONE},
+    EXITING: {EXITED: GONE},
     DYING: {EXITED: GONE},
     GONE: {},
 }
+
+# The public API shows fewer states than the core tells apart.
+_SHOWN_AS = {QUARANTINED: RETIRING, EXITING: DYING}
+
+
+@dataclass(slots=True)
+class Awaited:
+    """The answers that a worker owes the scheduler. It is sent no task until they have come."""
+
+    pong_since: float | None = None  # when the unanswered ping was sent
+    revoke_count: bool = False  # only a worker on another machine makes us wait for this
+    tasks_to_stop: list[Task] = field(default_factory=list)  # if that count shows that they began
+
+
+@dataclass(slots=True)
+class MountRecord:
+    """The mounter's record of a worker."""
+
+    done: list[SubsystemState] = field(default_factory=list)
+    in_progress: SubsystemState | None = None  # being mounted or unmounted
+    failure: BaseException | None = None
+
+
+@dataclass(slots=True)
+class LifeRecord:
+    """The supervisor's record of a worker, from which it explains an exit and reacts to it."""
+
+    overlaps_predecessor: bool  # which may still hold a port or lock that this one's setup needs
+    ready_at: float | None = None
+    channel_closed_at: float | None = None
+    stuck_task: Task | None = None  # the reason for its quarantine
+    kill_reason: str | None = None  # set only if Yatta killed it
 
 
 class Worker:
@@ -62,22 +100,12 @@ class Worker:
         self.multitask = pool.multitask
         self.state = STARTING
         self.tasks: dict[int, Task] = {}  # by id, in the order sent
-        self.pace_s = 0.0  # the expected cost of the last task sent
+        self.tasks_left = pool.max_tasks  # how many more it may be sent before it retires
+        self.last_cost_s = 0.0  # the expected run time of the last task sent
         self.answered_at = -inf  # when its last task ended
-        self.tasks_left = pool.max_tasks  # how many more tasks it may be sent
-        self.mounted: list[SubsystemState] = []
-        self.mounting: SubsystemState | None = None  # the mount or unmount that it is working on
-        self.pinged_at: float | None = None  # until it answers, it is sent nothing
-        self.revoking = False  # likewise, until it has said what it gave back
-        self.unstopped: list[Task] = []  # settled meanwhile, and perhaps running
-        self.overlaps = bool(slot.retirees)  # one may still hold what its `setup` needs
-        self.ready_at: float | None = None
-        self.cut_off_at: float | None = None
-        self.over_memory_limit = False  # past its memory limit
-        self.asked_to_stop = False
-        self.failure: BaseException | None = None  # the mount that it could not make
-        self.stuck_task: Task | None = None  # would not stop; the worker is kept for the others
-        self.kill_reason: str | None = None  # why Yatta killed it
+        self.awaited = Awaited()
+        self.mounts = MountRecord()
+        self.life = LifeRecord(overlaps_predecessor=bool(slot.retirees))
 
     def move(self, event: Event) -> bool:
         """Apply the event, and say whether it changed anything."""
@@ -86,10 +114,11 @@ class Worker:
             return False
         self.state = state
         self.pool.offer(self)
+        self.pool.offer_successor(self)
         return True
 
     def began_at(self, task: Task) -> float:
-        """As near as the host can tell while the task is still running."""
+        """When the task began, as near as the host can tell while it is still running."""
         return task.sent_at if self.multitask else max(task.sent_at, self.answered_at)
 
     @property
@@ -97,13 +126,21 @@ class Worker:
         return self.slot.name
 
     @property
+    def public_state(self) -> str:
+        return _SHOWN_AS.get(self.state, self.state).name.lower()
+
+    @property
     def alive(self) -> bool:
-        return self.state not in (DYING, GONE)
+        return self.state not in (EXITING, DYING, GONE)
 
     @property
     def in_service(self) -> bool:
         """Whether it takes tasks now, or is about to."""
         return self.state in (STARTING, READY, MOUNTING)
+
+    @property
+    def asked_to_stop(self) -> bool:
+        return self.state in (STOPPING, EXITING)
 
     def __str__(self) -> str:
         pid = f", pid {self.link.pid}" if self.link.pid else ""

@@ -1,4 +1,8 @@
-"""`yatta.Executor`: the standard library's interface, for programs that have no event loop."""
+"""`yatta.Executor`: the standard library's interface, for programs that have no event loop.
+
+`thread` runs the runtime behind it, and `future` has its futures and errors. It may import
+`runtime` (the public names and `_control`), `_wire`, and the code that it has `_worker` run.
+"""
 
 from __future__ import annotations
 
@@ -17,12 +21,12 @@ from multiprocessing import current_process
 from typing import Any, ParamSpec, TypeVar
 
 from yatta import _checks as check
-from yatta._errors import QueueFullError
-from yatta._executor.engine import Engine
+from yatta._executor.thread import RuntimeThread
 from yatta._wire import values
 from yatta._worker.calls import invoke_each
 from yatta._worker.mounts import initialize
 from yatta.runtime import create_runtime
+from yatta.runtime._control import control_of
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -31,8 +35,8 @@ T = TypeVar("T")
 class Executor(concurrent.futures.Executor):
     """Takes the place of `ProcessPoolExecutor`. A crash fails only the task that was running.
 
-    `mp_context` is ignored: workers always fork from a clean template. `task_timeout_ms` runs from
-    when a task goes to a worker. Past `max_queue` pending tasks, `submit` raises.
+    `mp_context` is ignored: workers always fork from a clean fork server. `task_timeout_ms` runs
+    from when a task goes to a worker. Past `max_queue` pending tasks, `submit` raises.
     """
 
     def __init__(
@@ -53,37 +57,33 @@ class Executor(concurrent.futures.Executor):
         ):
             if count is not None:
                 check.count(name, count, 1)
-        settings = create_runtime(
+        runtime = create_runtime(
             cpu_workers=max_workers,
             io_workers=0,
             task_timeout_ms=task_timeout_ms,
             on_crash="requeue",
-            mount_timeout_ms=check.LONGEST_MS,
-            max_queue=sys.maxsize,
+            mount_timeout_ms=check.MAX_MS,
+            max_queue=max_queue or sys.maxsize,
             max_payload_bytes=2**62,
             max_tasks_per_worker=max_tasks_per_child,
-        )._settings
-        self._settings = replace(settings, _initializer=_pickled(initializer, initargs))
+        )
+        settings = control_of(runtime).settings
+        self._settings = replace(settings, initializer=_pickled(initializer, initargs))
         self._max_workers = settings.cpu_workers  # Dask and others look for this name
-        self._max_queue = max_queue or sys.maxsize
         self._lock = threading.RLock()  # a finalizer or a signal handler may call `shutdown`
-        self._engine: Engine | None = None
+        self._thread: RuntimeThread | None = None
         self._shut_down = False
 
     def submit(self, fn: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> Future[T]:
         with self._lock:
             if self._shut_down:
                 raise RuntimeError("cannot schedule new futures after shutdown")
-            engine = self._engine
-            # Only now, so that an executor can be made at import, before a server forks.
-            if engine is None or engine.pid != os.getpid():
-                engine = self._engine = Engine(self._settings)
-                weakref.finalize(self, engine.stop)
-            if len(engine.pending) >= self._max_queue:
-                raise QueueFullError(
-                    f"{self._max_queue} tasks are already pending. Retry later, or raise max_queue."
-                )
-            return engine.submit(fn, args, kwargs)
+            thread = self._thread
+            # It starts on first use, so that an executor can be made before a server forks.
+            if thread is None or thread.pid != os.getpid():
+                thread = self._thread = RuntimeThread(self._settings)
+                weakref.finalize(self, thread.stop)
+            return thread.submit(fn, args, kwargs)
 
     def map(
         self,
@@ -105,12 +105,12 @@ class Executor(concurrent.futures.Executor):
     def shutdown(self, wait: bool = True, *, cancel_futures: bool = False) -> None:
         with self._lock:
             self._shut_down = True
-        if (engine := self._engine) is not None and engine.pid == os.getpid():
+        if (thread := self._thread) is not None and thread.pid == os.getpid():
             if cancel_futures:
-                engine.cancel_pending()
-            engine.stop()
+                thread.cancel_pending()
+            thread.stop()
             if wait:
-                engine.join()
+                thread.join()
 
 
 def _pickled(initializer: Callable[..., object] | None, args: Iterable[Any]) -> bytes:

@@ -16,7 +16,7 @@ from yatta._admin.report import describe
 from yatta._server.config import LOOP_PING_TIMEOUT_S
 from yatta.asgi._service import Service
 
-_MOST_FRAMES = 40
+_MAX_FRAMES = 40
 
 
 class Reporter:
@@ -77,5 +77,5 @@ class Reporter:
         frames = traceback.walk_stack(sys._current_frames()[self._loop_thread])
         return "Most recent call first:\n" + "".join(
             f'  File "{frame.f_code.co_filename}", line {line} in {frame.f_code.co_name}\n'
-            for frame, line in islice(frames, _MOST_FRAMES)
+            for frame, line in islice(frames, _MAX_FRAMES)
         )

@@ -28,7 +28,7 @@ _log = logging.getLogger("yatta.serve")
 # A member that dies after living this long is replaced at once, with no backoff.
 BACKOFF_RESET_S = 5.0
 FIRST_BACKOFF_S = 0.1
-LONGEST_BACKOFF_S = 2.0
+MAX_BACKOFF_S = 2.0
 # A slot's socket is closed after this long with no member. While it is open, the kernel goes on
 # queueing a share of the connections on it, and nobody answers them.
 EMPTY_SLOT_TIMEOUT_S = 10.0
@@ -202,7 +202,7 @@ class MemberSupervisor:
         try:
             while slot.member is None:
                 await asyncio.sleep(slot.backoff_s)
-                slot.backoff_s = min(slot.backoff_s * 2 or FIRST_BACKOFF_S, LONGEST_BACKOFF_S)
+                slot.backoff_s = min(slot.backoff_s * 2 or FIRST_BACKOFF_S, MAX_BACKOFF_S)
                 if slot.member is None and await self._boot_member(slot):
                     return
                 if slot.member is None:

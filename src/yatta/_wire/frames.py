@@ -49,7 +49,7 @@ KINDS = KINDS_TO_WORKER | KINDS_FROM_WORKER
 STREAM_WINDOW_BYTES = 1 << 20
 # Every item counts as at least this many bytes. Otherwise a generator of tiny items would run
 # thousands of steps that nobody asked for.
-LIGHTEST_ITEM_BYTES = 1 << 12
+MIN_ITEM_BYTES = 1 << 12
 
 # The signals that ask a worker to interrupt its task, and to dump its stack. Both are ignored by
 # default, so they are harmless to a worker that has not yet installed its handlers.

@@ -30,7 +30,7 @@ MAX_OPEN = 128
 
 _ALIGNMENT = 64
 _MAP_FIXED = 0x10  # the same on Linux and macOS
-_TAG = b"parcel.."  # no pickle starts with this, so `values.unpack` can tell the two apart
+_TAG = b"buffers."  # no pickle starts with this, so `values.unpack` can tell the two apart
 
 _libc_mmap = libc.mmap
 _libc_mmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t, *[ctypes.c_int] * 3, ctypes.c_int64]

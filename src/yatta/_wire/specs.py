@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from yatta._wire.values import InlineArgs, Packed
+from yatta._wire.values import Payload
 
 # The module name of the host's script inside a worker. It is not "__main__", so the code under the
 # script's `__main__` guard does not run there. It is the name that `multiprocessing` uses, so that
@@ -35,7 +35,7 @@ class Extras(NamedTuple):
 
 
 # One task for a worker to run. It is a plain tuple because one is built and pickled for every task.
-Request = tuple[int, Target, InlineArgs | Packed, float | None, int, Extras | None]
+Request = tuple[int, Target, Payload, float | None, int, Extras | None]
 
 
 class RequestView(NamedTuple):
@@ -43,7 +43,7 @@ class RequestView(NamedTuple):
 
     task_id: int
     target: Target
-    payload: InlineArgs | Packed  # the arguments; None on the wire if they are in a shared buffer
+    payload: Payload  # the arguments; None on the wire if they are in a shared buffer
     deadline: float | None  # on the host's monotonic clock
     attempt: int  # counts from 1
     extras: Extras | None

@@ -15,7 +15,9 @@ from yatta._wire.shared_buffers import LARGE_BYTES, SharedBuffer, TooLargeError
 Packed = bytes | SharedBuffer | None
 # Small scalar arguments, left unpacked. They are immutable and always load, so they need no pickle
 # of their own, and go inside the one that holds the whole batch of requests.
-InlineArgs = tuple[Any, ...]
+InlineArgs = tuple[object, ...]
+# A call's arguments, in whichever form they travel.
+Payload = InlineArgs | Packed
 
 PROTOCOL = 5
 _PICKLE_START = pickle.PROTO[0]

@@ -32,10 +32,8 @@ class ChildProcesses:
         self._loadavg = FileIO("/proc/loadavg") if has_linux_extras() else None
         self._ticks_per_s = os.sysconf("SC_CLK_TCK")
         self._older_pids: set[int] = set()  # the checkpoint off Linux: the group's pids
-        self._checkpoint = (
-            0.0,
-            b"",
-        )  # the checkpoint on Linux: the time, and the text of /proc/loadavg
+        # The checkpoint on Linux: the time, and the text of /proc/loadavg.
+        self._checkpoint = 0.0, b""
         self.checkpoint_after_mount()
 
     def close(self) -> None:

@@ -103,5 +103,5 @@ class StreamWriter:
 
     def _send(self, item: Any) -> None:
         packed = self._codec.pack(item, "An item", self._target)
-        self._sent_bytes += max(len(packed), frames.LIGHTEST_ITEM_BYTES)
+        self._sent_bytes += max(len(packed), frames.MIN_ITEM_BYTES)
         self._channel.send(frames.ITEM, packed, self._task_id)

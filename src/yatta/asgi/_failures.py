@@ -16,11 +16,11 @@ from yatta.runtime import (
     WorkerCrashError,
     WorkPausedError,
 )
-from yatta.runtime._api.reader import Reader, entered_readers
+from yatta.runtime._control import ReaderScope
 
 _log = logging.getLogger("yatta")
 
-# Fixed words: an error's own message may hold a path or a payload.
+# Clients get fixed sentences, because an error's own message may hold a path or a user's data.
 _ANSWERS: dict[type[BaseException], tuple[int, str]] = {
     TaskTimeoutError: (504, "The work took too long."),
     WorkerCrashError: (503, "A worker crashed."),
@@ -47,7 +47,10 @@ async def respond(send: Send, status: int, content: dict[str, str]) -> None:
 
 
 class Exchange:
-    """One request. Starlette sends a 500 and then raises; Django sends one and never raises."""
+    """One request, whose 500 is held back and replaced if a failed call was the cause of it.
+
+    Starlette sends a 500 and then raises. Django sends one and never raises, but signals the error.
+    """
 
     __slots__ = ("_held", "_send", "_started", "swallowed")
 
@@ -55,13 +58,13 @@ class Exchange:
         self._send = send
         self._started = False
         self._held: list[Message] = []  # a 500 that may yet be replaced
-        self.swallowed: BaseException | None = None
+        self.swallowed: BaseException | None = None  # the error that Django signalled
 
     async def run(self, app: App, scope: Scope, receive: Receive) -> None:
-        readers: set[Reader] = set()
-        token, readers_token = _current.set(self), entered_readers.set(readers)
+        token = _current.set(self)
         try:
-            await app(scope, receive, self._relay)
+            with ReaderScope():
+                await app(scope, receive, self._relay)
         except Exception as error:
             if not await self._answer(scope, error):
                 raise
@@ -70,9 +73,6 @@ class Exchange:
                 await self._release()
         finally:
             _current.reset(token)
-            entered_readers.reset(readers_token)
-            while readers:
-                readers.pop()._leave_if_forsaken()
 
     async def _relay(self, message: Message) -> None:
         if self._held or (

@@ -1,4 +1,10 @@
-"""The runtime's public names. `yatta` re-exports them."""
+"""The host's side of Yatta: the public names, which `yatta` re-exports, and what serves them.
+
+A call passes through `_api`, then `_submit`, then the core, then `_run`. `_config` holds options,
+and `_observe` reports. Other packages may use these public names and `_control`, and nothing else.
+
+It may import `_core`, `_launch`, `_wire` and `_task_context`.
+"""
 
 from yatta._errors import (
     HandlerNotFoundError,

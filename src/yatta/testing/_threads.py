@@ -19,18 +19,26 @@ from yatta._worker.serial import SerialWorker
 
 
 class Threads(LauncherChoice):
+    _launcher: ThreadLauncher  # the latest
+
     def _open(self, origin: Origin) -> ThreadLauncher:
-        return ThreadLauncher(origin)
+        self._launcher = ThreadLauncher(origin)
+        return self._launcher
+
+    def poll(self) -> None:
+        self._launcher.poll()
 
 
 class ThreadProcess(LocalProcess):
-    """It has no pid, so no signal is ever sent. To kill it is only to give up on it."""
+    """A worker on a thread. It has no pid to signal, so `kill` only stops waiting for it."""
 
     def start(self) -> None:
         channel = Channel(*map(os.dup, self.descriptors[:4]))
         self.handed_over()
         self.forked(None)
-        threading.Thread(target=_live, args=[channel], name="yatta-inline", daemon=True).start()
+        threading.Thread(
+            target=_run_worker, args=[channel], name="yatta-inline", daemon=True
+        ).start()
 
     def fileno(self) -> int:
         return self._replies.fileno()
@@ -56,9 +64,11 @@ class ThreadLauncher:
         process.start()
         return process
 
-    def listen(self) -> None:
+    def poll(self) -> None:
+        """Wait briefly for any worker to send something, and deliver it without the loop."""
         living = [each for each in self._processes if not each.ended]
-        for process in select.select(living, [], [], 0.1)[0]:
+        readable, _, _ = select.select(living, [], [], 0.1)
+        for process in readable:
             process.poll()
 
     async def close(self) -> None:
@@ -69,7 +79,7 @@ class ThreadLauncher:
             process.abandon()
 
 
-def _live(channel: Channel) -> None:
+def _run_worker(channel: Channel) -> None:
     try:
         with suppress(BrokenPipeError):
             spec: WorkerSpec = pickle.loads(channel.receive_first())

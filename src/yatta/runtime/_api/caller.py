@@ -9,8 +9,10 @@ from dataclasses import replace
 from typing import Any, Literal, Never, ParamSpec, TypeVar, overload
 
 from yatta import _checks as check
+from yatta._core.task import IN_SERIES
 from yatta.runtime._api.map import Map
 from yatta.runtime._api.stream import Stream
+from yatta.runtime._control import RuntimeControl
 from yatta.runtime._submit.call import Call, OnProgress, Options, discard
 from yatta.runtime._submit.router import Ref
 
@@ -20,23 +22,13 @@ A = TypeVar("A")
 
 Async = Coroutine[Any, Any, T]
 Items = Iterable[A] | AsyncIterable[A]
-Entrance = Callable[[Any, tuple[Any, ...], dict[str, Any], Options], Call]
-
-
-class Gate:
-    """Where calls go: to the session, or to a refusal. Swapping it spares each call any checks."""
-
-    __slots__ = ("call",)
-
-    def __init__(self, call: Entrance) -> None:
-        self.call = call
 
 
 class Caller:
     """Makes calls with one set of options."""
 
-    def __init__(self, gate: Gate, options: Options) -> None:
-        self._gate = gate
+    def __init__(self, control: RuntimeControl, options: Options) -> None:
+        self._control = control
         self._options = options
 
     def options(
@@ -62,14 +54,14 @@ class Caller:
         options = Options(
             old.timeout_ms if timeout_ms is None else timeout_ms,
             old.retries if retries is None else retries,
-            old.slot if key is None else _scatter(key),
+            old.slot if key is None else _slot_number(key),
             old.on_progress if on_progress is None else on_progress,
         )
-        return Caller(self._gate, options)
+        return Caller(self._control, options)
 
     async def execute(self, graph_id: str, handler: str, /, *args: Any, **kwargs: Any) -> Any:
         """Call a handler by name. The host need not import it."""
-        return await self._gate.call(_new(Ref, (graph_id, handler)), args, kwargs, self._options)
+        return await self._control.call(_new(Ref, (graph_id, handler)), args, kwargs, self._options)
 
     @overload
     async def run(self, function: Ref, /, *args: Any, **kwargs: Any) -> Any: ...
@@ -81,7 +73,7 @@ class Caller:
     async def run(self, function: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> T: ...
     async def run(self, function: Any, /, *args: Any, **kwargs: Any) -> Any:
         """Call a function in a worker. Cancelling the wait stops the work."""
-        return await self._gate.call(function, args, kwargs, self._options)
+        return await self._control.call(function, args, kwargs, self._options)
 
     @overload
     def submit(self, function: Ref, /, *args: Any, **kwargs: Any) -> asyncio.Future[Any]: ...
@@ -95,7 +87,7 @@ class Caller:
     ) -> asyncio.Future[T]: ...
     def submit(self, function: Any, /, *args: Any, **kwargs: Any) -> asyncio.Future[Any]:
         """Dispatch a call now, and raise now if it is refused. Cancelling the future stops it."""
-        return self._gate.call(function, args, kwargs, self._options)
+        return self._control.call(function, args, kwargs, self._options)
 
     @overload
     def stream(self, function: Ref, /, *args: Any, **kwargs: Any) -> Stream[Any]: ...
@@ -107,7 +99,7 @@ class Caller:
         """Run a generator in a worker: `async with stream(...) as items`, then `async for`."""
 
         def dispatch(stream: Stream[Any]) -> Call:
-            return self._gate.call(function, args, kwargs, replace(self._options, stream=stream))
+            return self._control.call(function, args, kwargs, replace(self._options, stream=stream))
 
         return Stream(dispatch)
 
@@ -165,10 +157,10 @@ class Caller:
         self, function: Any, items: Any, /, *, ordered: bool = True, return_exceptions: bool = False
     ) -> Map[Any]:
         """Call a function on each item, lazily: `async with map(...) as results`."""
-        options = replace(self._options, deadline_from_send=True)
+        options = replace(self._options, timing=IN_SERIES)
 
         def dispatch(item: object) -> Call:
-            return self._gate.call(function, (item,), {}, options)
+            return self._control.call(function, (item,), {}, options)
 
         return Map(dispatch, items, ordered, return_exceptions)
 
@@ -186,9 +178,10 @@ class Caller:
         """Call a function once on each worker of its pool. If some fail, the rest still finish."""
         calls: list[Call] = []
         try:
+            # Only the first call reveals which pool the function belongs to, and so its size.
             while not calls or len(calls) < len(calls[0].task.route.subsystem.pool.slots):
                 options = replace(self._options, slot=len(calls))
-                calls.append(self._gate.call(function, args, kwargs, options))
+                calls.append(self._control.call(function, args, kwargs, options))
             await asyncio.wait(calls)
         finally:
             for call in calls:
@@ -196,11 +189,14 @@ class Caller:
         return [call.result() for call in calls]
 
 
-def _scatter(key: Hashable) -> int:
+def _slot_number(key: Hashable) -> int:
     try:
-        return hash((key,)) >> 16  # a number is its own hash, and ids often share a factor
+        # An int is its own hash, so ids that share a factor would all reach the same few slots.
+        # Hashing a tuple mixes the bits.
+        return hash((key,)) >> 16
     except TypeError as error:
         raise TypeError(f"key must be hashable, as a dict's keys are: {error}") from None
 
 
-_new = tuple.__new__  # a NamedTuple's own constructor is a Python function, and three times slower
+# Makes a `Ref` three times as fast as its own constructor, which is a Python function.
+_new = tuple.__new__

@@ -7,16 +7,13 @@ from collections import deque
 from collections.abc import AsyncIterable, Callable, Iterable
 from typing import Any, Generic, Self, TypeVar
 
-from yatta._core.task import Route
+from yatta._core.admission import Window
 from yatta._errors import MountError, PayloadError, QueueFullError, WorkPausedError
 from yatta.runtime._api.reader import Reader
 from yatta.runtime._submit.call import Call, discard
-from yatta.runtime._submit.window import window
 
 T = TypeVar("T", covariant=True)
 
-# Results may wait to be read while this many windows go by, so one slow item idles no worker.
-_WINDOWS_UNREAD = 4
 # These refuse one item. Any other refusal would be the same for every item, and ends the map.
 _ITEM_REFUSALS = (PayloadError, QueueFullError, MountError, WorkPausedError)
 
@@ -40,12 +37,11 @@ class Map(Reader, Generic[T]):
         self._ordered = ordered
         self._return_exceptions = return_exceptions
         self._running: set[asyncio.Future[Any]] = set()
-        self._unread: deque[asyncio.Future[Any]] = deque()  # if unordered, only those that are done
-        self._route: Route | None = None
-        self._finished = 0
-        self._window = 1
+        # In the order in which they will be read. If unordered, a call joins when it is done.
+        self._unread: deque[asyncio.Future[Any]] = deque()
+        self._window = Window()
         self._room = asyncio.Event()
-        self._failure: Exception | None = None  # of the iterable, to follow the earlier results
+        self._failure: Exception | None = None  # of the iterable; raised after the last result
 
     async def __aenter__(self) -> Self:
         self._enter()
@@ -97,15 +93,15 @@ class Map(Reader, Generic[T]):
             raise
 
     def _start(self, item: object) -> bool:
-        """Says whether that took the last of the room."""
+        """Make the item's call. Says whether that has filled the window."""
         if self._left:  # the iterable swallowed the cancellation, as `wait_for` can
             raise asyncio.CancelledError
         future: asyncio.Future[Any]
         try:
             future = call = self._dispatch(item)
-            if self._route is None:
-                self._route = call.task.route
-                self._window = window(self._route, 0)
+            if self._window.route is None:
+                self._window.route = call.task.route
+                self._window.resize()
         except _ITEM_REFUSALS as error:
             future = asyncio.Future()
             future.set_exception(error)
@@ -116,20 +112,18 @@ class Map(Reader, Generic[T]):
         return self._full()
 
     def _full(self) -> bool:
-        most = self._window
-        return len(self._running) >= most or len(self._unread) >= most * _WINDOWS_UNREAD
+        return self._window.is_full(len(self._running), len(self._unread))
 
     async def _wait_for_room(self) -> None:
         while self._full():
             self._room.clear()
             await self._room.wait()
-            if self._route is not None:
-                self._window = window(self._route, self._finished)
+            self._window.resize()
 
     def _on_done(self, future: asyncio.Future[Any]) -> None:
         if future in self._running:
             self._running.remove(future)
-            self._finished += 1
+            self._window.finished += 1
             if not self._ordered:
                 self._unread.append(future)
             self._room.set()

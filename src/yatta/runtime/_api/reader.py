@@ -7,8 +7,26 @@ from abc import ABC, abstractmethod
 from contextvars import ContextVar
 from typing import Self
 
-# Whoever sets this, as the ASGI middleware does for a request, is told of each reader entered.
-entered_readers: ContextVar[set[Reader] | None] = ContextVar("yatta.readers", default=None)
+_current_scope: ContextVar[set[Reader] | None] = ContextVar("yatta.readers", default=None)
+
+
+class ReaderScope:
+    """A `with` block, such as one HTTP request, at whose end abandoned streams and maps are closed.
+
+    When a client leaves, a framework drops the response's generator without closing it. An
+    `async with` inside would keep its worker until the garbage collector happened to find it.
+    """
+
+    __slots__ = ("_readers", "_token")
+
+    def __enter__(self) -> None:
+        self._readers: set[Reader] = set()
+        self._token = _current_scope.set(self._readers)
+
+    def __exit__(self, *_: object) -> None:
+        _current_scope.reset(self._token)
+        while self._readers:
+            self._readers.pop()._leave_if_abandoned()
 
 
 class Reader(ABC):
@@ -16,8 +34,8 @@ class Reader(ABC):
 
     _entered = False
     _left = False
-    _owner: asyncio.Task[object] | None = None
-    _listed_in: set[Reader] | None = None
+    _owner: asyncio.Task[object] | None = None  # the task that entered it
+    _scope: set[Reader] | None = None
     _waiter: asyncio.Future[None] | None = None
 
     def __aiter__(self) -> Self:
@@ -27,22 +45,19 @@ class Reader(ABC):
         if self._entered:
             raise RuntimeError("This has been entered before. Call stream() or map() again.")
         self._entered, self._owner = True, asyncio.current_task()
-        self._listed_in = entered_readers.get()
-        if self._listed_in is not None:
-            self._listed_in.add(self)
+        self._scope = _current_scope.get()
+        if self._scope is not None:
+            self._scope.add(self)
 
     def _leave(self) -> None:
         self._left, self._owner = True, None
-        if self._listed_in is not None:
-            self._listed_in.discard(self)
+        if self._scope is not None:
+            self._scope.discard(self)
         self._stop_work()
         self._wake()
 
-    def _leave_if_forsaken(self) -> None:
-        """A framework drops a response's generator without closing it when the client goes.
-
-        Its `async with` would then stay open until the garbage collector happened to find it.
-        """
+    def _leave_if_abandoned(self) -> None:
+        """Leave, unless another task entered this and is still alive, or is waiting for an item."""
         owner = self._owner
         if owner and self._waiter is None and (owner.done() or owner is asyncio.current_task()):
             self._leave()

@@ -2,27 +2,20 @@
 
 from __future__ import annotations
 
-import asyncio
-import sys
 from collections.abc import Iterable
 from contextvars import ContextVar
-from dataclasses import fields
 from typing import Any, Never, Self
 
 from yatta import _checks as check
-from yatta._core.stats import OTHER
 from yatta._core.task import OnCrash, OnTimeout
 from yatta._cores import our_cores
-from yatta._errors import RuntimeClosedError
 from yatta._launch.interface import LauncherChoice
-from yatta._wire.specs import SCRIPT_MODULE
-from yatta.runtime._api.caller import Caller, Gate
+from yatta.runtime._api.caller import Caller
 from yatta.runtime._config.settings import Settings
 from yatta.runtime._config.subsystem import Subsystem
-from yatta.runtime._observe import metrics, snapshots
-from yatta.runtime._observe.metrics import History, Metrics
+from yatta.runtime._control import RuntimeControl
+from yatta.runtime._observe.metrics import Metrics
 from yatta.runtime._observe.snapshots import Health, Topology
-from yatta.runtime._run.session import Session
 from yatta.runtime._submit.call import DEFAULTS
 
 
@@ -49,8 +42,7 @@ def create_runtime(
     **unknown: Never,
 ) -> Runtime:
     """Make a runtime. This starts nothing, and needs no running loop."""
-    names = [each.name for each in fields(Settings) if not each.name.startswith("_")]
-    check.no_others("create_runtime", {**unknown}, names)
+    check.no_others("create_runtime", {**unknown}, list(create_runtime.__kwdefaults__ or ()))
     cores = our_cores()
     settings = Settings(
         subsystems=check.several("subsystems", subsystems),
@@ -79,14 +71,7 @@ class Runtime(Caller):
     """Supervised workers, and the calls that they run. Made by `create_runtime`."""
 
     def __init__(self, settings: Settings) -> None:
-        super().__init__(Gate(self._refuse_closed), DEFAULTS)
-        self._settings = settings
-        self._history = History()
-        self._session: Session | None = None
-        self._opening: asyncio.Task[None] | None = None
-        self._starters = 0
-        self._running = False
-        self._paused = False
+        super().__init__(RuntimeControl(settings), DEFAULTS)
 
     async def __aenter__(self) -> Self:
         await self.start()
@@ -94,140 +79,51 @@ class Runtime(Caller):
 
     async def __aexit__(self, *_: object) -> None:
         try:
-            await self.drain(self._settings.drain_timeout_ms)
+            await self.drain(self._control.settings.drain_timeout_ms)
         finally:
             await self.shutdown()
 
     async def start(self) -> None:
         """Start the workers and mount `subsystems`. If that fails, nothing is left running."""
-        refuse_during_script_import()
-        while (session := self._live_session()) and session.closing:
-            await asyncio.wait([session.closing])
-        if session is None:
-            self._session = session = Session(self._settings, self._history)
-            self._opening = asyncio.create_task(self._open(session))
-        opening = self._opening
-        assert opening is not None
-        self._starters += 1
-        try:
-            await asyncio.shield(opening)
-        except BaseException:
-            # Whoever else is waiting for this start still wants it.
-            if self._starters == 1 or (opening.done() and not self._running):
-                opening.cancel()
-                await asyncio.wait([self._close(session)])
-            raise
-        finally:
-            self._starters -= 1
+        await self._control.start()
 
     async def shutdown(self) -> None:
         """Reject what is left, run `teardown` hooks and end every worker, within five seconds."""
-        if session := self._live_session():
-            await asyncio.wait([self._close(session)])
+        await self._control.shutdown()
 
     async def drain(self, timeout_ms: float | None = None) -> bool:
         """Wait until no task is active: True, or False on timeout. It refuses nothing."""
         if timeout_ms is None:
-            timeout_ms = self._settings.drain_timeout_ms
+            timeout_ms = self._control.settings.drain_timeout_ms
         check.duration("timeout_ms", timeout_ms)
-        session = self._live_session()
-        return session is None or await session.drain(timeout_ms / 1000)
+        return await self._control.drain(timeout_ms)
 
     async def register_subsystem(self, subsystem: Subsystem, /) -> str:
         """Mount a subsystem until the runtime shuts down. Returns its graph id: its name."""
-        await self._running_session().register(subsystem)
+        await self._control.register(subsystem)
         return subsystem.name
 
     async def unregister_subsystem(self, graph_id: str, /) -> None:
         """Refuse its new calls, give the rest `drain_timeout_ms` to finish, and tear it down."""
-        await self._running_session().unregister(graph_id)
+        await self._control.unregister(graph_id)
 
     def pause_work(self) -> None:
         """Refuse new calls with `WorkPausedError`. Those already accepted carry on."""
-        self._paused = True
-        self._set_gate()
+        self._control.set_paused(True)
 
     def resume_work(self) -> None:
-        self._paused = False
-        self._set_gate()
+        self._control.set_paused(False)
 
     def get_active_task_count(self) -> int:
         """How many calls are running or queued."""
-        return self._session.core.scheduler.active if self._session else 0
+        return self._control.active_count()
 
     def get_health(self) -> Health:
-        pools = self._session.core.pools if self._session else []
-        if not self._running:
-            reason: str | None = "the runtime is not running"
-        elif self._paused:
-            reason = "work is paused"
-        else:
-            reason = snapshots.outage_in(pools)
-        return Health(reason is None, reason, snapshots.workers_of(pools))
+        return self._control.health()
 
     def get_metrics(self) -> Metrics:
         """Counts, times, workers and recent incidents. It answers even if every worker is stuck."""
-        pools = self._session.core.pools if self._session else []
-        return metrics.measure(self._history, pools, self.get_active_task_count())
+        return self._control.metrics()
 
     def get_topology(self) -> Topology:
-        mounted = self._session.router.subsystems if self._session and self._running else {}
-        subsystems = tuple(map(snapshots.topology_of, mounted.values()))
-        return Topology(self._settings.cpu_workers, self._settings.io_workers, subsystems)
-
-    async def _open(self, session: Session) -> None:
-        await session.open()
-        if session.closing:
-            raise RuntimeClosedError("The runtime was shut down while it was starting.")
-        self._running = True
-        self._set_gate()
-
-    def _close(self, session: Session) -> asyncio.Task[None]:
-        if session is self._session:
-            self._running = self._paused = False
-            self._set_gate()
-        return session.close()
-
-    def _live_session(self) -> Session | None:
-        session = self._session
-        if session and session.loop.is_closed():
-            session.abandon()
-        elif session and not (session.closing and session.closing.done()):
-            session.intake.check_loop()
-            return session
-        self._session, self._running = None, False
-        self._set_gate()
-        return None
-
-    def _running_session(self) -> Session:
-        session = self._live_session()
-        if session is None or not self._running:
-            raise _closed()
-        return session
-
-    def _set_gate(self) -> None:
-        if self._session is None or not self._running:
-            self._gate.call = self._refuse_closed
-        elif self._paused:
-            self._gate.call = self._session.intake.refuse_paused
-        else:
-            self._gate.call = self._session.intake.call
-
-    def _refuse_closed(self, *_: object) -> Never:
-        self._history.stats_table.of(OTHER, OTHER).outcomes["refused"] += 1
-        raise _closed()
-
-
-def _closed() -> RuntimeClosedError:
-    return RuntimeClosedError(
-        "The runtime is not running. Call it after `await runtime.start()` and before `shutdown`, "
-        "or inside `async with runtime`."
-    )
-
-
-def refuse_during_script_import() -> None:
-    """A script that starts a runtime as it is imported would start one in each of its workers."""
-    frame = sys._getframe()
-    while frame := frame.f_back:  # type: ignore[assignment]
-        if frame.f_globals.get("__name__") == SCRIPT_MODULE and frame.f_code.co_name == "<module>":
-            raise RuntimeError("it starts a runtime while it is being imported.")
+        return self._control.topology()

@@ -6,20 +6,17 @@ import asyncio
 from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
-from typing import TYPE_CHECKING, Any, Generic, Self, TypeVar
+from typing import Any, Generic, Self, TypeVar
 
 from yatta._wire import values
-from yatta._wire.frames import LIGHTEST_ITEM_BYTES, STREAM_WINDOW_BYTES
+from yatta._wire.frames import MIN_ITEM_BYTES, STREAM_WINDOW_BYTES
 from yatta._wire.values import Packed, unpack
 from yatta.runtime._api.reader import Reader
 from yatta.runtime._submit.call import Call, discard
 
-if TYPE_CHECKING:
-    from yatta.runtime._run.link import WorkerLink
-
 T = TypeVar("T", covariant=True)
 
-_KILL_S = 1.0  # from the end of the grace to the news of the worker's death
+_KILL_S = 1.0  # how long after the grace it may take to kill a worker and see it exit
 
 
 class Stream(Reader, Generic[T]):
@@ -65,7 +62,7 @@ class Stream(Reader, Generic[T]):
             else:
                 await self._wait()
         packed = self._items.popleft()
-        self._taken += max(len(packed or b""), LIGHTEST_ITEM_BYTES)
+        self._taken += max(len(packed or b""), MIN_ITEM_BYTES)
         if self._taken * 2 >= STREAM_WINDOW_BYTES:
             self._credit(self._taken)
             self._taken = 0
@@ -89,11 +86,12 @@ class Stream(Reader, Generic[T]):
             self._wake()
 
     def _on_settled(self, _: object) -> None:
-        self._credit(0)  # a generator that waits for credit is in no place to be interrupted
+        # Say that the reader has left. An interrupt cannot reach a generator that is suspended at
+        # a `yield`, waiting for credit.
+        self._credit(0)
         self._wake()
 
     def _credit(self, weight: int) -> None:
         task = self._call.task
         if task.worker is not None:
-            link: WorkerLink = task.worker.link  # type: ignore[assignment]
-            link.credit(task, weight)
+            task.worker.link.credit(task, weight)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Container
 from contextvars import ContextVar
-from dataclasses import dataclass
+from dataclasses import dataclass, fields, replace
 from typing import Any, get_args
 
 from yatta import _checks as check
@@ -33,13 +33,16 @@ class Settings:
     context: tuple[ContextVar[Any], ...]
     tracing: bool
     launcher: LauncherChoice | None
-    _initializer: bytes | None = None  # an executor's
-    _inline: bool = False  # one worker for each pool, and no deadline to pass at a breakpoint
+    # These two are not options of `create_runtime`.
+    initializer: bytes | None = None  # an `Executor`'s, pickled
+    inline: bool = (
+        False  # one worker for each pool, and no deadlines, which a breakpoint would miss
+    )
 
     def __post_init__(self) -> None:
         check.count("cpu_workers", self.cpu_workers, 0)
         check.count("io_workers", self.io_workers, 0)
-        check.count("io_concurrency", self.io_concurrency, 1, check.MOST_CONCURRENCY)
+        check.count("io_concurrency", self.io_concurrency, 1, check.MAX_CONCURRENCY)
         check.duration("task_timeout_ms", self.task_timeout_ms)
         check.choice("on_timeout", self.on_timeout, get_args(OnTimeout))
         check.duration("kill_grace_ms", self.kill_grace_ms)
@@ -84,13 +87,7 @@ class Settings:
             )
 
     def policy(self, subsystem: Subsystem | None = None) -> Policy:
-        chosen = {
-            "timeout_ms": self.task_timeout_ms,
-            "on_timeout": self.on_timeout,
-            "kill_grace_ms": self.kill_grace_ms,
-            "on_crash": self.on_crash,
-        }
-        for name in (*chosen, "retries", "max_concurrency"):
-            if (value := getattr(subsystem, name, None)) is not None:
-                chosen[name] = value
-        return Policy(**chosen)  # type: ignore[arg-type]
+        """The runtime's policy, overridden by whatever the subsystem sets."""
+        policy = Policy(self.task_timeout_ms, self.on_timeout, self.kill_grace_ms, self.on_crash)
+        own = {each.name: getattr(subsystem, each.name, None) for each in fields(Policy)}
+        return replace(policy, **{name: value for name, value in own.items() if value is not None})

@@ -72,7 +72,7 @@ def define_subsystem(
         check.text("entrypoint", entrypoint, "a module, its dotted name or its path")
     check.choice("workload", workload, get_args(Workload))
     check.count("workers", workers, 1)
-    check.count("concurrency", concurrency, 1, check.MOST_CONCURRENCY)
+    check.count("concurrency", concurrency, 1, check.MAX_CONCURRENCY)
     check.count("retries", retries, 0)
     if timeout_ms is not None:
         check.duration("timeout_ms", timeout_ms)

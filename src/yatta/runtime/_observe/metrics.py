@@ -11,18 +11,14 @@ from dataclasses import dataclass, field
 from heapq import nsmallest
 from time import monotonic
 from types import MappingProxyType
-from typing import TYPE_CHECKING
 
 from yatta._core.pool import Pool
 from yatta._core.stats import BOUNDS_S, Distribution, HandlerStats, StatsTable
 from yatta._core.worker import Worker
 from yatta.runtime._observe.snapshots import in_slot_order
 
-if TYPE_CHECKING:
-    from yatta.runtime._run.link import WorkerLink
-
-MOST_INCIDENTS = 50
-MOST_TASKS = 10  # of a many-task worker, the oldest
+MAX_INCIDENTS = 50
+MAX_TASKS = 10  # shown for one worker: the oldest
 
 
 @dataclass(frozen=True, slots=True)
@@ -80,10 +76,10 @@ class Metrics:
 
 
 class Incidents(deque[Incident]):
-    """The latest, and how many there have ever been of each kind."""
+    """The latest incidents, and how many there have ever been of each kind."""
 
     def __init__(self) -> None:
-        super().__init__(maxlen=MOST_INCIDENTS)
+        super().__init__(maxlen=MAX_INCIDENTS)
         self.counts = Counter[str]()
 
     def append(self, incident: Incident, /) -> None:
@@ -106,8 +102,7 @@ def measure(history: History, pools: Iterable[Pool], active: int) -> Metrics:
         for subsystem, stats_table in sorted(history.stats_table.copy().items())
         for handler, stats in sorted(stats_table.copy().items())
     )
-    spawned = (worker for worker in in_slot_order(pools) if hasattr(worker, "link"))
-    workers = tuple(_of_worker(worker, now) for worker in spawned)
+    workers = tuple(_of_worker(worker, now) for worker in in_slot_order(pools))
     queued = sum(pool.waiting for pool in pools)
     return Metrics(active, queued, handlers, workers, tuple(history.incidents))
 
@@ -126,8 +121,7 @@ def _histogram(times: Distribution) -> Histogram:
 
 
 def _of_worker(worker: Worker, now: float) -> WorkerMetrics:
-    link: WorkerLink = worker.link  # type: ignore[assignment]
-    memory_bytes, cpu_s = link.process.usage() or (None, None)
+    memory_bytes, cpu_s = worker.link.usage() or (None, None)
     running = list(worker.tasks.copy().values())[: None if worker.multitask else 1]
     tasks = tuple(
         RunningTask(
@@ -135,13 +129,13 @@ def _of_worker(worker: Worker, now: float) -> WorkerMetrics:
             task.route.handler,
             max(now - worker.began_at(task), 0.0) * 1000,
         )
-        for task in nsmallest(MOST_TASKS, running, key=worker.began_at)
+        for task in nsmallest(MAX_TASKS, running, key=worker.began_at)
     )
     return WorkerMetrics(
         id=worker.id,
         role=worker.pool.role,
-        pid=link.pid,
-        state=worker.state.value,
+        pid=worker.link.pid,
+        state=worker.public_state,
         memory_bytes=memory_bytes,
         cpu_ms=None if cpu_s is None else cpu_s * 1000,
         restarts=worker.slot.starts - 1,

@@ -48,13 +48,13 @@ def in_slot_order(pools: Iterable[Pool]) -> list[Worker]:
 
 def workers_of(pools: Iterable[Pool]) -> tuple[WorkerHealth, ...]:
     return tuple(
-        WorkerHealth(worker.id, worker.pool.role, worker.link.pid, worker.state.value)
+        WorkerHealth(worker.id, worker.pool.role, worker.link.pid, worker.public_state)
         for worker in in_slot_order(pools)
     )
 
 
 def outage_in(pools: Iterable[Pool]) -> str | None:
-    """Names only: this may be shown to a load balancer, and the cause is in the log."""
+    """Names the subsystems that are down. The cause is left to the log: a probe may show this."""
     names = [each.name for pool in pools if pool.outage for each in pool.subsystems]
     return f"no worker can be started for {', '.join(names)}" if names else None
 

@@ -1,4 +1,4 @@
-"""Runs the core on an event loop: its port to the clock, the launcher and the log."""
+"""Runs the core on an event loop: it is the core's `Host`: its clock, launcher and log."""
 
 from __future__ import annotations
 
@@ -25,8 +25,8 @@ from yatta.runtime._run.link import WorkerLink
 _log = logging.getLogger("yatta")
 _log.addHandler(logging.NullHandler())
 
-_TIMER_GRAIN_S = 0.001  # uvloop rounds to this, and would wake us early
-_LATE_S = 0.005
+_TIMER_GRAIN_S = 0.001  # added to each delay, because uvloop rounds to this and would wake us early
+_LATE_S = 0.005  # a timer that is later than this shows that the loop was blocked
 
 
 class Driver:
@@ -59,7 +59,7 @@ class Driver:
     def spawn(self, worker: Worker) -> WorkerLink:
         pool = worker.pool
         link = WorkerLink(self.core, worker, self._dispatch, self._on_worker_gone)
-        link.process = self._launcher.spawn(pool.spec, link, worker.slot)
+        link.process = self._launcher.spawn(pool.needs, link, worker.slot)
         memory_mb = self._settings.max_worker_memory_mb
         spec = WorkerSpec(
             worker.id,
@@ -111,12 +111,11 @@ class Driver:
             self.core.dispatch(now)
 
     def _catch_up(self) -> None:
-        """If the loop was blocked, hear the workers out before judging any of them to be late."""
+        """After a blocked loop, read the workers' replies first, so that none seems overdue."""
         if monotonic() > self._late_at:
             self._late_at, self._polling = inf, True
             try:
                 for worker in [each for pool in self.core.pools for each in pool.workers]:
-                    assert isinstance(worker.link, WorkerLink)
-                    worker.link.process.poll()
+                    worker.link.poll()
             finally:
                 self._polling = False

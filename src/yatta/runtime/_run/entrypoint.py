@@ -21,7 +21,7 @@ def host_script() -> Script | None:
     file = vars(main).get("__file__")
     if not file or not os.path.isfile(file):
         return None
-    # What a worker made from the script's classes names this module when it comes back.
+    # Workers know the script by this name, and so do the pickles of its classes that they return.
     sys.modules.setdefault(SCRIPT_MODULE, main)
     return Script(os.path.abspath(file), main.__package__ or None)
 
@@ -60,18 +60,21 @@ def _existing_file(graph_id: str, given: Path) -> Path:
 
 
 def _real_name(source: Path, roots: Sequence[Path]) -> str | None:
+    """The name under which `import` finds this file, if there is one."""
     script = host_script()
     if script and os.path.samefile(script.file, source):
         return "__main__"
     stem = source.parent if source.name == "__init__.py" else source.with_suffix("")
-    candidates = []
+    ranks = []
     for root in roots:
         name = ".".join(stem.relative_to(root).parts) if root in stem.parents else None
         if name and _source_of(name, roots) == source:
-            # Best the name that the host already knows, then one from outside any package.
+            # Prefer a name that the host has imported, then one that does not start in the middle
+            # of a package, then the shortest.
             in_package = (root / "__init__.py").exists()
-            candidates.append((name not in sys.modules, in_package, name.count("."), name))
-    return min(candidates)[-1] if candidates else None
+            ranks.append((name not in sys.modules, in_package, name.count("."), name))
+    *_, best = min(ranks, default=(None,))
+    return best
 
 
 def _source_of(name: str, roots: Sequence[Path]) -> Path | None:

@@ -1,4 +1,4 @@
-"""Translates between the core, which speaks of tasks, and a worker, which speaks in frames."""
+"""Translates between the core, which speaks of tasks, and one worker, which speaks in frames."""
 
 from __future__ import annotations
 
@@ -8,10 +8,9 @@ from collections.abc import Callable, Sequence
 from itertools import islice
 from pickle import dumps, loads
 from time import monotonic
-from typing import Any
 
 from yatta._core.core import Core
-from yatta._core.interface import Exit
+from yatta._core.interface import Exit, Usage
 from yatta._core.task import SubsystemState, Task
 from yatta._core.worker import Worker
 from yatta._launch.interface import Process
@@ -20,11 +19,12 @@ from yatta._wire.frames import RAISED, RESULT, Frame, encode
 from yatta._wire.shared_buffers import SharedBuffer
 from yatta._wire.specs import Levels
 from yatta._wire.values import PROTOCOL, unpack
-from yatta.runtime._submit.call import tell
+from yatta.runtime._submit.observer import log_record
 
 _log = logging.getLogger("yatta")
 
-_CROWD = 4
+# This many replies in one read suggest many callers, each of which is about to call again.
+_MANY_REPLIES = 4
 
 
 class WorkerLink:
@@ -33,15 +33,17 @@ class WorkerLink:
     process: Process
 
     def __init__(
-        self, core: Core, worker: Worker, on_events: Callable[[], None], on_gone: Callable[[], None]
+        self, core: Core, worker: Worker, dispatch: Callable[[], None], on_gone: Callable[[], None]
     ) -> None:
         self._core = core
         self._worker = worker
-        self._on_events = on_events
+        self._dispatch = dispatch
         self._on_gone = on_gone
-        self._trusted = True
-        self._buffers_sent = 0
-        self._levels: Levels | None = None  # as the worker knows them
+        self._trusted = True  # until it sends something that breaks the protocol
+        self._buffers_sent = 0  # for the batch that is being encoded
+        self._levels: Levels | None = None  # the host's log levels, as the worker last heard them
+
+    # From the core to the worker.
 
     @property
     def pid(self) -> int | None:
@@ -59,25 +61,15 @@ class WorkerLink:
             (
                 task.id,
                 task.route.target,
-                self._post(task.payload) if type(task.payload) is SharedBuffer else task.payload,
+                self._share(task.payload) if type(task.payload) is SharedBuffer else task.payload,
                 task.deadline,
                 task.attempt,
-                task.observers and task.observers.extras,
+                task.observer and task.observer.extras,
             )
             for task in tasks
         ]
         frame = encode(frames.RUN, dumps(requests, PROTOCOL), self._buffers_sent)
         self.process.send(frame, len(requests))
-
-    def _post(self, shared_buffer: SharedBuffer) -> bytes | None:
-        if not self.process.send_buffer(shared_buffer):
-            return bytes(shared_buffer)
-        self._buffers_sent += 1
-        return None
-
-    def _send_levels(self) -> None:
-        self._levels = records.host_levels()
-        self.process.send(encode(frames.LEVELS, dumps(self._levels)))
 
     def revoke(self) -> int | None:
         return self.process.revoke()
@@ -88,7 +80,8 @@ class WorkerLink:
     def mount(self, subsystem: SubsystemState) -> None:
         self._send_levels()
         self.process.send(encode(frames.MOUNT, dumps(subsystem.spec, PROTOCOL)))
-        self._levels = None  # the import may set levels of its own, and the host's come first
+        # The import may set levels of its own. Sending the host's again puts them back on top.
+        self._levels = None
 
     def unmount(self, subsystem: SubsystemState) -> None:
         self.process.send(encode(frames.UNMOUNT, subsystem.name.encode()))
@@ -105,18 +98,39 @@ class WorkerLink:
     def request_stack(self) -> None:
         self.process.request_stack()
 
+    def usage(self) -> Usage | None:
+        usage = self.process.usage()
+        return usage and Usage(*usage)
+
+    def poll(self) -> None:
+        self.process.poll()
+
     def stop(self) -> None:
         self.process.send(encode(frames.STOP))
 
     def kill(self) -> None:
         self.process.kill()
 
+    def _share(self, buffer: SharedBuffer) -> bytes | None:
+        """Send the buffer's descriptor and return None, or failing that, return its contents."""
+        if not self.process.send_buffer(buffer):
+            return bytes(buffer)
+        self._buffers_sent += 1
+        return None
+
+    def _send_levels(self) -> None:
+        self._levels = records.host_levels()
+        self.process.send(encode(frames.LEVELS, dumps(self._levels)))
+
+    # From the worker to the core.
+
     def on_frames(self, received: list[Frame]) -> None:
+        """Results and exceptions are handled here, and every other kind in `_on_other_frame`."""
         if not self._trusted:
             return
         worker, scheduler = self._worker, self._core.scheduler
         held, finish, settle = worker.tasks.get, scheduler.finish, scheduler.settle
-        # A one-task worker answers in the order that it was asked.
+        # A one-task worker must answer in the order in which it was asked.
         due = None if worker.multitask else deque(islice(worker.tasks, len(received)))
         for kind, task_id, began_at, seconds, body in received:
             task = held(task_id)
@@ -133,7 +147,7 @@ class WorkerLink:
             packed = body or self.process.receive_buffer()
             try:
                 if task.future is None:
-                    pass
+                    pass  # nobody is waiting for it any more
                 elif kind == RESULT:
                     result = unpack(packed)
                 else:
@@ -143,46 +157,44 @@ class WorkerLink:
             except BaseException as cause:
                 what = f"The result of {task.route}"
                 error = values.cannot_cross(what, "unpickled in the host", cause)
-            if task.worker is not worker:  # it had not claimed the task, and has just lost it
+            if task.worker is not worker:  # that code revoked it, so it had never been claimed
                 self.on_garbage(f"a reply for task {task_id}, which it had not begun")
                 return
             if finish(worker, task, began_at, seconds):
                 settle(task, "ok" if error is None else "error", result, error)
-            if task.observers is not None:
-                task.observers.on_release(began_at)
-        self._core.heard(worker, monotonic())
-        self._on_events()
-        if len(received) >= _CROWD:
-            scheduler.dispatch_soon()  # those who wake will call again, and one write will do
+            if task.observer is not None:
+                task.observer.on_release(began_at)
+        self._core.after_replies(worker, monotonic())
+        self._dispatch()
+        if len(received) >= _MANY_REPLIES:
+            scheduler.dispatch_soon()  # so that the callers' next calls share one write
 
     def _on_other_frame(self, kind: int, task: Task | None, body: bytes) -> bool:
         """Says whether the frame made sense."""
         core, worker = self._core, self._worker
-        observers = task and task.observers
-        hear = observers.hear if observers else tell
-        if kind == frames.ITEM and task and observers and observers.stream:
+        observer = task and task.observer
+        if kind == frames.ITEM and task and observer and observer.extras.streams:
             packed = body or self.process.receive_buffer()
-            task.retries = 0  # to begin again would repeat items
+            task.retries = 0  # to run it again after a crash would repeat its items
             if task.future is not None:
-                observers.stream._put(packed)
+                observer.on_item(packed)
         elif kind == frames.LOG:
-            hear(_handle_record, body)
+            (observer.on_log if observer else log_record)(body)
         elif kind == frames.PROGRESS:
-            if task and task.future is not None and observers and observers.on_progress:
-                hear(_report_progress, observers.on_progress, body)
+            if task and task.future is not None and observer:
+                observer.on_progress(body)
         elif kind == frames.PONG:
             core.pong(worker)
         elif kind == frames.OVER_MEMORY_LIMIT:
-            if not worker.over_memory_limit:
+            if worker.in_service:
                 _log.info("%s has passed max_worker_memory_mb, and retires.", worker)
-            core.over_memory_limit(worker)
+            core.over_memory_limit(worker, monotonic())
         elif kind in (frames.MOUNTED, frames.MOUNT_FAILED):
             try:
-                handlers = tuple(loads(body)) if kind == frames.MOUNTED else None
-                error = exceptions.unpack(body) if handlers is None else None
+                outcome = tuple(loads(body)) if kind == frames.MOUNTED else exceptions.unpack(body)
             except Exception:
                 return False
-            core.mounted(worker, handlers, error, monotonic())
+            core.mounted(worker, outcome, monotonic())
         else:
             return False
         return True
@@ -190,13 +202,13 @@ class WorkerLink:
     def on_revoked(self, count: int) -> None:
         now = monotonic()
         self._core.revoked(self._worker, count, now)
-        self._core.heard(self._worker, now)
-        self._on_events()
+        self._core.after_replies(self._worker, now)
+        self._dispatch()
 
     def on_garbage(self, what: str) -> None:
         self._trusted = False
-        self._core.garbled(self._worker, what, monotonic())
-        self._on_events()
+        self._core.protocol_error(self._worker, what, monotonic())
+        self._dispatch()
 
     def on_channel_closed(self) -> None:
         self._core.channel_closed(self._worker, monotonic())
@@ -206,18 +218,7 @@ class WorkerLink:
     ) -> None:
         worker = self._worker
         for task in worker.tasks.values():
-            if task.observers is not None:
-                task.observers.on_release(worker.began_at(task))
+            if task.observer is not None:
+                task.observer.on_release(worker.began_at(task))
         self._core.exited(worker, Exit(code, signal, stack, trouble), monotonic())
         self._on_gone()
-
-
-def _handle_record(body: bytes) -> None:
-    record = records.unpack(body)
-    logger = logging.getLogger(record.name)
-    if logger.isEnabledFor(record.levelno):
-        logger.handle(record)
-
-
-def _report_progress(on_progress: Callable[..., Any], body: bytes) -> None:
-    on_progress(*loads(body))

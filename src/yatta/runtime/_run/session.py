@@ -5,12 +5,12 @@ from __future__ import annotations
 import asyncio
 import os
 import sys
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import replace
 from time import monotonic
 
-from yatta._core import task as core
 from yatta._core.pool import Pool
+from yatta._core.task import SubsystemState
 from yatta._errors import RuntimeClosedError
 from yatta._launch.interface import Origin
 from yatta._launch.local import LocalLauncher
@@ -22,65 +22,64 @@ from yatta.runtime._observe.metrics import History
 from yatta.runtime._run.driver import Driver
 from yatta.runtime._run.entrypoint import host_script, mount_spec
 from yatta.runtime._submit.call import Call
+from yatta.runtime._submit.inbox import Inbox
 from yatta.runtime._submit.intake import Intake
 from yatta.runtime._submit.router import Router
+
+_SHUTDOWN_S = 5.0
 
 
 class Session:
     def __init__(self, settings: Settings, history: History) -> None:
         self.loop = asyncio.get_running_loop()
-        self.settings = settings
+        self._settings = settings
         path = tuple(entry for entry in sys.path if isinstance(entry, str))
         max_body_bytes = settings.max_payload_bytes + SLACK_BYTES
         self._origin = Origin(os.getcwd(), path, settings.preload, max_body_bytes)
         script = host_script()
         make_launcher = settings.launcher._open if settings.launcher else LocalLauncher
         self.launcher = make_launcher(self._origin)
-        self._driver = Driver(settings, self.launcher, script, history, self._check_vacant)
+        self._driver = Driver(settings, self.launcher, script, history, self._check_all_exited)
         self.core = self._driver.core
         self.router = Router(history.stats_table, has_script=script is not None)
         self.intake = Intake(settings, self.core, self.router)
+        self.inbox = Inbox(self.core, self.router, settings.max_payload_bytes)
         # A name is taken from the start of its mount to the end of its unmount.
-        self.definitions: dict[str, Subsystem] = {}
-        self.set_aside: Session | None = None  # one that this stands in for, and must close too
-        self._vacant: asyncio.Future[None] = self.loop.create_future()
+        self._definitions: dict[str, Subsystem] = {}
+        self.replaces: Session | None = None  # if this is a substitute, which must close that too
+        self._all_exited: asyncio.Future[None] = self.loop.create_future()
         self.closing: asyncio.Task[None] | None = None
 
     async def open(self) -> None:
-        await self.launcher.start()
-        await asyncio.gather(*self.begin_mounts(self.settings.subsystems))
-        self.admit_calls()
+        try:
+            await self.launcher.start()
+            await asyncio.gather(*self._begin_mounts(self._settings.subsystems))
+            self._refuse_if_closing()
+        except Exception as error:
+            self.inbox.close(error)
+            raise
+        self._admit_calls()
 
-    def begin_mounts(self, definitions: Iterable[Subsystem]) -> list[asyncio.Future[None]]:
-        settings, most = self.settings, self.settings.max_tasks_per_worker
-        for pool in (
-            Pool(
-                "cpu", "cpu-pool", settings.cpu_workers, 1, WorkerNeeds(resources={"CPU": 1}), most
-            ),
-            Pool(
-                "io", "io-pool", settings.io_workers, settings.io_concurrency, WorkerNeeds(), most
-            ),
-        ):
-            if pool.slots:
-                spec = MountSpec(
-                    pool.role, preload=settings.preload, initializer=settings._initializer
-                )
-                defaults = core.SubsystemState(pool.role, settings.policy(), pool, spec)
-                self.router.defaults[pool.role] = defaults
-        self.definitions = {each.name: each for each in definitions}
-        declared = [self._prepare(each) for each in self.definitions.values()]
-        return [self._add(each) for each in (*self.router.defaults.values(), *declared)]
+    def open_blocking(self, definitions: Iterable[Subsystem], poll: Callable[[], None]) -> None:
+        """Like `open`, for code on the loop that cannot await. `poll` reads from the workers."""
+        try:
+            mounts = self._begin_mounts(definitions)
+            while not all(each.done() for each in mounts):
+                poll()
+            for error in filter(None, [each.exception() for each in mounts]):
+                raise error
+        except BaseException:
+            self.close_blocking(poll)
+            raise
+        self._admit_calls()
 
-    def admit_calls(self) -> None:
-        for pool in self.core.pools:
-            for subsystem in pool.subsystems:
-                if subsystem.name in self.definitions:
-                    self.router.add(subsystem)
+    def registered(self) -> list[Subsystem]:
+        return [self._definitions[name] for name in self.router.subsystems]
 
     async def register(self, definition: Subsystem) -> None:
-        self.settings.check_subsystem(definition, self.definitions)
+        self._settings.check_subsystem(definition, self._definitions)
         subsystem = self._prepare(definition)
-        self.definitions[subsystem.name] = definition
+        self._definitions[subsystem.name] = definition
         try:
             await self._add(subsystem)
         except BaseException:
@@ -94,12 +93,13 @@ class Session:
         try:
             calls = [task.future for task in subsystem.tasks() if isinstance(task.future, Call)]
             if calls:
-                await asyncio.wait(calls, timeout=self.settings.drain_timeout_ms / 1000)
+                await asyncio.wait(calls, timeout=self._settings.drain_timeout_ms / 1000)
         finally:
             removed = self._remove(subsystem)
         await removed
 
     async def drain(self, timeout_s: float) -> bool:
+        self.inbox.deliver()
         if not self.core.scheduler.active or not timeout_s:
             return not self.core.scheduler.active
         idle: asyncio.Future[None] = self.loop.create_future()
@@ -115,65 +115,116 @@ class Session:
         if self.closing is None:
             self.closing = self.loop.create_task(self._finish_closing())
             self.closing.add_done_callback(self._abandon_if_cancelled)
+            self.inbox.close(RuntimeClosedError("The runtime was shut down."))
             self.core.shutdown(monotonic())
-            self._check_vacant()
-            if self.set_aside is not None:
-                self.set_aside.close()
+            self._check_all_exited()
+            if self.replaces is not None:
+                self.replaces.close()
         return self.closing
 
+    def close_blocking(self, poll: Callable[[], None]) -> None:
+        self.close()
+        give_up_at = monotonic() + _SHUTDOWN_S
+        while self.core.pools and monotonic() < give_up_at:
+            poll()
+
     def abandon(self) -> None:
+        """Kill every worker at once, without the help of the loop."""
         self.launcher.abandon()
-        if self.set_aside is not None:
-            self.set_aside.abandon()
+        if self.replaces is not None:
+            self.replaces.abandon()
+
+    def run_on_loop(self, action: Callable[[], None]) -> None:
+        """Do it and wait, whether the loop is running on this thread, on another, or not at all."""
+
+        async def act() -> None:
+            action()
+
+        if asyncio._get_running_loop() is self.loop:
+            action()
+        elif self.loop.is_running():
+            asyncio.run_coroutine_threadsafe(act(), self.loop).result()
+        else:
+            self.loop.run_until_complete(act())
+
+    def _begin_mounts(self, definitions: Iterable[Subsystem]) -> list[asyncio.Future[object]]:
+        """Start the pools. Each shared one has a default subsystem, for functions of no other."""
+        settings, max_tasks = self._settings, self._settings.max_tasks_per_worker
+        one_cpu, nothing = WorkerNeeds(resources={"CPU": 1}), WorkerNeeds()
+        for pool in (
+            Pool("cpu", "cpu-pool", one_cpu, settings.cpu_workers, 1, max_tasks),
+            Pool("io", "io-pool", nothing, settings.io_workers, settings.io_concurrency, max_tasks),
+        ):
+            if pool.slots:
+                spec = MountSpec(
+                    pool.role, preload=settings.preload, initializer=settings.initializer
+                )
+                default = SubsystemState(pool.role, settings.policy(), pool, spec)
+                self.router.defaults[pool.role] = default
+        self._definitions = {each.name: each for each in definitions}
+        declared = [self._prepare(each) for each in self._definitions.values()]
+        return [self._add(each) for each in (*self.router.defaults.values(), *declared)]
+
+    def _admit_calls(self) -> None:
+        for pool in self.core.pools:
+            for subsystem in pool.subsystems:
+                if subsystem.name in self._definitions:
+                    self.router.add(subsystem)
+        self.inbox.open()
 
     async def _finish_closing(self) -> None:
-        while not self._vacant.done():
-            # `asyncio.run` cancels every task as it leaves, and then waits for it. This is bounded.
+        # `asyncio.run` cancels every task as it leaves, and then waits for them. Ignoring that
+        # lets the workers tear down, and is safe because the core kills them within seconds.
+        while not self._all_exited.done():
             try:
-                await asyncio.shield(self._vacant)
+                await asyncio.shield(self._all_exited)
             except asyncio.CancelledError:
                 continue
         self._driver.stop_timer()
         await self.launcher.close()
-        if self.set_aside is not None:
-            await self.set_aside.close()
+        if self.replaces is not None:
+            await self.replaces.close()
 
     def _abandon_if_cancelled(self, closing: asyncio.Task[None]) -> None:
         if closing.cancelled():
             self._driver.stop_timer()
             self.abandon()
 
-    def _check_vacant(self) -> None:
-        if self.closing is not None and not self.core.pools and not self._vacant.done():
-            self._vacant.set_result(None)
+    def _check_all_exited(self) -> None:
+        if self.closing is not None and not self.core.pools and not self._all_exited.done():
+            self._all_exited.set_result(None)
 
-    def _prepare(self, definition: Subsystem) -> core.SubsystemState:
+    def _refuse_if_closing(self) -> None:
+        if self.closing is not None:
+            raise RuntimeClosedError("The runtime was shut down while it was starting.")
+
+    def _prepare(self, definition: Subsystem) -> SubsystemState:
         spec = mount_spec(definition, self._origin)
         if spec.file is not None:
             spec = replace(spec, file=self.launcher.locate(spec.file))
         if definition.workload == "dedicated":
             size, concurrency = definition.workers, definition.concurrency
-            most = definition.max_tasks_per_worker or self.settings.max_tasks_per_worker
-            if self.settings._inline:
-                size, most = 1, None
+            max_tasks = definition.max_tasks_per_worker or self._settings.max_tasks_per_worker
+            if self._settings.inline:
+                size, max_tasks = 1, None
             needs = WorkerNeeds(definition.env, definition.resources)
-            pool = Pool(definition.name, "dedicated", size, concurrency, needs, most)
+            pool = Pool(definition.name, "dedicated", needs, size, concurrency, max_tasks)
         else:
             pool = self.router.defaults[f"{definition.workload}-pool"].pool
-        return core.SubsystemState(definition.name, self.settings.policy(definition), pool, spec)
+        return SubsystemState(definition.name, self._settings.policy(definition), pool, spec)
 
-    def _add(self, subsystem: core.SubsystemState) -> asyncio.Future[None]:
-        if self.closing is not None:
-            raise RuntimeClosedError("The runtime was shut down while it was starting.")
-        done: asyncio.Future[None] = self.loop.create_future()
+    def _add(self, subsystem: SubsystemState) -> asyncio.Future[object]:
+        self._refuse_if_closing()
+        done: asyncio.Future[object] = self.loop.create_future()
         self.core.add(subsystem, done, monotonic())
         return done
 
-    def _remove(self, subsystem: core.SubsystemState) -> asyncio.Future[None]:
-        done: asyncio.Future[None] = self.loop.create_future()
+    def _remove(self, subsystem: SubsystemState) -> asyncio.Future[object]:
+        done: asyncio.Future[object] = self.loop.create_future()
         self.core.remove(subsystem, done, monotonic())
-        if done.done():  # a callback would run only after the caller had gone on
-            del self.definitions[subsystem.name]
+        # Awaiting a future that is done does not yield, so a callback would free the name too late.
+        if done.done():
+            del self._definitions[subsystem.name]
         else:
-            done.add_done_callback(lambda _: self.definitions.pop(subsystem.name))
+            done.add_done_callback(lambda _: self._definitions.pop(subsystem.name))
         return done

@@ -14,10 +14,12 @@ from yatta._wire import values
 
 class CarriedContext:
     def __init__(self, variables: Sequence[ContextVar[Any]]) -> None:
-        self._homes = {variable: _home_of(variable) for variable in variables}
+        self._locations = {variable: _locate(variable) for variable in variables}
 
     def pack(self, context: Context) -> bytes | None:
-        held = [(*home, context[each]) for each, home in self._homes.items() if each in context]
+        held = [
+            (*where, context[each]) for each, where in self._locations.items() if each in context
+        ]
         try:
             return pickle.dumps(held, values.PROTOCOL) if held else None
         except Exception as error:
@@ -26,14 +28,17 @@ class CarriedContext:
             raise values.cannot_cross(what, "pickled", error) from error
 
 
-def _home_of(variable: ContextVar[Any]) -> tuple[str, str]:
+def _locate(variable: ContextVar[Any]) -> tuple[str, str]:
+    """The module that defines the variable, and its name there."""
     # A module moves to the end of `sys.modules` when its import ends, so the one that defines the
-    # variable comes before those that import it. Only the script is there from the start.
-    modules = [item for item in list(sys.modules.items()) if isinstance(item[1], ModuleType)]
+    # variable comes before those that import it. The script is the exception, so it is tried last.
     script = sys.modules["__main__"]
-    for module_name, module in sorted(modules, key=lambda item: item[1] is script):
-        # Not `vars`, which would wake a lazy module.
-        for name, value in list(object.__getattribute__(module, "__dict__").items()):
+    modules = {
+        name: each for name, each in sys.modules.copy().items() if isinstance(each, ModuleType)
+    }
+    for module_name in sorted(modules, key=lambda name: modules[name] is script):
+        # `vars` would make a lazily loaded module load.
+        for name, value in list(object.__getattribute__(modules[module_name], "__dict__").items()):
             if value is variable:
                 return module_name, name
     raise ValueError(

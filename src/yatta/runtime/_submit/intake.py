@@ -1,4 +1,4 @@
-"""Turns a call into a task. This is the path that every call takes, so it is kept short."""
+"""Turns a call into a task. Every call takes this path, so it is kept short."""
 
 from __future__ import annotations
 
@@ -6,18 +6,19 @@ import asyncio
 from asyncio import _get_running_loop
 from contextvars import copy_context
 from time import monotonic
-from typing import TYPE_CHECKING, Any, Never
+from typing import TYPE_CHECKING
 
 from yatta._core.core import Core
 from yatta._core.task import Route, Task
-from yatta._errors import PayloadError, WorkPausedError, YattaError
+from yatta._errors import PayloadError, YattaError
 from yatta._wire import values
 from yatta._wire.shared_buffers import TooLargeError
 from yatta._wire.specs import Extras
 from yatta._wire.values import pack_call
 from yatta.runtime._config.settings import Settings
-from yatta.runtime._submit.call import DEFAULTS, Call, Observers, Options
+from yatta.runtime._submit.call import DEFAULTS, Args, Call, Kwargs, Options
 from yatta.runtime._submit.context import CarriedContext
+from yatta.runtime._submit.observer import Observer
 from yatta.runtime._submit.router import Router, carries_function
 
 if TYPE_CHECKING:
@@ -28,15 +29,17 @@ class Intake:
     def __init__(self, settings: Settings, core: Core, router: Router) -> None:
         self._loop = asyncio.get_running_loop()
         self._core = core
+        self._admission = core.admission
         self._accept = core.scheduler.accept
         self._router = router
         self._routes = router.known
         self._max_bytes = settings.max_payload_bytes
         self._context = CarriedContext(settings.context)
         self._tracer = _tracer() if settings.tracing else None
-        self._always_heard = bool(settings.context or settings.tracing)
-        self._timeless = settings._inline
-        self._plain = None if self._always_heard or self._timeless else DEFAULTS
+        self._always_observed = bool(settings.context or settings.tracing)
+        self._no_deadlines = settings.inline
+        # A call whose options are this very object needs nothing from `_apply`.
+        self._plain = None if self._always_observed or self._no_deadlines else DEFAULTS
 
     def check_loop(self) -> None:
         if _get_running_loop() is not self._loop:
@@ -45,11 +48,11 @@ class Intake:
                 "From anywhere else, use asyncio.run_coroutine_threadsafe(..., that_loop)."
             )
 
-    def call(
-        self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any], options: Options
-    ) -> Call:
+    def call(self, function: object, args: Args, kwargs: Kwargs, options: Options) -> Call:
         if (loop := _get_running_loop()) is not self._loop:
             self.check_loop()
+        if self._admission.paused:
+            self._refuse_early(function)
         try:
             route = self._routes[function]
         except (KeyError, TypeError):
@@ -60,7 +63,7 @@ class Intake:
             payload = pack_call(args, kwargs, self._max_bytes)
         except Exception as error:
             route.stats.outcomes["refused"] += 1
-            raise self._explain(route, args, kwargs, error) from error
+            raise explain_packing(route, args, kwargs, error, self._max_bytes) from error
 
         policy = route.subsystem.policy
         call = Call(loop=loop)
@@ -72,53 +75,65 @@ class Intake:
             self._accept(task, monotonic())
         except YattaError:
             route.stats.outcomes["refused"] += 1
-            task.future = task.payload = None  # or the cycle would keep a large payload alive
+            # The call and its task refer to each other, and would keep a large payload alive
+            # until the next garbage collection.
+            task.future = task.payload = None
             raise
         return call
 
-    def refuse_paused(self, function: Any, *_: object) -> Never:
-        self.check_loop()
-        self._router.stats_of(function).outcomes["refused"] += 1
-        raise WorkPausedError("Work is paused. Calls are accepted again after resume_work().")
+    def _refuse_early(self, function: object) -> None:
+        """Ask before routing and pickling, which would be wasted and could fail another way."""
+        try:
+            self._admission.check_not_paused()
+        except YattaError:
+            self._router.stats_of(function).outcomes["refused"] += 1
+            raise
 
     def _apply(self, options: Options, call: Call) -> None:
         task = call.task
         route, subsystem = task.route, task.route.subsystem
-        if self._timeless:
+        if self._no_deadlines:
             task.timeout_ms = 0
         elif options.timeout_ms is not None:
             task.timeout_ms = options.timeout_ms
-        task.deadline_from_send = options.deadline_from_send
+        task.timing = options.timing
         if options.retries is not None:
             task.retries = options.retries
         if options.slot is not None:
             slots = subsystem.pool.slots
             task.queue = subsystem.queues[slots[options.slot % len(slots)]]
         if options.stream is not None:
-            # A new route counts as slow, so nothing is sent to wait behind a stream.
-            task.route = Route(subsystem, route.handler, route.target, route.stats)
-        if self._always_heard or options.on_progress is not None or options.stream is not None:
+            # A stream gets a route of its own. A new route counts as slow, so no task is
+            # prefetched behind a generator that may run for a long time.
+            task.route = Route(subsystem, route.handler, route.function, route.stats)
+        if self._always_observed or options.on_progress is not None or options.stream is not None:
             context = copy_context()
             extras = Extras(
                 streams=options.stream is not None,
                 reports_progress=options.on_progress is not None,
                 context=self._context.pack(context),
-                trace=self._tracer.begin(call) if self._tracer else None,
+                trace=None,
             )
-            task.observers = Observers(extras, context, options.on_progress, options.stream)
+            task.observer = observer = Observer(
+                extras, context, options.on_progress, options.stream
+            )
+            if self._tracer:
+                observer.extras = extras._replace(trace=self._tracer.begin(call, observer))
 
-    def _explain(
-        self, route: Route, args: tuple[Any, ...], kwargs: dict[str, Any], error: Exception
-    ) -> PayloadError:
-        if isinstance(error, TooLargeError):
-            return values.too_large(f"The arguments of {route}", error, self._max_bytes)
-        if not carries_function(route):
-            what = f"{values.blame_argument(args, kwargs)} of {route}"
-        elif values.can_pickle(args[0]):
-            what = f"{values.blame_argument(args[1:], kwargs)} of {route}"
-        else:
-            what = f"The callable {route}"
-        return values.cannot_cross(what, "pickled", error)
+
+def explain_packing(
+    route: Route, args: Args, kwargs: Kwargs, error: BaseException, max_bytes: int
+) -> PayloadError:
+    """The error for a call that could not be pickled. It names the argument at fault."""
+    if isinstance(error, TooLargeError):
+        return values.too_large(f"The arguments of {route}", error, max_bytes)
+    if carries_function(route):
+        function, *rest = args
+        if not values.can_pickle(function):
+            return values.cannot_cross(f"The callable {route}", "pickled", error)
+        args = tuple(rest)
+    what = f"{values.blame_argument(args, kwargs)} of {route}"
+    return values.cannot_cross(what, "pickled", error)
 
 
 def _tracer() -> Tracer:

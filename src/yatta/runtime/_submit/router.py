@@ -7,15 +7,17 @@ import inspect
 import operator
 import pickle
 from types import BuiltinFunctionType, FunctionType, ModuleType
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from yatta._core.stats import OTHER, HandlerStats, StatsTable
 from yatta._core.task import Route, SubsystemState
 from yatta._errors import HandlerNotFoundError, MountError, PayloadError, YattaError
 from yatta._wire import values
 from yatta._wire.specs import SCRIPT_MODULE
+from yatta.runtime._submit.call import Args
 
-# The target of a callable that carries state, and so travels as the first argument of each call.
+# A callable with state, such as a `partial`, must be pickled anew for each call. So it travels as
+# the first argument, and the function that the worker calls is this one.
 _CARRIED = pickle.dumps(operator.call)
 
 
@@ -37,7 +39,7 @@ class Router:
         self._has_script = has_script
         self.subsystems: dict[str, SubsystemState] = {}
         self.defaults: dict[str, SubsystemState] = {}  # by role, for functions of no subsystem
-        self.known: dict[Any, Route] = {}  # by function or name: the fast path looks here first
+        self.known: dict[object, Route] = {}  # by function or name: the fast path looks here first
         self._carried: dict[tuple[SubsystemState, str], Route] = {}
 
     def add(self, subsystem: SubsystemState) -> None:
@@ -48,24 +50,29 @@ class Router:
         del self.subsystems[subsystem.name]
         self._forget_routes()
 
-    def find(self, function: Any, args: tuple[Any, ...]) -> tuple[Route, tuple[Any, ...]]:
+    def find(self, function: object, args: Args) -> tuple[Route, Args]:
         """The route, and the arguments to send along it."""
+        try:
+            return self.known[function], args
+        except (KeyError, TypeError):
+            pass
         try:
             return self._find(function, args)
         except YattaError:
             self.stats_of(function).outcomes["refused"] += 1
             raise
 
-    def stats_of(self, function: Any) -> HandlerStats:
-        """Names that nobody has mounted share one tally, or callers could make any number."""
+    def stats_of(self, function: object) -> HandlerStats:
+        """Where to count a refusal. Unknown names share one entry, since callers can invent any."""
         try:
-            return self._find(function, ())[0].stats
+            route, _ = self._find(function, ())
+            return route.stats
         except (YattaError, TypeError, ValueError):
             graph_id = function.graph_id if isinstance(function, Ref) else None
             mounted = isinstance(graph_id, str) and graph_id in self.subsystems
             return self._stats_table.of(str(graph_id) if mounted else OTHER, OTHER)
 
-    def _find(self, function: Any, args: tuple[Any, ...]) -> tuple[Route, tuple[Any, ...]]:
+    def _find(self, function: object, args: Args) -> tuple[Route, Args]:
         if isinstance(function, Ref):
             self.known[function] = route = self._by_name(*function)
             return route, args
@@ -74,11 +81,11 @@ class Router:
                 f"Expected a function, not {function!r}. "
                 "To call a handler by name, use execute(graph_id, name) or ref(graph_id, name)."
             )
-        inner = function
+        inner: object = function
         while isinstance(inner, functools.partial):
             inner = inner.func
         name = getattr(inner, "__qualname__", None) or type(inner).__qualname__
-        subsystem = self._home(inner, name)
+        subsystem = self._subsystem_of(inner, name)
         if _is_global(function):
             try:
                 pickled = pickle.dumps(function, values.PROTOCOL)
@@ -112,23 +119,24 @@ class Router:
 
     def _route(self, subsystem: SubsystemState, handler: str, pickled: bytes | None) -> Route:
         stats = self._stats_table.of(subsystem.name, handler)
-        return Route(subsystem, handler, (subsystem.name, handler, pickled), stats)
+        return Route(subsystem, handler, pickled, stats)
 
-    def _home(self, function: Any, name: str) -> SubsystemState:
+    def _subsystem_of(self, function: object, name: str) -> SubsystemState:
         module = getattr(function, "__module__", None)
         if module in ("__main__", SCRIPT_MODULE) and not self._has_script:
             raise PayloadError(
                 f"The function {name} was defined interactively, where no worker can import it. "
                 "Move it to a file."
             )
-        homes = [each for each in self.subsystems.values() if each.spec.module == module]
-        if len(homes) > 1:
+        owners = [each for each in self.subsystems.values() if each.spec.module == module]
+        if len(owners) > 1:
             raise ValueError(
                 f"{name} is in {module}, which is the entrypoint of "
-                f"{' and '.join(each.name for each in homes)}. Choose one with ref(graph_id, name)."
+                f"{' and '.join(each.name for each in owners)}. "
+                "Choose one with ref(graph_id, name)."
             )
-        if homes:
-            return homes[0]
+        if owners:
+            return owners[0]
         is_async = any(map(inspect.iscoroutinefunction, (function, type(function).__call__)))
         kind = "io" if is_async else "cpu"
         if f"{kind}-pool" not in self.defaults:
@@ -143,7 +151,7 @@ class Router:
         self._carried.clear()
 
 
-def _is_global(function: Any) -> bool:
+def _is_global(function: object) -> bool:
     """Whether it pickles as a name, so that one pickle serves for every call."""
     if isinstance(function, BuiltinFunctionType):
         return isinstance(function.__self__, ModuleType)
@@ -151,4 +159,4 @@ def _is_global(function: Any) -> bool:
 
 
 def carries_function(route: Route) -> bool:
-    return route.target[2] is _CARRIED
+    return route.function is _CARRIED

@@ -8,27 +8,30 @@ from functools import partial
 from opentelemetry import context, propagate, trace
 
 from yatta.runtime._submit.call import Call
+from yatta.runtime._submit.observer import Observer
 
 
 class Tracer:
     def __init__(self) -> None:
         self._tracer = trace.get_tracer("yatta")
 
-    def begin(self, call: Call) -> dict[str, str]:
+    def begin(self, call: Call, observer: Observer) -> dict[str, str]:
         """Start the call's span, and return what a worker needs to join it."""
         route = call.task.route
         names = {"yatta.subsystem": route.subsystem.name, "yatta.handler": route.handler}
         span = self._tracer.start_span(str(route), attributes=names)
         if span.is_recording():
-            call.add_done_callback(partial(_end, span, time.monotonic(), time.time_ns()))
+            call.add_done_callback(partial(_end, span, observer, time.monotonic(), time.time_ns()))
         headers: dict[str, str] = {}
         propagate.inject(headers, trace.set_span_in_context(span, context.get_current()))
         return headers
 
 
-def _end(span: trace.Span, called_at: float, called_at_ns: int, call: Call) -> None:
+def _end(
+    span: trace.Span, observer: Observer, called_at: float, called_at_ns: int, call: Call
+) -> None:
     task = call.task
-    began_at = task.worker.began_at(task) if task.worker else task.observers.began_at
+    began_at = task.worker.began_at(task) if task.worker else observer.began_at
     queued_s = max((began_at or time.monotonic()) - called_at, 0.0)
     span.set_attributes({"yatta.queue_ms": queued_s * 1000, "yatta.attempt": task.attempt})
     if began_at is not None:
@@ -36,7 +39,7 @@ def _end(span: trace.Span, called_at: float, called_at_ns: int, call: Call) -> N
     if call.cancelled():
         span.set_attribute("yatta.cancelled", True)
     elif (error := call.exception()) is not None:
-        # The type alone: a message may hold a payload.
+        # Only the type is recorded, because the message may hold a user's data.
         span.set_attribute("error.type", type(error).__qualname__)
         span.set_status(trace.StatusCode.ERROR)
     span.end()

@@ -1,0 +1,78 @@
+"""Admission and backpressure: which calls are accepted, and how fast producers may make more."""
+
+from __future__ import annotations
+
+from yatta._core import messages
+from yatta._core.pool import Pool
+from yatta._core.task import Route, Task
+from yatta._errors import QueueFullError, WorkPausedError
+
+_WINDOW_S = 0.02  # of queued work that a producer may keep for each worker
+_MAX_WINDOW_TASKS = 512  # for each worker, however quick they are
+# Results may wait to be read for this many windows, so that one slow item idles no worker.
+_MAX_UNREAD_WINDOWS = 4
+
+
+class Admission:
+    """Refuses a call, by raising, if work is paused, its pool is down or the queue is full."""
+
+    def __init__(self, pools: list[Pool], max_queue: int) -> None:
+        self._pools = pools
+        self._max_queue = max_queue
+        self.paused = False
+        # With fewer active tasks than this, only an outage can refuse a call. So most calls
+        # make one comparison, and never come here.
+        self.check_from = max_queue
+
+    def set_paused(self, paused: bool) -> None:
+        self.paused = paused
+        self.check_from = 0 if paused else self._max_queue
+
+    def check(self, task: Task, *, has_room: bool = False) -> None:
+        """`has_room` says that the call has passed `check_room` already, on another thread."""
+        self.check_not_paused()
+        route = task.route
+        if outage := (task.queue.slot or route.subsystem.pool).outage:
+            raise messages.outage(route, outage)
+        if not has_room:
+            self.check_room(route)
+
+    def check_not_paused(self) -> None:
+        if self.paused:
+            raise WorkPausedError("Work is paused. Calls are accepted again after resume_work().")
+
+    def check_room(self, route: Route | None, incoming: int = 0) -> None:
+        """`incoming` counts calls on their way from other threads. This only reads, for theirs."""
+        waiting = incoming
+        for pool in self._pools:
+            waiting += pool.waiting
+        if waiting >= self._max_queue:
+            raise QueueFullError(
+                f"{route or 'A call'} was refused: {self._max_queue} tasks are already waiting. "
+                "Retry later, add workers or raise max_queue."
+            )
+
+
+class Window:
+    """How many calls a producer with endless work, such as a `map`, may have in flight.
+
+    It starts with one for each task that the pool can run at once. It grows as calls finish and
+    turn out to be quick, so that workers never wait for the producer.
+    """
+
+    def __init__(self) -> None:
+        self.route: Route | None = None  # known from the first call that is accepted
+        self.finished = 0
+        self._size = 1
+
+    def resize(self) -> None:
+        """Apply what is now known of the handler's speed. It is too costly to do for each call."""
+        if (route := self.route) is not None:
+            pool = route.subsystem.pool
+            workers = len(pool.slots)
+            running = min(workers * pool.concurrency, route.subsystem.policy.max_concurrency)
+            queued = min(int(_WINDOW_S / route.cost_s), _MAX_WINDOW_TASKS) * workers
+            self._size = running + min(queued, self.finished)
+
+    def is_full(self, in_flight: int, unread: int) -> bool:
+        return in_flight >= self._size or unread >= self._size * _MAX_UNREAD_WINDOWS

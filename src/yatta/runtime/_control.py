@@ -1,0 +1,251 @@
+"""The one interface through which everything above this package drives a runtime.
+
+`Runtime` itself, `Executor`, `testing`, the middleware and the admin port all use `RuntimeControl`
+and the other names in `__all__`, and nothing deeper. They keep no queue: calls wait in the core.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import concurrent.futures
+import sys
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from typing import TYPE_CHECKING, Any, Never, Protocol
+
+from yatta._core.pool import Pool
+from yatta._core.stats import BOUNDS_S, OTHER
+from yatta._errors import RuntimeClosedError
+from yatta._wire.specs import SCRIPT_MODULE
+from yatta.runtime._api.reader import ReaderScope
+from yatta.runtime._config.settings import Settings
+from yatta.runtime._config.subsystem import Subsystem
+from yatta.runtime._observe import metrics, snapshots
+from yatta.runtime._observe.metrics import MAX_INCIDENTS, Histogram, History, Metrics
+from yatta.runtime._observe.snapshots import Health, Topology
+from yatta.runtime._run.session import Session
+from yatta.runtime._submit.call import Args, Call, Kwargs, Options
+
+if TYPE_CHECKING:
+    from yatta.runtime._api.runtime import Runtime
+
+__all__ = [
+    "BOUNDS_S",
+    "MAX_INCIDENTS",
+    "OTHER",
+    "Histogram",
+    "ReaderScope",
+    "RuntimeControl",
+    "Settings",
+    "control_of",
+    "refuse_during_script_import",
+]
+
+
+def control_of(runtime: Runtime) -> RuntimeControl:
+    return runtime._control
+
+
+class CallFunction(Protocol):
+    def __call__(self, function: object, args: Args, kwargs: Kwargs, options: Options, /) -> Call:
+        """Make a call, on the runtime's loop. It raises at once if the call is refused."""
+
+
+class RuntimeControl:
+    """A runtime's state, across any number of starts and shutdowns.
+
+    Use it on the loop that started it, except for the methods that say "any thread".
+    """
+
+    def __init__(self, settings: Settings) -> None:
+        self.settings = settings
+        # This is swapped as the runtime starts and stops, so that no call has to ask if it runs.
+        self.call: CallFunction = self._refuse_closed
+        self._history = History()
+        self._session: Session | None = None
+        self._opening: asyncio.Task[None] | None = None
+        self._starters = 0  # how many callers are waiting in `start`
+        self._running = False
+        self._paused = False
+
+    # Calls, besides `call` itself.
+
+    def call_from_thread(
+        self, function: object, args: Args, kwargs: Kwargs, future: concurrent.futures.Future[Any]
+    ) -> None:
+        """Any thread: make a call whose outcome goes to `future`, by that class's own rules.
+
+        It can be cancelled until it goes to a worker, which is also when its arguments are pickled
+        and its deadline starts. It may be made as soon as `start` has been entered.
+        """
+        if (session := self._session) is None:
+            self._refuse_closed()
+        session.inbox.put(function, args, kwargs, future)
+
+    def cancel_waiting_thread_calls(self) -> None:
+        """Any thread: cancel each call from `call_from_thread` that no worker holds."""
+        if session := self._session:
+            session.inbox.cancel_waiting()
+
+    # The life cycle.
+
+    async def start(self) -> None:
+        refuse_during_script_import()
+        while (session := self._live_session()) and session.closing:
+            await asyncio.wait([session.closing])
+        if session is None:
+            self._session = session = Session(self.settings, self._history)
+            self._opening = asyncio.create_task(self._open(session))
+        opening = self._opening
+        assert opening is not None
+        self._starters += 1
+        try:
+            await asyncio.shield(opening)
+        except BaseException:
+            # Undo the start if it failed, or if it was cancelled and nobody else still wants it.
+            if self._starters == 1 or (opening.done() and not self._running):
+                opening.cancel()
+                await asyncio.wait([self._close(session)])
+            raise
+        finally:
+            self._starters -= 1
+
+    async def shutdown(self) -> None:
+        if session := self._live_session():
+            await asyncio.wait([self._close(session)])
+
+    async def drain(self, timeout_ms: float) -> bool:
+        session = self._live_session()
+        return session is None or await session.drain(timeout_ms / 1000)
+
+    async def register(self, subsystem: Subsystem) -> None:
+        await self._running_session().register(subsystem)
+
+    async def unregister(self, graph_id: str) -> None:
+        await self._running_session().unregister(graph_id)
+
+    def set_paused(self, paused: bool) -> None:
+        self._paused = paused
+        self._direct_calls()
+
+    @contextmanager
+    def substitute(self, settings: Settings, poll: Callable[[], None]) -> Iterator[None]:
+        """Any thread: run with other settings, and so perhaps other workers, inside this block.
+
+        If the runtime is running, its own workers wait, and take calls again afterwards. A `with`
+        cannot await, so `poll` is called instead, to deliver what the substitutes have sent.
+        """
+        own_settings, own = self.settings, self._session if self._running else None
+        self.settings = settings
+        try:
+            if own is not None:
+                own.run_on_loop(lambda: self._begin_substitute(own, poll))
+            yield
+        finally:
+            self.settings = own_settings
+            if own is not None and not own.loop.is_closed():
+                own.run_on_loop(lambda: self._end_substitute(own, poll))
+
+    # What is happening. None of these waits for a worker.
+
+    def active_count(self) -> int:
+        """Any thread."""
+        return self._session.core.scheduler.active if self._session else 0
+
+    def metrics(self) -> Metrics:
+        """Any thread."""
+        return metrics.measure(self._history, self._pools(), self.active_count())
+
+    def incident_counts(self) -> Mapping[str, int]:
+        """Any thread: how many incidents of each kind there have ever been."""
+        return self._history.incidents.counts.copy()
+
+    def health(self) -> Health:
+        if not self._running:
+            reason: str | None = "the runtime is not running"
+        elif self._paused:
+            reason = "work is paused"
+        else:
+            reason = snapshots.outage_in(self._pools())
+        return Health(reason is None, reason, snapshots.workers_of(self._pools()))
+
+    def topology(self) -> Topology:
+        mounted = self._session.router.subsystems if self._session and self._running else {}
+        subsystems = tuple(map(snapshots.topology_of, mounted.values()))
+        return Topology(self.settings.cpu_workers, self.settings.io_workers, subsystems)
+
+    def _pools(self) -> list[Pool]:
+        return self._session.core.pools if self._session else []
+
+    async def _open(self, session: Session) -> None:
+        await session.open()
+        self._running = True
+        self._direct_calls()
+
+    def _close(self, session: Session) -> asyncio.Task[None]:
+        if session is self._session:
+            self._running = self._paused = False
+            self._direct_calls()
+        return session.close()
+
+    def _begin_substitute(self, own: Session, poll: Callable[[], None]) -> None:
+        session = Session(self.settings, self._history)
+        session.open_blocking(own.registered(), poll)
+        session.replaces, self._session = own, session
+        self._direct_calls()
+
+    def _end_substitute(self, own: Session, poll: Callable[[], None]) -> None:
+        session = self._session
+        if session is not None and session.replaces is own and session.closing is None:
+            session.replaces, self._session = None, own
+            self._direct_calls()
+            session.close_blocking(poll)
+
+    def _live_session(self) -> Session | None:
+        """The session, unless it has finished closing or its loop has closed under it."""
+        session = self._session
+        if session and session.loop.is_closed():
+            session.abandon()
+        elif session and not (session.closing and session.closing.done()):
+            session.intake.check_loop()
+            return session
+        self._session, self._running = None, False
+        self._direct_calls()
+        return None
+
+    def _running_session(self) -> Session:
+        session = self._live_session()
+        if session is None or not self._running:
+            raise _closed()
+        return session
+
+    def _direct_calls(self) -> None:
+        """Point `call` at the session if there is one running, and otherwise at a refusal."""
+        if self._session is None or not self._running:
+            self.call = self._refuse_closed
+        else:
+            self._session.core.admission.set_paused(self._paused)
+            self.call = self._session.intake.call
+
+    def _refuse_closed(self, *_: object) -> Never:
+        self._history.stats_table.of(OTHER, OTHER).outcomes["refused"] += 1
+        raise _closed()
+
+
+def _closed() -> RuntimeClosedError:
+    return RuntimeClosedError(
+        "The runtime is not running. Call it after `await runtime.start()` and before `shutdown`, "
+        "or inside `async with runtime`."
+    )
+
+
+def refuse_during_script_import() -> None:
+    """Raise if a worker is importing the host's script, and the script is starting a runtime.
+
+    Such a script has no `__main__` guard, and each worker would go on to start workers of its own.
+    """
+    frame = sys._getframe().f_back
+    while frame is not None:
+        if frame.f_globals.get("__name__") == SCRIPT_MODULE and frame.f_code.co_name == "<module>":
+            raise RuntimeError("it starts a runtime while it is being imported.")
+        frame = frame.f_back

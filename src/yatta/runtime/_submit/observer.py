@@ -1,0 +1,68 @@
+"""Delivers what a task produces besides its outcome: stream items, progress and log records."""
+
+from __future__ import annotations
+
+import asyncio
+import logging
+import pickle
+from collections.abc import Callable
+from contextvars import Context
+from dataclasses import dataclass
+
+from yatta._wire import records
+from yatta._wire.specs import Extras
+from yatta._wire.values import Packed
+from yatta.runtime._submit.call import ItemSink, OnProgress
+
+_log = logging.getLogger("yatta")
+
+
+@dataclass(slots=True)
+class Observer:
+    """The core's `TaskObserver`. It runs the caller's callbacks in the caller's context."""
+
+    extras: Extras
+    context: Context
+    progress_callback: OnProgress | None
+    stream: ItemSink | None
+    began_at: float | None = None
+
+    def on_item(self, item: Packed) -> None:
+        assert self.stream is not None
+        self.stream._put(item)
+
+    def on_progress(self, body: bytes) -> None:
+        if self.progress_callback is not None:
+            self.context.run(_guarded, _report_progress, self.progress_callback, body)
+
+    def on_log(self, body: bytes) -> None:
+        self.context.run(log_record, body)
+
+    def on_release(self, began_at: float) -> None:
+        self.began_at = began_at
+        if self.stream is not None:
+            self.stream._wake()
+
+
+def log_record(body: bytes) -> None:
+    """Hand a worker's record to the host's logger of the same name."""
+    _guarded(_handle_record, body)
+
+
+def _handle_record(body: bytes) -> None:
+    record = records.unpack(body)
+    logger = logging.getLogger(record.name)
+    if logger.isEnabledFor(record.levelno):
+        logger.handle(record)
+
+
+def _report_progress(callback: OnProgress, body: bytes) -> None:
+    callback(*pickle.loads(body))
+
+
+def _guarded(function: Callable[..., object], *args: object) -> None:
+    """Run a user's code. If its error escaped, other calls' replies in this read would be lost."""
+    try:
+        function(*args)
+    except (Exception, asyncio.CancelledError):
+        _log.exception("%r failed on news from a worker.", function)

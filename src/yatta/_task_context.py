@@ -91,3 +91,11 @@ def _builtin_number(number: float) -> float:
     if not hasattr(number, "__float__"):
         raise TypeError(f"progress() takes numbers, not {number!r}")
     return int(number) if hasattr(number, "__index__") else float(number)
+
+
+def raise_if_interrupted() -> None:
+    """Raise `TaskInterrupted` if the host has asked this thread's task to stop.
+
+    A signal never raises it inside Yatta's own code. So code of ours that a handler calls often, or
+    that waits, calls this at a point where an exception is safe. Outside a task it does nothing.
+    """

@@ -3,6 +3,7 @@
 frames.py          the kinds of frame, their header and trailer, and the decoder
 specs.py           what frames carry to a worker: its settings, its mounts and its task requests
 values.py          pickles arguments and results, and builds the error when that fails
+pickling.py        pickle itself, guarded against descriptors and against imports on the loop
 shared_buffers.py  passes large values in an anonymous file instead of through a pipe
 exceptions.py      carries a handler's exception to its caller
 records.py         carries log records to the host, and the host's log levels to workers

@@ -8,7 +8,8 @@ from contextlib import suppress
 from typing import Any
 
 from yatta._errors import RemoteError, WorkerTraceback, rebuild
-from yatta._wire.values import PROTOCOL, text_of
+from yatta._wire.pickling import PROTOCOL, Loader
+from yatta._wire.values import text_of
 
 # Longer texts are clipped, so that they always fit within `frames.SLACK_BYTES`.
 _MAX_TEXT_CHARS = 50_000
@@ -44,13 +45,13 @@ def pack(error: BaseException, max_bytes: int) -> bytes:
     return pickle.dumps(parts, PROTOCOL)
 
 
-def unpack(body: bytes) -> Exception:
+def unpack(body: bytes, load: Loader = pickle.loads) -> Exception:
     """Rebuild the exception, or else a `RemoteError`. Its cause is the worker's traceback."""
     type_name, message, trace, pickled = pickle.loads(body)
     cause = WorkerTraceback(trace)
     if pickled is not None:
         with suppress(Exception, SystemExit):
-            error = pickle.loads(pickled)
+            error = load(pickled)
             if isinstance(error, Exception) and _is_safe_to_raise(error):
                 error.__cause__ = cause
                 return error

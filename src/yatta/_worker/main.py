@@ -13,7 +13,7 @@ from yatta import _task_context
 from yatta._platform import exit_without_waiting
 from yatta._wire.frames import INTERRUPT_SIGNAL, STACK_SIGNAL
 from yatta._wire.specs import WorkerSpec
-from yatta._worker import logs, parent_death, script
+from yatta._worker import imports, logs, parent_death, script
 from yatta._worker.channel import Channel
 from yatta._worker.multitask import MultitaskWorker
 from yatta._worker.serial import SerialWorker
@@ -39,6 +39,7 @@ def run_worker(descriptors: list[int]) -> NoReturn:
     _reseed()
     sys.argv[:] = spec.argv
     script.install(spec.script)
+    imports.install()
     logs.forward_to_host()
     worker: SerialWorker | MultitaskWorker
     if spec.concurrency is None:

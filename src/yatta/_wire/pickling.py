@@ -1,0 +1,128 @@
+"""Pickle, with two guards: no descriptor crosses as a bare number, and no load has to import."""
+
+from __future__ import annotations
+
+import copyreg
+import pickle
+import sys
+from collections.abc import Callable, Iterable
+from io import BytesIO
+from typing import Any
+
+PROTOCOL = 5
+
+_MAX_KNOWN_TYPES = 4096  # a program can make classes as it runs
+_MAX_STATE_DEPTH = 4
+_LAST_STANDARD_STREAM = 2
+
+
+class Pieces(list[Any]):
+    """A file-like list of what pickle writes. A large `bytes` arrives here without a copy."""
+
+    write = list.append
+
+
+class GuardedPickler(pickle.Pickler):
+    """Gives special treatment to the few types that need it. Built-in ones never come here."""
+
+    def reducer_override(self, value: Any) -> Any:
+        try:
+            reducer = _reducers[type(value)]
+        except (KeyError, TypeError):
+            reducer = _choose_reducer(type(value))
+        return NotImplemented if reducer is None else reducer(value)
+
+
+def dumps(value: object) -> bytes:
+    """Pickle a value for another process. Raise `TypeError` if it holds a descriptor."""
+    pieces = Pieces()
+    GuardedPickler(pieces, PROTOCOL).dump(value)
+    return b"".join(pieces)
+
+
+class ImportNeeded(BaseException):
+    """Loading a pickle would import a module, which may take seconds. The argument is its name.
+
+    It is a `BaseException` so that no loader mistakes it for a fault in the pickle.
+    """
+
+
+class _ImportFreeUnpickler(pickle.Unpickler):
+    def find_class(self, module_name: str, name: str) -> Any:
+        module = sys.modules.get(module_name)
+        # Looking into a module that another thread is importing would wait for that thread.
+        if module is None or getattr(getattr(module, "__spec__", None), "_initializing", False):
+            raise ImportNeeded(module_name)
+        return super().find_class(module_name, name)
+
+
+def loads_without_importing(data: Any, *, buffers: Iterable[Any] = ()) -> Any:
+    """Like `pickle.loads`, but raise `ImportNeeded` instead of importing. It is for the loop."""
+    if type(data) is bytes and pickle.STACK_GLOBAL not in data:
+        return pickle.loads(data, buffers=buffers)  # it names no class or function
+    return _ImportFreeUnpickler(BytesIO(data), buffers=buffers).load()
+
+
+# Either `pickle.loads` or `loads_without_importing`.
+Loader = Callable[..., Any]
+Reducer = Callable[[Any], Any]
+
+_reducers: dict[type, Reducer | None] = {}
+
+
+def _choose_reducer(kind: type) -> Reducer | None:
+    reducer: Reducer | None = None
+    if kind is getattr(sys.modules.get("numpy"), "ndarray", None):
+        reducer = _reduce_array
+    elif _may_hold_descriptor(kind):
+        reducer = _refuse_descriptor
+    if len(_reducers) >= _MAX_KNOWN_TYPES:
+        _reducers.clear()
+    if type(kind).__hash__ is not None:
+        _reducers[kind] = reducer
+    return reducer
+
+
+def _reduce_array(array: Any) -> Any:
+    """Pickle a read-only NumPy array so that the receiver gets a writable one."""
+    return NotImplemented if array.flags.writeable else array.copy("K").__reduce_ex__(PROTOCOL)
+
+
+def _may_hold_descriptor(kind: type) -> bool:
+    """Whether it has `fileno`, and its author has not provided for its being pickled."""
+    has_own_pickling = (
+        kind.__reduce_ex__ is not object.__reduce_ex__
+        or kind.__reduce__ is not object.__reduce__
+        or hasattr(kind, "__setstate__")
+        or kind in copyreg.dispatch_table
+    )
+    # Asking a `SpooledTemporaryFile` for its descriptor would move it from memory to disk.
+    return hasattr(kind, "fileno") and not has_own_pickling and not hasattr(kind, "rollover")
+
+
+def _refuse_descriptor(value: Any) -> Any:
+    try:
+        descriptor = value.fileno()
+    except Exception:
+        return NotImplemented  # it is closed, or never had one
+    if type(descriptor) is not int or descriptor < 0:
+        return NotImplemented
+    # A wrapper of a standard stream means the same in a worker. A pipe has such a number only in a
+    # program that has closed its own streams.
+    if descriptor <= _LAST_STANDARD_STREAM and not hasattr(value, "recv_bytes"):
+        return NotImplemented
+    if _contains(value.__getstate__(), descriptor, _MAX_STATE_DEPTH):
+        raise TypeError(
+            f"a {type(value).__name__} holds the file descriptor {descriptor}, and in another "
+            "process that number is some other file"
+        )
+    return NotImplemented
+
+
+def _contains(state: Any, number: int, depth: int) -> bool:
+    if isinstance(state, int) or not depth:
+        return isinstance(state, int) and state == number
+    if not isinstance(state, dict | list | tuple):
+        state = object.__getstate__(state) if hasattr(state, "__dict__") else ()
+    parts = state.values() if isinstance(state, dict) else state or ()
+    return any(_contains(part, number, depth - 1) for part in parts)

@@ -1,0 +1,5 @@
+"""Watches the imports of a worker."""
+
+
+def install() -> None:
+    pass

@@ -19,7 +19,7 @@ class TaskContext:
     worker makes one for each task. Outside any task, as in a setup hook, `request` is None.
     """
 
-    __slots__ = ("request", "send", "skew_s", "worker_id")
+    __slots__ = ("deliver_interrupt", "request", "send", "skew_s", "worker_id")
 
     def __init__(
         self,
@@ -32,6 +32,7 @@ class TaskContext:
         self.send = send
         self.request = request
         self.skew_s = skew_s  # how far this machine's clock is ahead of the host's
+        self.deliver_interrupt: Callable[[], None] | None = None  # see `raise_if_interrupted`
 
 
 current_context: ContextVar[TaskContext | None] = ContextVar("yatta.task_context", default=None)
@@ -42,6 +43,16 @@ process_context: TaskContext | None = None
 def find_context() -> TaskContext | None:
     """The calling code's task context, or None outside a worker."""
     return current_context.get() or process_context
+
+
+def in_a_handler() -> bool:
+    return find_context() is not None
+
+
+NO_CALLS_FROM_HANDLERS = (
+    "A handler cannot call the runtime that runs it: that belongs to the host process. "
+    "Call the other function directly, or return to the caller and make the next call from there."
+)
 
 
 @dataclass(frozen=True, slots=True)
@@ -84,6 +95,7 @@ def progress(done: float, total: float | None = None) -> None:
     if extras is not None and extras.reports_progress:
         numbers = _builtin_number(done), None if total is None else _builtin_number(total)
         task_context.send(frames.PROGRESS, pickle.dumps(numbers), task_id)
+    raise_if_interrupted()
 
 
 def _builtin_number(number: float) -> float:
@@ -99,3 +111,6 @@ def raise_if_interrupted() -> None:
     A signal never raises it inside Yatta's own code. So code of ours that a handler calls often, or
     that waits, calls this at a point where an exception is safe. Outside a task it does nothing.
     """
+    task_context = find_context()
+    if task_context is not None and task_context.deliver_interrupt is not None:
+        task_context.deliver_interrupt()

@@ -1,6 +1,7 @@
 """Deadlines and cancellation. They take one path, and a cancellation can be timed exactly."""
 
 import asyncio
+import logging
 
 import pytest
 
@@ -109,3 +110,27 @@ async def test_the_processes_of_setup_outlive_a_stopped_task(start, door):
     call.cancel()
     assert is_running(await runtime.run(jobs.sleeper_pid))
     assert not is_running(child.pid)
+
+
+@pytest.mark.parametrize("workload", ["cpu", "io"])
+@pytest.mark.parametrize("how", ["progress", "log"])
+async def test_a_talkative_handler_is_interrupted(start, door, monkeypatch, workload, how):
+    monkeypatch.setattr(logging.getLogger("chatter"), "handlers", [logging.NullHandler()])
+    monkeypatch.setattr(logging.getLogger("chatter"), "propagate", False)
+    runtime = await start(mounted(workload=workload), io_workers=1, **LONG_GRACE)
+    for _ in range(3):
+        call = runtime.options(on_progress=lambda *_: None).submit(jobs.chatter, door.path, how)
+        visitor = await door.arrival()
+        call.cancel()
+        assert await visitor.leaves() == b"cleaned up"
+
+
+async def test_a_crowd_of_stopped_tasks_spares_its_worker(start):
+    runtime = await start(mounted(workload="io"), cpu_workers=0, io_workers=1, io_concurrency=501)
+    calls = [runtime.submit(jobs.wait_then_tidy_up) for _ in range(500)]
+    assert await runtime.run(jobs.look_up, "waiting") == 500
+    for call in calls:
+        call.cancel()
+    while await runtime.run(jobs.look_up, "waiting"):
+        pass
+    assert [each.restarts for each in runtime.get_metrics().workers] == [0]

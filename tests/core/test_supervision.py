@@ -5,6 +5,7 @@ import pytest
 
 from core.rig import Rig
 from yatta import MountError, RuntimeClosedError
+from yatta._core.task import SubsystemState
 from yatta._core.worker import READY
 
 
@@ -164,3 +165,16 @@ def test_a_worker_that_froze_while_idle_is_replaced_but_a_busy_one_is_not():
         rig.advance(60)
     assert "kill" in frozen.worker.link.requests
     assert "kill" not in busy.worker.link.requests
+
+
+def test_registering_looks_at_no_other_subsystem(monkeypatch):
+    """It is counted in comparisons, so that the check needs no clock."""
+    rig, looks = Rig(size=2), []
+    monkeypatch.setattr(
+        SubsystemState, "__eq__", lambda *pair: looks.append(1) or pair[0] is pair[1]
+    )
+    monkeypatch.setattr(SubsystemState, "__hash__", lambda self: looks.append(1) or id(self))
+    mounted = [rig.add(f"tenant-{number}")[1] for number in range(500)]
+    rig.boot()
+    assert all(each.done() for each in mounted)
+    assert len(looks) < 500 * 100

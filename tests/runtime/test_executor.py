@@ -4,6 +4,7 @@ import asyncio
 import concurrent.futures as futures
 import multiprocessing
 import os
+import sys
 import threading
 import time
 from concurrent.futures.process import BrokenProcessPool
@@ -155,3 +156,37 @@ async def test_its_futures_wait_and_time_out_as_the_standard_ones_do(pool, door)
     waiters = asyncio.gather(*(asyncio.to_thread(call.result) for _ in range(3)))
     visitor.release()
     assert await waiters == [visitor.pid] * 3
+
+
+class Reducing:
+    """Runs an action on the executor's own thread, as it is pickled."""
+
+    def __init__(self, action):
+        self.action = action
+
+    def __reduce__(self):
+        self.action()
+        return int, ()
+
+
+def test_pickling_neither_uses_the_deadline_nor_ends_the_executor():
+    with yatta.Executor(1, task_timeout_ms=1000) as pool:
+        assert pool.submit(abs, Reducing(lambda: time.sleep(1.1))).result() == 0
+        assert isinstance(pool.submit(abs, Reducing(sys.exit)).exception(), yatta.PayloadError)
+        inner = []
+        pool.submit(abs, Reducing(lambda: inner.append(pool.submit(abs, -1)))).result()
+        assert inner[0].result() == 1
+
+
+def test_a_callback_can_cancel_the_rest_in_order_before_another_begins():
+    pool, cancelled, submitted = yatta.Executor(1), [], threading.Event()
+    first = pool.submit(abs, Reducing(submitted.wait))
+    first.add_done_callback(lambda _: pool.shutdown(cancel_futures=True))
+    for number in range(20):
+        pool.submit(time.sleep, 0).add_done_callback(
+            lambda call, number=number: call.cancelled() and cancelled.append(number)
+        )
+    submitted.set()
+    first.result()
+    pool.shutdown()
+    assert cancelled == list(range(20))

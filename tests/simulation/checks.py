@@ -55,7 +55,7 @@ class Checks:
         assert not world.draining or calls, "drain wakes on the last completion"
         deadlines = [call.task.deadline for call in calls if call.task.deadline]
         assert not deadlines or world.wakes_at <= min(deadlines), "the timer covers every deadline"
-        waiting = [call.task for call in calls if call.task.worker is None]
+        waiting = world.waiting_tasks()
         for pool in world.core.pools:
             self._check_pool(pool, [task for task in waiting if task.route.subsystem.pool is pool])
 

@@ -123,6 +123,8 @@ class Process:
             self.world.checks.on_begin(call, self)
             call.began_at = self.world.now
             self.running[call.task.id] = call
+            if call.behaviour == "importing":
+                self._reply("import_began")
 
     def _on_ping(self, _):
         self._reply("pong")
@@ -156,6 +158,8 @@ class Process:
             self._reply("item", call)
         else:
             del self.running[call.task.id]
+            if call.behaviour == "importing":
+                self._reply("import_ended")
             if world.injects("over_memory_limit"):
                 self._reply("over_memory_limit")
             self._reply("result", call, call.began_at, 1e-6 if call.quick else 0.01)

@@ -22,8 +22,9 @@ FAULTS = (
     "over_memory_limit",
     "late_cancel",
     "bad_payload",
+    "slow_load",
 )
-BEHAVIOURS = ("plain", "stream", "endless", "stubborn", "poison")
+BEHAVIOURS = ("plain", "stream", "endless", "stubborn", "poison", "importing")
 
 
 class Call:
@@ -79,13 +80,13 @@ class World:
         self.distant = random.random() < 0.25
         self.checks = Checks(self)
         self.processes, self.open_calls, self.routes, self.pending = [], [], [], []
-        self.names, self.removed = 0, set()
+        self.names, self.removed, self.loading = 0, set(), []
         # Each world has its own few kinds of trouble, since all at once would mask each other.
         self.odds = {name: random.choice([0, 0, 0, 0.1, 0.5]) for name in FAULTS}
         self.behaviours = [20, *(random.choice([0, 0, 1, 4]) for _ in BEHAVIOURS[1:])]
         self.actions = {
             self.call: 12, self.step_process: 40, self.deliver: 20, self.run_deferred: 8,
-            self.pass_time: 4, self.drain: 1,
+            self.pass_time: 4, self.drain: 1, self.end_loading: 1,
             **{
                 action: random.choice([0, weight])
                 for action, weight in {
@@ -121,6 +122,10 @@ class World:
         self._settle()
         self.checks.when_calm()
         assert not self.core.pools, "a shutdown ends"
+
+    def waiting_tasks(self):
+        unended = [call for call in self.open_calls if not call.outcomes]
+        return [call.task for call in unended if not call.task.worker and call not in self.loading]
 
     def injects(self, name):
         return self.faults_are_on and self.random.random() < self.odds[name]
@@ -177,7 +182,7 @@ class World:
         call.task.timing = timing
         if random.random() < 0.15:
             call.task.queue = random.choice(list(route.subsystem.queues.values()))
-        waiting = sum(not each.outcomes and not each.task.worker for each in self.open_calls)
+        waiting = len(self.waiting_tasks())
         try:
             self.core.scheduler.accept(call.task, self.now)
         except (QueueFullError, MountError, WorkPausedError) as error:
@@ -239,6 +244,11 @@ class World:
         if speaking := [each for each in self.processes if each.replies or each.signs]:
             self._read_from(self.random.choice(speaking))
 
+    def end_loading(self):
+        while self.loading:
+            call = self.loading.pop()
+            self.core.scheduler.settle_held(call.task, "ok", call, None)
+
     def run_deferred(self):
         if self.deferred:
             self.deferred = False
@@ -273,8 +283,17 @@ class World:
         core, worker = self.core, process.worker
         if kind == "result":
             assert subject.task.worker is worker, "a reply is for a task that its worker holds"
-            if core.scheduler.finish(worker, subject.task, *times):
+            if not core.scheduler.finish(worker, subject.task, *times):
+                pass
+            elif self.injects("slow_load"):
+                self.loading.append(subject)
+                core.scheduler.hold(subject.task, lambda: self.loading.remove(subject))
+            else:
                 core.scheduler.settle(subject.task, "ok", subject)
+        elif kind == "import_began":
+            core.import_began(worker)
+        elif kind == "import_ended":
+            core.import_ended(worker, self.now)
         elif kind == "item":
             subject.task.retries = 0
             subject.items += 1
@@ -293,6 +312,7 @@ class World:
         for _ in range(5000):
             busy = self.deferred
             self.run_deferred()
+            self.end_loading()
             for process in list(self.processes):
                 while process.step():
                     busy = True

@@ -6,6 +6,9 @@ one connects to it once it has begun, so the test can wait for that instead of s
 
 import asyncio
 import ctypes
+import importlib
+import logging
+import multiprocessing
 import os
 import signal
 import socket
@@ -15,6 +18,7 @@ import threading
 import time
 from os.path import basename  # noqa: F401  (imported, and so not a handler)
 
+import yatta
 from yatta._wire import shared_buffers
 from yatta._wire.frames import STREAM_WINDOW_BYTES
 
@@ -253,3 +257,48 @@ def double_then_die_once(array, folder):
         (folder / "died").touch()
         os._exit(1)
     return array
+
+
+def make_pipe():
+    return multiprocessing.Pipe()
+
+
+def import_and_get(module, name):
+    return getattr(importlib.import_module(module), name)
+
+
+def import_and_call(module, name):
+    return import_and_get(module, name)()
+
+
+def import_and_yield(module, name):
+    yield import_and_call(module, name)
+
+
+def chatter(door, how):
+    """Spends nearly all of its time inside Yatta's own code."""
+    with socket.socket(socket.AF_UNIX) as connection:
+        connection.connect(door)
+        try:
+            connection.sendall(b"%d\n" % os.getpid())
+            while True:
+                yatta.progress(1) if how == "progress" else logging.getLogger("chatter").error("Hi")
+        finally:
+            connection.send(b"cleaned up")
+
+
+async def wait_then_tidy_up():
+    try:
+        state["waiting"] = state.get("waiting", 0) + 1
+        await asyncio.Event().wait()
+    finally:
+        time.sleep(0.002)
+        state["waiting"] -= 1
+
+
+async def name_pool():
+    yield yatta.current_task().graph_id
+
+
+def call_a_runtime():
+    yatta.create_runtime().submit(abs, 1)

@@ -28,24 +28,20 @@ class Admission:
         self.paused = paused
         self.check_from = 0 if paused else self._max_queue
 
-    def check(self, task: Task, *, has_room: bool = False) -> None:
-        """`has_room` says that the call has passed `check_room` already, on another thread."""
+    def check(self, task: Task, *, is_counted: bool = False) -> None:
+        """`is_counted` says that the call's own thread has made it pass `check_queue_length`."""
         self.check_not_paused()
         route = task.route
         if outage := (task.queue.slot or route.subsystem.pool).outage:
             raise messages.outage(route, outage)
-        if not has_room:
-            self.check_room(route)
+        if not is_counted:
+            self.check_queue_length(route, sum(pool.waiting for pool in self._pools))
 
     def check_not_paused(self) -> None:
         if self.paused:
             raise WorkPausedError("Work is paused. Calls are accepted again after resume_work().")
 
-    def check_room(self, route: Route | None, incoming: int = 0) -> None:
-        """`incoming` counts calls on their way from other threads. This only reads, for theirs."""
-        waiting = incoming
-        for pool in self._pools:
-            waiting += pool.waiting
+    def check_queue_length(self, route: Route | None, waiting: int) -> None:
         if waiting >= self._max_queue:
             raise QueueFullError(
                 f"{route or 'A call'} was refused: {self._max_queue} tasks are already waiting. "

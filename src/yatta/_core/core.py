@@ -20,6 +20,8 @@ from yatta._errors import RuntimeClosedError
 
 # An interpreter may be slow to boot, however little time its subsystems are allowed for mounting.
 MIN_BOOT_TIMEOUT_S = 30.0
+# A task that must stop may finish an import first, for as long as a mount may take, up to this.
+MAX_IMPORT_TIMEOUT_S = 60.0
 
 
 class Core:
@@ -32,7 +34,10 @@ class Core:
         self.scheduler = scheduler = Scheduler(host, timers, self.pools, self.admission)
         boot_timeout_s = max(mount_timeout_s, MIN_BOOT_TIMEOUT_S)
         self._supervisor = supervisor = WorkerSupervisor(host, timers, scheduler, boot_timeout_s)
-        self._stopper = TaskStopper(timers, scheduler, supervisor, drain_timeout_s)
+        import_timeout_s = min(mount_timeout_s, MAX_IMPORT_TIMEOUT_S)
+        self._stopper = TaskStopper(
+            timers, scheduler, supervisor, drain_timeout_s, import_timeout_s
+        )
         self._mounter = Mounter(host, timers, supervisor, mount_timeout_s)
 
     # What callers do. A call itself goes straight to `scheduler.accept`, to save a step.
@@ -55,7 +60,7 @@ class Core:
 
         self._end_early(subsystem.tasks(), "cancelled", closed, now)
         self._mounter.withdraw(subsystem, closed(), now)
-        self._mounter.removals.append((subsystem, done))
+        self._mounter.await_removal(subsystem, done)
         self.dispatch(now)
 
     def shutdown(self, now: float) -> None:
@@ -108,6 +113,13 @@ class Core:
             if task.worker is worker:
                 self._stopper.stop(worker, task, now)
 
+    def import_began(self, worker: Worker) -> None:
+        worker.stopping.imports += 1
+
+    def import_ended(self, worker: Worker, now: float) -> None:
+        worker.stopping.imports = max(worker.stopping.imports - 1, 0)
+        worker.stopping.import_ended_at = now
+
     def over_memory_limit(self, worker: Worker, now: float) -> None:
         self._supervisor.retire(worker, now)
 
@@ -145,7 +157,7 @@ class Core:
         if now >= self._timers.wakes_at:
             self._end_early(self._timers.expired(now), "timeout", messages.timeout, now)
             self._timers.run_alarms(now)
-        if self._mounter.additions or self._mounter.removals:
+        if self._mounter.is_busy:
             self._mounter.resolve_futures(now)
             self._forget_finished_pools()
         for pool in self.pools:

@@ -6,6 +6,7 @@ unmount at a time, and takes no task until it has caught up.
 
 from __future__ import annotations
 
+from collections import deque
 from dataclasses import dataclass, field
 from functools import partial
 
@@ -35,23 +36,40 @@ class Mounter:
         self._timers = timers
         self._supervisor = supervisor
         self._timeout_s = mount_timeout_s
-        self.additions: dict[SubsystemState, Addition] = {}
-        self.removals: list[tuple[SubsystemState, Future]] = []
+        self._additions: dict[SubsystemState, Addition] = {}
+        # Workers mount and unmount in order, so only the oldest of each pool can be decided next.
+        self._pending_additions: dict[Pool, deque[SubsystemState]] = {}
+        self._pending_removals: dict[Pool, deque[tuple[SubsystemState, Future]]] = {}
+        self.is_busy = False  # whether `resolve_futures` has anything to look at
 
     def add(self, subsystem: SubsystemState, done: Future, now: float) -> None:
-        subsystem.pool.subsystems.append(subsystem)
-        self.additions[subsystem] = Addition(done)
+        pool = subsystem.pool
+        pool.subsystems[subsystem] = None
+        for worker in pool.workers:
+            worker.mounts.to_mount[subsystem] = None
+        self._additions[subsystem] = Addition(done)
+        self._pending_additions.setdefault(pool, deque()).append(subsystem)
+        self.is_busy = True
         self._timers.set(subsystem, now + self._timeout_s, partial(self._check_wait, subsystem))
-        self._mark_outdated(subsystem.pool, now)
+        self._mark_outdated(pool, now)
+
+    def await_removal(self, subsystem: SubsystemState, done: Future) -> None:
+        """Resolve `done` when the workers that are free have unmounted a withdrawn subsystem."""
+        self._pending_removals.setdefault(subsystem.pool, deque()).append((subsystem, done))
+        self.is_busy = True
 
     def withdraw(self, subsystem: SubsystemState, error: BaseException, now: float) -> None:
         """Take a subsystem out of its pool. If it was being added, that fails with `error`."""
         pool = subsystem.pool
         if subsystem not in pool.subsystems:
             return
-        pool.subsystems.remove(subsystem)
+        del pool.subsystems[subsystem]
+        for worker in pool.workers:
+            worker.mounts.to_mount.pop(subsystem, None)
+            if subsystem in worker.mounts.done:
+                worker.mounts.to_unmount[subsystem] = None
         self._timers.clear(subsystem)
-        addition = self.additions.pop(subsystem, None)
+        addition = self._additions.pop(subsystem, None)
         if addition is not None and not addition.done.done():
             addition.done.set_exception(error)
         if pool.subsystems:
@@ -66,13 +84,11 @@ class Mounter:
             return
         if worker.awaited.pong_since is not None:
             return
-        stale = next((each for each in mounts.done if each not in pool.subsystems), None)
-        missing = next((each for each in pool.subsystems if each not in mounts.done), None)
-        if stale:
+        if stale := next(iter(mounts.to_unmount), None):
             mounts.in_progress = stale
             worker.link.unmount(stale)
             self._supervisor.set_time_limit(worker, self._timeout_s, f"tear down {stale.name}", now)
-        elif missing:
+        elif missing := next(iter(mounts.to_mount), None):
             mounts.in_progress = missing
             worker.link.mount(missing)
             self._supervisor.set_time_limit(worker, self._timeout_s, f"mount {missing.name}", now)
@@ -97,18 +113,22 @@ class Mounter:
             self._timers.clear(worker)
         if subsystem in mounts.done:
             mounts.done.remove(subsystem)
+            del mounts.to_unmount[subsystem]
         elif isinstance(outcome, BaseException):
             self._on_failure(worker, subsystem, outcome, now)
         else:
-            mounts.done.append(subsystem)
+            mounts.done.add(subsystem)
+            mounts.to_mount.pop(subsystem, None)
+            if subsystem not in worker.pool.subsystems:  # it was withdrawn meanwhile
+                mounts.to_unmount[subsystem] = None
             subsystem.handlers = outcome
-            if subsystem in self.additions:
-                self.additions[subsystem].mounted_in.add(worker.slot)
+            if subsystem in self._additions:
+                self._additions[subsystem].mounted_in.add(worker.slot)
 
     def on_exit(self, worker: Worker, cause: str, stack: str | None, now: float) -> None:
         """Fail a new subsystem whose mount killed a worker, before it can kill another."""
         subsystem = worker.mounts.in_progress
-        if subsystem and subsystem in self.additions:
+        if subsystem and subsystem in self._additions:
             failure = messages.failed_mount(subsystem, cause)
             if stack:
                 failure.add_note(stack)
@@ -116,27 +136,34 @@ class Mounter:
 
     def resolve_futures(self, now: float) -> None:
         """End the additions and removals that are decided. A busy worker is not waited for."""
-        for subsystem, addition in list(self.additions.items()):
-            pool, mounted_in = subsystem.pool, addition.mounted_in
-            # A new pool must reach its full size. An old one can do without a slot that is down.
-            never_ready = [slot for slot in pool.slots if not slot.was_ever_ready]
-            behind = [each.slot for each in pool.workers if _is_catching_up(each)]
-            if outage := next((each.outage for each in never_ready if each.outage), pool.outage):
-                failure = messages.failed_mount(subsystem, str(outage), outage.__cause__)
-                self.withdraw(subsystem, failure, now)
-            elif (
-                mounted_in
-                and not never_ready
-                and all(slot in mounted_in or slot.outage for slot in behind)
-            ):
-                del self.additions[subsystem]
-                self._timers.clear(subsystem)
-                _resolve(addition.done)
-        for subsystem, done in list(self.removals):
-            pool = subsystem.pool
-            if not any(pool.closed or _is_unmounting(each, subsystem) for each in pool.workers):
-                self.removals.remove((subsystem, done))
-                _resolve(done)
+        for pool, additions in list(self._pending_additions.items()):
+            while additions and self._end_addition(additions[0], now):
+                additions.popleft()
+            if not additions:
+                del self._pending_additions[pool]
+        for pool, removals in list(self._pending_removals.items()):
+            while removals and _end_removal(*removals[0]):
+                removals.popleft()
+            if not removals:
+                del self._pending_removals[pool]
+        self.is_busy = bool(self._pending_additions or self._pending_removals)
+
+    def _end_addition(self, subsystem: SubsystemState, now: float) -> bool:
+        """Says whether it has ended."""
+        if (addition := self._additions.get(subsystem)) is None:
+            return True
+        pool, mounted_in = subsystem.pool, addition.mounted_in
+        # A new pool must reach its full size. An old one can do without a slot that is down.
+        never_ready = [slot for slot in pool.slots if not slot.was_ever_ready]
+        behind = [each.slot for each in pool.workers if _is_catching_up(each)]
+        if outage := next((each.outage for each in never_ready if each.outage), pool.outage):
+            failure = messages.failed_mount(subsystem, str(outage), outage.__cause__)
+            self.withdraw(subsystem, failure, now)
+        elif mounted_in and not never_ready and all(s in mounted_in or s.outage for s in behind):
+            del self._additions[subsystem]
+            self._timers.clear(subsystem)
+            _resolve(addition.done)
+        return subsystem not in self._additions
 
     def _on_failure(
         self, worker: Worker, subsystem: SubsystemState, error: BaseException, now: float
@@ -145,7 +172,7 @@ class Mounter:
         failure = messages.failed_mount(subsystem, f"{type(error).__name__}: {error}", error)
         stack = str(error.__cause__) if error.__cause__ else None
         self._host.report(WorkerIncident("failed_mount", worker.id, str(failure), stack))
-        if subsystem in self.additions:
+        if subsystem in self._additions:
             self.withdraw(subsystem, failure, now)
         elif subsystem in worker.pool.subsystems:
             worker.mounts.failure = failure
@@ -178,6 +205,15 @@ def _is_catching_up(worker: Worker) -> bool:
         is_responsive = worker.awaited.pong_since is None or worker.mounts.in_progress is not None
         return is_free and is_responsive
     return worker.state is STARTING
+
+
+def _end_removal(subsystem: SubsystemState, done: Future) -> bool:
+    """Says whether it has ended."""
+    pool = subsystem.pool
+    if any(pool.closed or _is_unmounting(each, subsystem) for each in pool.workers):
+        return False
+    _resolve(done)
+    return True
 
 
 def _is_unmounting(worker: Worker, subsystem: SubsystemState) -> bool:

@@ -61,7 +61,7 @@ class Pool:
         self.max_tasks = max_tasks or sys.maxsize  # in the life of one worker
         self.slots = [WorkerSlot(f"{name}-{number}") for number in range(1, size + 1)]
         self.workers: list[Worker] = []  # including those that are on their way out
-        self.subsystems: list[SubsystemState] = []
+        self.subsystems: dict[SubsystemState, None] = {}  # in the order in which they were added
         self.outage: BaseException | None = None  # why no worker at all can be started
         self.closed = False
         self.waiting = 0  # tasks, in all of its queues

@@ -31,12 +31,12 @@ class Scheduler:
         self.active = 0  # tasks that have been accepted and not settled
         self.on_ping: Callable[[Worker, float], None] = lambda *_: None
 
-    def accept(self, task: Task, now: float, has_room: bool = False) -> None:
+    def accept(self, task: Task, now: float, is_counted: bool = False) -> None:
         """Queue a task, or raise the error with which `Admission.check` refuses it."""
         queue = task.queue
         pool = queue.subsystem.pool
         if self.active >= self._admission.check_from or (queue.slot or pool).outage is not None:
-            self._admission.check(task, has_room=has_room)
+            self._admission.check(task, is_counted=is_counted)
         self.active += 1
         task.id = self._last_id = self._last_id + 1
         task.accepted_at = now
@@ -69,8 +69,19 @@ class Scheduler:
         route.stats.time(queued_s if queued_s > 0.0 else 0.0, run_s)
         if task.future is None:
             self._timers.clear(task)  # it has stopped, so its worker need not be killed
+            worker.stopping.task_ended_at = worker.answered_at
             return False
         return True
+
+    def hold(self, task: Task, on_ended_early: Callable[[], object]) -> None:
+        """Keep a finished task active while the host loads its outcome, until `settle_held`."""
+        task.route.subsystem.loading[task] = on_ended_early
+
+    def settle_held(
+        self, task: Task, outcome: Outcome, result: object, error: BaseException | None
+    ) -> None:
+        del task.route.subsystem.loading[task]
+        self.settle(task, outcome, result, error)
 
     def settle(
         self, task: Task, outcome: Outcome, result: object, error: BaseException | None = None
@@ -92,9 +103,11 @@ class Scheduler:
             self._host.idle()
 
     def reject(self, task: Task, outcome: Outcome, error: BaseException | None, now: float) -> None:
-        """Settle a task that is queued, or that a worker goes on holding."""
+        """Settle a task that is queued or loading, or that a worker goes on holding."""
         self.settle(task, outcome, None, error)
-        if task.worker is None:
+        if on_ended_early := task.route.subsystem.loading.pop(task, None):
+            on_ended_early()
+        elif task.worker is None:
             task.route.stats.time(now - task.accepted_at)
             task.route.subsystem.pool.drop(task)
 

@@ -2,6 +2,7 @@
 
 It escalates: interrupt the task, wait for `kill_grace_ms`, ask for the stack, kill the worker. A
 many-task worker is quarantined instead of killed, for as long as its other tasks can still finish.
+The grace is extended for a worker that is importing, or is working through a crowd of such tasks.
 """
 
 from __future__ import annotations
@@ -27,11 +28,13 @@ class TaskStopper:
         scheduler: Scheduler,
         supervisor: WorkerSupervisor,
         drain_timeout_s: float,
+        import_timeout_s: float,
     ) -> None:
         self._timers = timers
         self._scheduler = scheduler
         self._supervisor = supervisor
         self._drain_timeout_s = drain_timeout_s
+        self._import_timeout_s = import_timeout_s
         scheduler.on_ping = self._await_pong
 
     def stop(self, worker: Worker, task: Task, now: float) -> None:
@@ -52,6 +55,8 @@ class TaskStopper:
 
         if policy.on_timeout != "kill":
             worker.link.interrupt(task)
+        elif worker.stopping.imports and not worker.pool.closed:
+            pass  # otherwise every worker in turn could be killed in the same slow import
         elif worker.multitask:
             self._quarantine(worker, task, now)
         else:
@@ -60,7 +65,8 @@ class TaskStopper:
         grace_ends_at = now + policy.kill_grace_ms / 1000
         if worker.multitask:
             self._scheduler.ping(worker, now)  # no answer will mean that its loop is blocked
-            self._timers.set(task, grace_ends_at, partial(self._end_grace, worker, task))
+        if worker.multitask or policy.on_timeout == "kill":
+            self._await_stop(worker, task, grace_ends_at)
         else:
             again_at = min(now + REPEAT_INTERRUPT_S, (now + grace_ends_at) / 2)
             again = partial(self._repeat_interrupt, worker, task, grace_ends_at)
@@ -96,19 +102,39 @@ class TaskStopper:
         """Signal once more, since Python overlooks a signal that lands just before it blocks."""
         if worker.alive:
             worker.link.interrupt(task)
-            self._timers.set(task, grace_ends_at, partial(self._end_grace, worker, task))
+            self._await_stop(worker, task, grace_ends_at)
 
-    def _end_grace(self, worker: Worker, task: Task, now: float) -> None:
-        if worker.alive:
+    def _await_stop(self, worker: Worker, task: Task, grace_ends_at: float) -> None:
+        self._timers.set(task, grace_ends_at, partial(self._end_grace, worker, task, grace_ends_at))
+
+    def _end_grace(self, worker: Worker, task: Task, first_due_at: float, now: float) -> None:
+        """Move on to force, unless the worker shows that it will come to this task."""
+        if not worker.alive:
+            return
+        record, allowed_s = worker.stopping, _silence_allowed_s(task)
+        give_up_at = first_due_at + self._drain_timeout_s
+        imported_at = now if record.imports else record.import_ended_at
+        wait_until = min(imported_at + allowed_s, first_due_at + self._import_timeout_s)
+        if worker.multitask:
+            wait_until = max(wait_until, min(record.task_ended_at + allowed_s, give_up_at))
+        if wait_until > now:
+            self._timers.set(task, wait_until, partial(self._end_grace, worker, task, first_due_at))
+        else:
             worker.link.request_stack()
-            force = partial(self._force, worker, task, now + self._drain_timeout_s)
-            self._timers.set(task, now + STACK_DUMP_S, force)
+            self._timers.set(
+                task, now + STACK_DUMP_S, partial(self._force, worker, task, give_up_at)
+            )
 
     def _force(self, worker: Worker, task: Task, give_up_at: float, now: float) -> None:
         """Kill the worker, unless it has other tasks that can still finish before `give_up_at`."""
-        blocked_after_s = max(task.route.subsystem.policy.kill_grace_ms / 1000, MIN_BLOCKED_S)
+        blocked_after_s = _silence_allowed_s(task)
         pinged_at = worker.awaited.pong_since
-        blocked = pinged_at is not None and now - pinged_at >= blocked_after_s
+        heard_at = (
+            now
+            if worker.stopping.imports
+            else max(worker.answered_at, worker.stopping.import_ended_at)
+        )
+        blocked = pinged_at is not None and now - max(pinged_at, heard_at) >= blocked_after_s
         if not worker.multitask or blocked or now >= give_up_at:
             self._supervisor.kill(worker, _kill_reason(task), now)
         elif not worker.asked_to_stop:
@@ -123,6 +149,10 @@ class TaskStopper:
         self._supervisor.retire(worker, now)
         worker.move(STUCK)
         self.end_if_unneeded(worker, now)
+
+
+def _silence_allowed_s(task: Task) -> float:
+    return max(task.route.subsystem.policy.kill_grace_ms / 1000, MIN_BLOCKED_S)
 
 
 def _kill_reason(task: Task) -> str:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from enum import Enum, auto
 from math import inf
@@ -39,7 +40,17 @@ class Policy:
 class SubsystemState:
     """A subsystem while it is in a pool: its policy, its queues and its handlers."""
 
-    __slots__ = ("capacity", "handlers", "name", "policy", "pool", "queues", "spec")
+    __slots__ = (
+        "__weakref__",
+        "capacity",
+        "handlers",
+        "loading",
+        "name",
+        "policy",
+        "pool",
+        "queues",
+        "spec",
+    )
 
     def __init__(self, name: str, policy: Policy, pool: Pool, spec: MountSpec) -> None:
         self.name = name
@@ -50,6 +61,8 @@ class SubsystemState:
         self.queues = {slot: TaskQueue(self, slot) for slot in (None, *pool.slots)}
         # How many more of its tasks workers may hold, counting those that are only prefetched.
         self.capacity = policy.max_concurrency
+        # Tasks that have run, and whose outcomes the host has yet to load. See `Scheduler.hold`.
+        self.loading: dict[Task, Callable[[], object]] = {}
 
     def tasks(self) -> list[Task]:
         """Every task of this subsystem that a caller is waiting for."""
@@ -57,7 +70,7 @@ class SubsystemState:
         queued = (task for queue in self.queues.values() for task in queue.waiting())
         return [
             task
-            for task in (*held, *queued)
+            for task in (*self.loading, *held, *queued)
             if task.future is not None and task.route.subsystem is self
         ]
 
@@ -95,7 +108,8 @@ class Timing(Enum):
     """When a task's deadline starts to run."""
 
     FROM_CALL = auto()
-    # From when it is sent to a worker. In the queue it expires only if its series stops moving.
+    # For the items of a `map`, which are a series: from when it is sent to a worker. In the queue
+    # it expires only if its series stops moving.
     IN_SERIES = auto()
     # From when it is sent to a worker. It never expires in the queue.
     FROM_SEND = auto()
@@ -160,4 +174,4 @@ class Task:
     @property
     def started(self) -> bool:
         """Whether the handler may have run. Exact once the worker's tasks have been revoked."""
-        return self.worker is not None or self.attempt > 1
+        return self.worker is not None or self.attempt > 1 or self in self.route.subsystem.loading

@@ -8,6 +8,7 @@
 
 from __future__ import annotations
 
+from collections import OrderedDict
 from dataclasses import dataclass, field
 from enum import Enum, auto
 from math import inf
@@ -75,9 +76,21 @@ class Awaited:
 class MountRecord:
     """The mounter's record of a worker."""
 
-    done: list[SubsystemState] = field(default_factory=list)
+    # These are ordered sets, so that a registration costs the same however many there are.
+    to_mount: OrderedDict[SubsystemState, None]
+    to_unmount: OrderedDict[SubsystemState, None] = field(default_factory=OrderedDict)
+    done: set[SubsystemState] = field(default_factory=set)
     in_progress: SubsystemState | None = None  # being mounted or unmounted
     failure: BaseException | None = None
+
+
+@dataclass(slots=True)
+class StopRecord:
+    """What tells the stopper that a worker is slow to stop a task, and not stuck."""
+
+    imports: int = 0  # in progress; they are never cut short
+    import_ended_at: float = -inf
+    task_ended_at: float = -inf  # the last task that ended after its call had
 
 
 @dataclass(slots=True)
@@ -104,7 +117,8 @@ class Worker:
         self.last_cost_s = 0.0  # the expected run time of the last task sent
         self.answered_at = -inf  # when its last task ended
         self.awaited = Awaited()
-        self.mounts = MountRecord()
+        self.mounts = MountRecord(OrderedDict.fromkeys(pool.subsystems))
+        self.stopping = StopRecord()
         self.life = LifeRecord(overlaps_predecessor=bool(slot.retirees))
 
     def move(self, event: Event) -> bool:

@@ -22,7 +22,7 @@ from typing import Any, ParamSpec, TypeVar
 
 from yatta import _checks as check
 from yatta._executor.thread import RuntimeThread
-from yatta._wire import values
+from yatta._wire import pickling, values
 from yatta._worker.calls import invoke_each
 from yatta._worker.mounts import initialize
 from yatta.runtime import create_runtime
@@ -117,7 +117,7 @@ def _pickled(initializer: Callable[..., object] | None, args: Iterable[Any]) -> 
     if not (initializer is None or callable(initializer)):
         raise TypeError("initializer must be a callable")
     try:
-        pickled = initializer and pickle.dumps(partial(initializer, *args), values.PROTOCOL)
+        pickled = initializer and pickling.dumps(partial(initializer, *args))
     except Exception as error:
         failure = values.cannot_cross("The initializer or initargs", "pickled", error)
         failure.add_note("To share a queue, lock or value, make it with multiprocessing.Manager().")

@@ -21,13 +21,14 @@ from typing import Final, NamedTuple
 HELLO: Final = 1  # a pickled WorkerSpec; this is always the first frame
 RUN: Final = 2  # a pickled list of Request; the task id field counts their shared buffers
 PING: Final = 3  # empty; the worker answers with PONG
-MOUNT: Final = 4  # a pickled MountSpec
+MOUNT: Final = 4  # a pickled MountRequest
 UNMOUNT: Final = 5  # the graph id
 CANCEL: Final = 6  # empty; only for a many-task worker, which reads frames while it works
 STOP: Final = 7  # empty; the worker runs its teardown hooks and exits
 LEVELS: Final = 8  # the pickled levels of the host's loggers
 CREDIT: Final = 9  # how many bytes of items a stream's reader has taken; empty if it has left
-KINDS_TO_WORKER = frozenset({HELLO, RUN, PING, MOUNT, UNMOUNT, CANCEL, STOP, LEVELS, CREDIT})
+PINS: Final = 19  # a pickled list of ModuleCode, to be imported in place of what is on disk
+KINDS_TO_WORKER = frozenset({HELLO, RUN, PING, MOUNT, UNMOUNT, CANCEL, STOP, LEVELS, CREDIT, PINS})
 
 # From a worker to the host.
 RESULT: Final = 10  # the packed result; empty if it was sent as a shared buffer
@@ -39,9 +40,13 @@ PONG: Final = 15  # empty
 MOUNTED: Final = 16  # the pickled names of the handlers; this is also the answer to UNMOUNT
 MOUNT_FAILED: Final = 17  # a packed exception
 OVER_MEMORY_LIMIT: Final = 18  # empty; the worker has passed `max_worker_memory_mb`
-KINDS_FROM_WORKER = frozenset(
-    {RESULT, RAISED, ITEM, PROGRESS, LOG, PONG, MOUNTED, MOUNT_FAILED, OVER_MEMORY_LIMIT}
-)
+IMPORT_BEGAN: Final = 20  # empty; a task is importing a module, and cannot be stopped meanwhile
+IMPORT_ENDED: Final = 21  # empty
+MODULE_CODE: Final = 22  # a pickled ModuleCode; the task id is 0 if a mount imported the module
+KINDS_FROM_WORKER = frozenset({
+    RESULT, RAISED, ITEM, PROGRESS, LOG, PONG, MOUNTED, MOUNT_FAILED, OVER_MEMORY_LIMIT,
+    IMPORT_BEGAN, IMPORT_ENDED, MODULE_CODE,
+})  # fmt: skip
 
 KINDS = KINDS_TO_WORKER | KINDS_FROM_WORKER
 

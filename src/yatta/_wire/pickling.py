@@ -56,11 +56,30 @@ class _ImportFreeUnpickler(pickle.Unpickler):
         return super().find_class(module_name, name)
 
 
+class _ViewReader:
+    """A file over a large pickle, which `BytesIO` would copy."""
+
+    def __init__(self, view: memoryview) -> None:
+        self._rest = view
+
+    def read(self, size: int) -> Any:
+        taken, self._rest = self._rest[:size], self._rest[size:]
+        return taken
+
+    def readinto(self, target: memoryview) -> int:
+        target[:] = self.read(len(target))
+        return len(target)
+
+    def readline(self) -> bytes:
+        raise pickle.UnpicklingError("this protocol has no lines")
+
+
 def loads_without_importing(data: Any, *, buffers: Iterable[Any] = ()) -> Any:
     """Like `pickle.loads`, but raise `ImportNeeded` instead of importing. It is for the loop."""
     if type(data) is bytes and pickle.STACK_GLOBAL not in data:
         return pickle.loads(data, buffers=buffers)  # it names no class or function
-    return _ImportFreeUnpickler(BytesIO(data), buffers=buffers).load()
+    file = BytesIO(data) if type(data) is bytes else _ViewReader(data)
+    return _ImportFreeUnpickler(file, buffers=buffers).load()
 
 
 # Either `pickle.loads` or `loads_without_importing`.
@@ -88,7 +107,7 @@ def _reduce_array(array: Any) -> Any:
     return NotImplemented if array.flags.writeable else array.copy("K").__reduce_ex__(PROTOCOL)
 
 
-def _may_hold_descriptor(kind: type) -> bool:
+def _may_hold_descriptor(kind: Any) -> bool:
     """Whether it has `fileno`, and its author has not provided for its being pickled."""
     has_own_pickling = (
         kind.__reduce_ex__ is not object.__reduce_ex__

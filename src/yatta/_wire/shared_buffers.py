@@ -16,7 +16,6 @@ import mmap
 import os
 import pickle
 import socket
-import sys
 from array import array
 from contextlib import suppress
 from io import BufferedWriter
@@ -95,34 +94,31 @@ def receive(descriptor_socket: socket.socket) -> SharedBuffer | None:
     return None
 
 
-def pack(value: Any, max_bytes: int) -> SharedBuffer | bytes:
-    """Pickle a value with its buffers out of band, so that each is copied only once."""
-    pieces, buffers = _Pieces(), list[pickle.PickleBuffer]()
-    _Pickler(pieces, 5, buffer_callback=buffers.append).dump(value)
+def store(
+    pieces: list[Any], buffers: list[pickle.PickleBuffer], max_bytes: int
+) -> SharedBuffer | bytes:
+    """Store the pieces of a pickle, and the buffers that were left out of it."""
+    pieces = [each.raw() if type(each) is pickle.PickleBuffer else each for each in pieces]
     views = [buffer.raw() for buffer in buffers]
     size = sum(map(len, (*pieces, *views)))
     if size > max_bytes:  # checked here, before anything large has been copied
         raise TooLargeError(size)
-    return _store([pieces, *([view] for view in views)])
+    if size < LARGE_BYTES:
+        return b"".join(pieces)
+    return _write([pieces, *([view] for view in views)])
 
 
-def wrap(pickled: bytes) -> SharedBuffer | bytes:
-    """Put a finished pickle into a shared buffer."""
-    return _store([[pickled]])
-
-
-def unpack(packed: SharedBuffer | bytes | None) -> Any:
-    """Load a value from a shared buffer, or from its contents. None is one that was lost."""
+def sections_of(packed: SharedBuffer | bytes | None) -> list[memoryview]:
+    """The pickle and the buffers in a shared buffer or its contents. None is one that was lost."""
     if packed is None:
         raise OSError("too many open files")
     view = memoryview(packed.map() if isinstance(packed, SharedBuffer) else bytearray(packed))
     table = view[int.from_bytes(view[-8:], "little") : -8].cast("Q")
-    data, *buffers = (view[start:end] for start, end in zip(table[::2], table[1::2], strict=True))
-    return pickle.loads(data, buffers=buffers)
+    return [view[start:end] for start, end in zip(table[::2], table[1::2], strict=True)]
 
 
-def _store(sections: list[list[Any]]) -> SharedBuffer | bytes:
-    """Write the layout to a new file. Return it as bytes if it is small, or if that fails."""
+def _write(sections: list[list[Any]]) -> SharedBuffer | bytes:
+    """Write the layout to a new file, or if that fails, return it as bytes."""
     pieces, table, size = [_TAG], array("Q"), len(_TAG)
     for section in sections:
         padding = bytes(-size % _ALIGNMENT)
@@ -131,25 +127,9 @@ def _store(sections: list[list[Any]]) -> SharedBuffer | bytes:
         pieces += [padding, *section]
         table.extend((start, size))
     pieces += [table.tobytes(), size.to_bytes(8, "little")]
-    if size >= LARGE_BYTES and len(_open_descriptors) < MAX_OPEN:
+    if len(_open_descriptors) < MAX_OPEN:
         with suppress(OSError), anonymous_file("shared_buffer") as raw, BufferedWriter(raw) as file:
             file.writelines(pieces)
             file.flush()
             return SharedBuffer(os.dup(file.fileno()))
     return b"".join(pieces)
-
-
-class _Pieces(list[Any]):
-    """A file-like list of what pickle writes. A large `bytes` arrives here without a copy."""
-
-    write = list.append
-
-
-class _Pickler(pickle.Pickler):
-    """Pickles a read-only NumPy array so that the receiver gets a writable one."""
-
-    def reducer_override(self, value: Any) -> Any:
-        numpy = sys.modules.get("numpy")
-        if numpy and type(value) is numpy.ndarray and not value.flags.writeable:
-            return value.copy("K").__reduce_ex__(5)  # the copy is writable
-        return NotImplemented

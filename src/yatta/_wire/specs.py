@@ -92,3 +92,19 @@ class MountSpec:
     teardown: str | None = None
     preload: tuple[str, ...] = ()
     initializer: bytes | None = None  # a pickled callable, in place of `setup`
+
+
+class MountRequest(NamedTuple):
+    spec: MountSpec
+    is_first: bool  # no worker has mounted this registration yet, so its code comes from disk
+    # The modules that mounting this entrypoint has imported before, in the order in which their
+    # imports ended. The worker imports them anew if its own copies are out of date.
+    modules: tuple[str, ...]
+
+
+class ModuleCode(NamedTuple):
+    """One of the app's modules, as a worker first imported it."""
+
+    name: str
+    file: str
+    code: bytes  # marshalled

@@ -7,7 +7,8 @@ from pickle import dumps, loads
 from typing import Any
 
 from yatta._errors import PayloadError
-from yatta._wire import shared_buffers
+from yatta._wire import pickling, shared_buffers
+from yatta._wire.pickling import PROTOCOL, GuardedPickler, Loader, Pieces
 from yatta._wire.shared_buffers import LARGE_BYTES, SharedBuffer, TooLargeError
 
 # A value that is ready to send: a pickle, a shared buffer, or a shared buffer's contents as bytes.
@@ -19,49 +20,38 @@ InlineArgs = tuple[object, ...]
 # A call's arguments, in whichever form they travel.
 Payload = InlineArgs | Packed
 
-PROTOCOL = 5
 _PICKLE_START = pickle.PROTO[0]
-_BYTES_AND_TEXT = frozenset({bytes, bytearray, str})
+_NUMBERS = frozenset({int, float, bool, type(None)})
 # The types that may be inline arguments. `bytes` is left out because the calls in a batch would
 # share one object, and native code does write into `bytes`.
-_SCALARS = frozenset({str, int, float, bool, type(None)})
+_SCALARS = _NUMBERS | {str}
 _MAX_INLINE_BYTES = 1 << 10
 _ADVICE = "Pass plain data, or objects whose classes can be imported by name."
 
 
-class _NeedsSharedBuffer(BaseException):
-    """Aborts ordinary pickling, because the value holds a buffer that is large or read-only.
+class _LargeBuffers(list[pickle.PickleBuffer]):
+    """The buffers that are left out of a pickle, so that each is copied only once."""
 
-    It is a `BaseException` so that no `__reduce__` mistakes it for an error of its own.
-    """
-
-
-def _keep_if_small(buffer: pickle.PickleBuffer) -> bool:
-    """Pickle's `buffer_callback`: keep a small, writable buffer inside the pickle."""
-    with memoryview(buffer) as view:
-        if view.nbytes >= LARGE_BYTES or view.readonly:
-            raise _NeedsSharedBuffer
-    return True
+    def sort_out(self, buffer: pickle.PickleBuffer) -> bool:
+        """Pickle's `buffer_callback`. True keeps the buffer inside the pickle."""
+        if buffer.raw().nbytes < LARGE_BYTES:
+            return True
+        self.append(buffer)
+        return False
 
 
-def pack(value: Any, max_bytes: int, parts: tuple[Any, ...]) -> bytes | SharedBuffer:
-    """Pickle a value, into a shared buffer if it is large. Raise `TooLargeError` above `max_bytes`.
-
-    `parts` are the objects in `value` whose length to check before pickling. Otherwise pickle would
-    copy a huge `bytes` before we saw its size.
-    """
-    for part in parts:
-        if type(part) in _BYTES_AND_TEXT and len(part) >= LARGE_BYTES:
-            return shared_buffers.pack(value, max_bytes)
-    try:
-        data = dumps(value, PROTOCOL, buffer_callback=_keep_if_small)
-    except _NeedsSharedBuffer:
-        pass
+def pack(value: Any, max_bytes: int) -> bytes | SharedBuffer:
+    """Pickle a value, into a shared buffer if it is large. Raise `TooLargeError` past the limit."""
+    if type(value) in _NUMBERS:
+        data = dumps(value, PROTOCOL)
     else:
-        if len(data) > max_bytes:
-            raise TooLargeError(len(data))
-        return data if len(data) < LARGE_BYTES else shared_buffers.wrap(data)
-    return shared_buffers.pack(value, max_bytes)
+        pieces, buffers = Pieces(), _LargeBuffers()
+        GuardedPickler(pieces, PROTOCOL, buffer_callback=buffers.sort_out).dump(value)
+        if buffers or len(pieces) > 1 or len(data := pieces[0]) >= LARGE_BYTES:
+            return shared_buffers.store(pieces, buffers, max_bytes)
+    if len(data) > max_bytes:
+        raise TooLargeError(len(data))
+    return data
 
 
 def pack_call(
@@ -78,13 +68,14 @@ def pack_call(
             # The size is doubled because a string can take twice the space in UTF-8.
             if size <= _MAX_INLINE_BYTES and 2 * size < max_bytes:
                 return args
-    return pack((args, kwargs), max_bytes, args)
+    return pack((args, kwargs), max_bytes)
 
 
-def unpack(packed: Packed) -> Any:
+def unpack(packed: Packed, load: Loader = loads) -> Any:
     if type(packed) is bytes and packed[0] == _PICKLE_START:
-        return loads(packed)
-    return shared_buffers.unpack(packed)
+        return load(packed)
+    data, *buffers = shared_buffers.sections_of(packed)
+    return load(data, buffers=buffers)
 
 
 def describe(error: BaseException) -> str:
@@ -124,7 +115,7 @@ def blame_argument(args: tuple[Any, ...], kwargs: dict[str, Any]) -> str:
 
 def can_pickle(value: Any) -> bool:
     try:
-        pickle.dumps(value, PROTOCOL)
-    except Exception:
+        pickling.dumps(value)
+    except (Exception, SystemExit):
         return False
     return True

@@ -7,6 +7,9 @@ multitask.py          the main loop of a many-task worker
 channel.py            the worker's ends of its pipes: receives and sends frames
 calls.py              turns a request into a call, and its outcome into a reply
 mounts.py             mounts and unmounts subsystems, and looks up their handlers
+variables.py          gives each task context variables of its own
+imports.py            lets an import finish, whatever the deadline
+pins.py               imports the app's modules as the pool first imported them
 script.py             imports the host's `__main__` when a call needs it
 streams.py            sends a generator's items, with flow control
 threads.py            runs a plain handler on a thread that can be interrupted

@@ -5,6 +5,7 @@ from __future__ import annotations
 import importlib
 import inspect
 import pickle
+import sys
 from collections.abc import Iterable
 from types import FrameType
 from typing import Any
@@ -23,6 +24,7 @@ Reply = tuple[int, bytes | SharedBuffer]  # a frame's kind and its body
 # A pickled exception may exceed the payload limit by this much. Otherwise a small limit would turn
 # every exception into a RemoteError.
 _ERROR_SLACK_BYTES = 1 << 16
+_PACKED_NONE = pickle.dumps(None)
 
 
 def invoke(function: Function, args: Any, kwargs: dict[str, Any]) -> Any:
@@ -44,10 +46,37 @@ def in_handler(frame: FrameType | None) -> bool:
     It is if the frame was reached through `invoke`, with none of Yatta's own code in between.
     """
     while frame is not None and frame.f_code is not invoke.__code__:
-        if str(frame.f_globals.get("__name__")).startswith("yatta."):
+        if _is_ours(frame):
             return False
         frame = frame.f_back
     return frame is not None
+
+
+def called_from_handler() -> bool:
+    """Whether it is safe for the code of Yatta's that is running now to raise an interrupt."""
+    frame: FrameType | None = sys._getframe()
+    while frame is not None and frame.f_code is not invoke.__code__ and _is_ours(frame):
+        frame = frame.f_back
+    return in_handler(frame)
+
+
+def _is_ours(frame: FrameType) -> bool:
+    return str(frame.f_globals.get("__name__")).startswith("yatta.")
+
+
+def drop_tracebacks(error: BaseException) -> None:
+    """Free the frames of a failed task, and so its arguments, without waiting for the collector.
+
+    An exception and its frames often refer to each other. The collector counts objects and not
+    bytes, so it can leave hundreds of large arguments in such cycles.
+    """
+    pending: list[BaseException | None] = [error]
+    while pending:
+        if (each := pending.pop()) is not None and each.__traceback__ is not None:
+            BaseException.with_traceback(each, None)
+            pending += each.__cause__, each.__context__
+            if isinstance(each, BaseExceptionGroup):
+                pending += each.exceptions
 
 
 def restore_context(extras: Extras, target: Target) -> None:
@@ -93,21 +122,29 @@ class Codec:
     def pack(self, value: Any, what: str, target: Target) -> bytes | SharedBuffer:
         """Pack a value, or raise a `PayloadError` that calls it `what`."""
         try:
-            return pack(value, self._limit, (value,))
+            return pack(value, self._limit)
         except BaseException as error:
             raise self._explain(value, f"{what} of {TargetView(*target).handler}", error) from None
 
     def result(self, target: Target, result: Any) -> Reply:
         """The reply for a handler that returned. It is an error if the result cannot be sent."""
         try:
-            return RESULT, pack(result, self._limit, (result,))
+            return RESULT, pack(result, self._limit)
         except BaseException as error:
             what = f"The result of {TargetView(*target).handler}"
             return self.error(self._explain(result, what, error))
 
     def error(self, error: BaseException) -> Reply:
         """The reply for a handler that raised."""
-        return RAISED, exceptions.pack(error, self._limit + _ERROR_SLACK_BYTES)
+        packed = exceptions.pack(error, self._limit + _ERROR_SLACK_BYTES)
+        drop_tracebacks(error)
+        return RAISED, packed
+
+    def stopped(self, error: BaseException | None) -> Reply:
+        """The reply for a task whose call has ended. Nobody will read it, so it is made cheap."""
+        if error is not None:
+            drop_tracebacks(error)
+        return RESULT, _PACKED_NONE
 
     def _explain(self, value: Any, what: str, error: BaseException) -> PayloadError:
         """Build the error that says why a value could not be packed, and what to try."""

@@ -6,7 +6,7 @@ import logging
 import os
 import pickle
 
-from yatta._task_context import find_context
+from yatta._task_context import find_context, raise_if_interrupted
 from yatta._wire import frames, records
 from yatta._wire.specs import Levels
 
@@ -35,6 +35,7 @@ class LogForwarder(logging.Handler):
                 task_context.send(frames.LOG, records.pack(record, task_fields), task_id)
             except Exception:
                 self.handleError(record)
+            raise_if_interrupted()
         return True
 
 

@@ -11,11 +11,12 @@ from typing import NoReturn
 
 from yatta import _task_context
 from yatta._platform import exit_without_waiting
-from yatta._wire.frames import INTERRUPT_SIGNAL, STACK_SIGNAL
+from yatta._wire.frames import INTERRUPT_SIGNAL, SLACK_BYTES, STACK_SIGNAL
 from yatta._wire.specs import WorkerSpec
 from yatta._worker import imports, logs, parent_death, script
 from yatta._worker.channel import Channel
 from yatta._worker.multitask import MultitaskWorker
+from yatta._worker.pins import pins
 from yatta._worker.serial import SerialWorker
 
 
@@ -39,7 +40,6 @@ def run_worker(descriptors: list[int]) -> NoReturn:
     _reseed()
     sys.argv[:] = spec.argv
     script.install(spec.script)
-    imports.install()
     logs.forward_to_host()
     worker: SerialWorker | MultitaskWorker
     if spec.concurrency is None:
@@ -48,6 +48,8 @@ def run_worker(descriptors: list[int]) -> NoReturn:
     else:
         worker = MultitaskWorker(spec, channel)
     _task_context.process_context = worker.task_context
+    pins.max_code_bytes = spec.max_payload_bytes + SLACK_BYTES // 2
+    imports.install(worker.variables)
     os.register_at_fork(after_in_child=_forget_context)
     worker.serve()
     exit_without_waiting(0)

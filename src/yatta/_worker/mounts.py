@@ -10,14 +10,19 @@ import importlib
 import inspect
 import logging
 import pickle
+import sys
+from collections import Counter
 from collections.abc import Awaitable, Callable
+from contextvars import Context
 from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
 from yatta._errors import HandlerNotFoundError
 from yatta._wire import frames
-from yatta._wire.specs import MountSpec, Target
+from yatta._wire.specs import MountRequest, MountSpec, Target
 from yatta._worker import script
+from yatta._worker.pins import pins
+from yatta._worker.variables import BaseVariables
 
 if TYPE_CHECKING:
     from yatta._worker.calls import Codec
@@ -31,9 +36,11 @@ _log = logging.getLogger("yatta")
 class Mount:
     """An imported subsystem: its handlers, and its hooks, which may be `async def`."""
 
-    def __init__(self, spec: MountSpec) -> None:
+    def __init__(self, spec: MountSpec, context: Context) -> None:
         module = _import(spec)
         self.graph_id = spec.graph_id
+        self.entrypoint = spec.module or ""
+        self.context = context  # both hooks run in it, so `teardown` can reset what `setup` set
         self.setup = (
             pickle.loads(spec.initializer) if spec.initializer else _find_hook(module, spec.setup)
         )
@@ -57,7 +64,7 @@ class FunctionCache(dict[Target, Function]):
             function: Function = pickle.loads(pickled)
         elif name in (handlers := self.mounts[graph_id].handlers):
             function = handlers[name]
-        else:  # the module's file has changed since the first worker mounted it
+        else:  # the module defines other names here than it did in the first worker
             raise HandlerNotFoundError(
                 f"{graph_id} no longer has {name!r}. Its handlers are: {', '.join(handlers)}."
             )
@@ -84,26 +91,35 @@ class MountManager:
         self,
         channel: Channel,
         codec: Codec,
-        call_hook: Callable[[Function], Awaitable[None] | None],
+        variables: BaseVariables,
+        call_hook: Callable[[Function, Context], Awaitable[None] | None],
         on_mounted: Callable[[], None] = lambda: None,
     ) -> None:
         self._channel = channel
         self._codec = codec
         self._functions = codec.functions
+        self._variables = variables
+        self._entrypoints = Counter[str]()
         self._call_hook = call_hook
         self._on_mounted = on_mounted
 
     async def mount(self, body: bytes) -> None:
         """Import a subsystem and call its setup. Answer with its handlers, or with the error."""
+        request: MountRequest = pickle.loads(body)
+        before = self._variables.context
+        context = before.copy()
         try:
-            mount = Mount(pickle.loads(body))
-            if (pending := self._call_hook(mount.setup)) is not None:
-                await pending
+            with pins.for_mount(self._channel.send, request, self._entrypoints):
+                mount = context.run(Mount, request.spec, context)
+                if (pending := self._call_hook(mount.setup, context)) is not None:
+                    await pending
         except BaseException as error:
             _, packed = self._codec.error(error)
             self._channel.send(frames.MOUNT_FAILED, packed)
         else:
             self._functions.mounts[mount.graph_id] = mount
+            self._entrypoints[mount.entrypoint] += 1
+            self._variables.keep_changes(before, context)
             self._on_mounted()
             self._channel.send(frames.MOUNTED, pickle.dumps(tuple(mount.handlers)))
 
@@ -119,8 +135,11 @@ class MountManager:
 
     async def _tear_down(self, graph_id: str) -> None:
         if mount := self._functions.unmount(graph_id):
+            self._entrypoints[mount.entrypoint] -= 1
+            if not self._entrypoints[mount.entrypoint]:
+                del self._entrypoints[mount.entrypoint]
             try:
-                if (pending := self._call_hook(mount.teardown)) is not None:
+                if (pending := self._call_hook(mount.teardown, mount.context)) is not None:
                     await pending
             except BaseException:
                 mount.log_failed_teardown()
@@ -140,7 +159,8 @@ def initialize(authkey: bytes, initializer: bytes | None) -> None:
 
 
 def _import(spec: MountSpec) -> ModuleType:
-    importlib.invalidate_caches()  # the file may be newer than this process
+    if spec.module is not None and spec.module not in sys.modules:
+        importlib.invalidate_caches()  # the file may be newer than this process
     for name in spec.preload:
         importlib.import_module(name)  # already loaded, unless it failed in the fork server
     if spec.module is None:

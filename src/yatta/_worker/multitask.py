@@ -6,12 +6,13 @@ import asyncio
 import contextvars
 import inspect
 import operator
+from collections import deque
 from collections.abc import AsyncIterable, Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from functools import lru_cache
 from time import monotonic
-from types import CoroutineType
+from types import CoroutineType, FunctionType
 from typing import Any
 
 import uvloop
@@ -24,13 +25,20 @@ from yatta._worker.calls import Codec, invoke, restore_context
 from yatta._worker.channel import Channel
 from yatta._worker.memory import MemoryLimit
 from yatta._worker.mounts import Function, MountManager
+from yatta._worker.pins import pins
 from yatta._worker.serial import RETRY_INTERRUPT_S
 from yatta._worker.streams import StreamWriter
 from yatta._worker.threads import ThreadCall
+from yatta._worker.variables import BaseVariables
 
 _STOP_WAIT_S = 1.0  # how long teardown waits for tasks that are being stopped
 
-_is_async = lru_cache(maxsize=1024)(inspect.iscoroutinefunction)
+# A crowd of tasks is cancelled this many at a time. Otherwise all of their clean-up would run in
+# one turn of the loop, and the silence would look to the host like a blocked loop.
+_CANCELS_PER_TURN = 16
+_MAX_RETRY_INTERRUPT_S = 0.05
+
+_is_async_function = lru_cache(maxsize=1024)(inspect.iscoroutinefunction)
 
 
 class MultitaskWorker:
@@ -39,7 +47,10 @@ class MultitaskWorker:
     def __init__(self, spec: WorkerSpec, channel: Channel) -> None:
         self._channel = channel
         self._codec = Codec(spec.max_payload_bytes)
-        self._mounts = MountManager(channel, self._codec, _call_hook)
+        self.task_context = TaskContext(spec.worker_id, channel.send)
+        current_context.set(self.task_context)
+        self.variables = BaseVariables()
+        self._mounts = MountManager(channel, self._codec, self.variables, _call_hook)
         self._memory_limit = spec.max_memory_bytes and MemoryLimit(spec.max_memory_bytes)
         self._loop = uvloop.new_event_loop()
         self._threads = ThreadPoolExecutor(spec.concurrency, thread_name_prefix=spec.worker_id)
@@ -47,13 +58,13 @@ class MultitaskWorker:
         self._thread_calls: dict[int, ThreadCall] = {}
         self._control_tasks: set[asyncio.Task[None]] = set()  # for MOUNT, UNMOUNT and STOP frames
         self._writers: dict[int, StreamWriter] = {}
+        self._to_cancel: deque[int] = deque()
+        self._cancelled: set[int] = set()
         self._finished = False
         self._failure: Exception | None = None
-        self.task_context = TaskContext(spec.worker_id, channel.send)
 
     def serve(self) -> None:
         """Run the loop until the host sends STOP or goes away, or the channel fails."""
-        current_context.set(self.task_context)
         asyncio.set_event_loop(self._loop)
         self._loop.add_reader(
             self._channel.requests.fileno(), self._run_or_exit, self._handle_frames
@@ -99,15 +110,19 @@ class MultitaskWorker:
                 buffer_count = task_id  # that is what the field holds in a RUN frame
                 for request in self._channel.load_requests(body, buffer_count):
                     new_id, _, _, _, _, _ = request
-                    self._tasks[new_id] = loop.create_task(self._run(request, skew_s))
+                    self._tasks[new_id] = loop.create_task(
+                        self._run(request, skew_s), context=self.variables.context.copy()
+                    )
             elif kind == frames.LEVELS:
                 logs.apply_levels(body)
+            elif kind == frames.PINS:
+                pins.update(body)
             elif kind == frames.CREDIT:
                 loop.call_soon(self._run_or_exit, self._apply_credit, task_id, body)
             elif kind == frames.PING:
                 loop.call_soon(self._run_or_exit, self._channel.send, frames.PONG)
             elif kind == frames.CANCEL:
-                loop.call_soon(self._cancel, task_id)
+                loop.call_soon(self._queue_cancel, task_id)
             else:
                 control = loop.create_task(
                     self._handle_control_frame(kind, body, set(self._control_tasks))
@@ -117,7 +132,7 @@ class MultitaskWorker:
 
     async def _run(self, request: Request, skew_s: float) -> None:
         """Claim one task, run it and reply. This is the per-task path."""
-        task_id, target, payload, _, _, extras = request
+        task_id, target, payload, deadline, attempt, extras = request
         if not self._channel.claim(1):
             del self._tasks[task_id]  # the host has revoked it
             return
@@ -125,15 +140,18 @@ class MultitaskWorker:
         result: Any = None
         error: BaseException | None = None
         try:
-            current_context.set(
-                TaskContext(self.task_context.worker_id, self.task_context.send, request, skew_s)
-            )
+            # The payload is left out, because whatever the task starts will keep this context.
+            without_payload = task_id, target, None, deadline, attempt, extras
+            own = self.task_context
+            current_context.set(TaskContext(own.worker_id, own.send, without_payload, skew_s))
             function, args, kwargs = codec.load(target, payload)
             if function is operator.call:  # the real callable was sent as the first argument
                 function, *args = args
                 is_async = inspect.iscoroutinefunction(function)
-            else:
-                is_async = _is_async(function)
+            elif type(function) is FunctionType:
+                is_async = _is_async_function(function)
+            else:  # it may have no hash, and so cannot be cached
+                is_async = inspect.iscoroutinefunction(function)
             if extras is not None:
                 restore_context(extras, target)
             if extras is not None and extras.streams:
@@ -160,7 +178,11 @@ class MultitaskWorker:
         skew_s: float,
     ) -> None:
         codec = self._codec
-        kind, body = codec.result(target, result) if error is None else codec.error(error)
+        if task_id in self._cancelled:
+            self._cancelled.remove(task_id)
+            kind, body = codec.stopped(error)
+        else:
+            kind, body = codec.result(target, result) if error is None else codec.error(error)
         del self._tasks[task_id]
         if self._memory_limit and self._memory_limit.exceeded():
             # This goes before the reply, or the host would answer that with another task.
@@ -202,17 +224,33 @@ class MultitaskWorker:
     ) -> tuple[Any, BaseException | None]:
         """Run a call on the thread pool, in this task's context. Return (result, error)."""
         self._thread_calls[task_id] = call
+        if task_context := current_context.get():
+            task_context.deliver_interrupt = call.deliver_interrupt
         try:
             context = contextvars.copy_context()
             return await self._loop.run_in_executor(self._threads, context.run, call.run)
         finally:
             del self._thread_calls[task_id]
 
-    def _cancel(self, task_id: int) -> None:
+    def _queue_cancel(self, task_id: int) -> None:
+        if not self._to_cancel:
+            self._loop.call_soon(self._cancel_some)
+        self._to_cancel.append(task_id)
+
+    def _cancel_some(self) -> None:
+        for _ in range(min(len(self._to_cancel), _CANCELS_PER_TURN)):
+            if (task_id := self._to_cancel.popleft()) in self._tasks:
+                self._cancelled.add(task_id)
+                self._cancel(task_id)
+        if self._to_cancel:
+            self._loop.call_soon(self._cancel_some)
+
+    def _cancel(self, task_id: int, retry_s: float = RETRY_INTERRUPT_S) -> None:
         """Interrupt a task's thread or cancel its coroutine, unless its stream is closing."""
         if call := self._thread_calls.get(task_id):
             if not call.interrupt():
-                self._loop.call_later(RETRY_INTERRUPT_S, self._cancel, task_id)
+                next_retry_s = min(2 * retry_s, _MAX_RETRY_INTERRUPT_S)
+                self._loop.call_later(retry_s, self._cancel, task_id, next_retry_s)
         elif task := self._tasks.get(task_id):
             writer = self._writers.get(task_id)
             if not (writer and writer.closing):
@@ -237,7 +275,7 @@ class MultitaskWorker:
         self._loop.stop()
 
 
-async def _call_hook(hook: Function) -> None:
+async def _call_hook(hook: Function, context: contextvars.Context) -> None:
     """Call a setup or teardown hook on the loop, and await it if it is `async def`."""
-    if isinstance(outcome := hook(), CoroutineType):
-        await outcome
+    if isinstance(outcome := context.run(hook), CoroutineType):
+        await asyncio.create_task(outcome, context=context)

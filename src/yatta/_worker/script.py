@@ -4,14 +4,16 @@ from __future__ import annotations
 
 import sys
 import threading
-from importlib.machinery import SourceFileLoader
 from importlib.util import module_from_spec, spec_from_file_location
 from types import ModuleType
 from typing import Any
 
 from yatta._errors import MountError
+from yatta._task_context import raise_if_interrupted
 from yatta._wire.specs import SCRIPT_MODULE, Script
 from yatta._wire.values import describe
+from yatta._worker import imports
+from yatta._worker.pins import pins
 
 _loading = threading.RLock()
 
@@ -27,7 +29,7 @@ def import_file(name: str, file: str) -> ModuleType:
     """Import a file as the module `name`, unless that module is loaded already."""
     if name in sys.modules:
         return sys.modules[name]
-    loader = SourceFileLoader(name, file)
+    loader = pins.loader_for(name, file)
     spec = spec_from_file_location(name, file, loader=loader)
     assert spec is not None
     module = sys.modules[name] = module_from_spec(spec)
@@ -62,7 +64,8 @@ def _load(module: _LazyScript) -> None:
             return
         module._loaded, blank, file = True, dict(vars(module)), str(module.__file__)
         try:
-            SourceFileLoader(SCRIPT_MODULE, file).exec_module(module)
+            with imports.uninterrupted(pinned=True):
+                pins.loader_for(SCRIPT_MODULE, file).exec_module(module)
         except BaseException as error:
             module._loaded = False
             vars(module).clear()
@@ -72,6 +75,7 @@ def _load(module: _LazyScript) -> None:
                 'What the script does when run belongs under `if __name__ == "__main__":`.',
                 graph_id="__main__",
             ) from error
+    raise_if_interrupted()
 
 
 def install(script: Script | None) -> None:

@@ -11,7 +11,7 @@ import time
 from collections import deque
 from collections.abc import AsyncIterable, Coroutine
 from contextlib import suppress
-from contextvars import copy_context
+from contextvars import Context
 from functools import cached_property
 from time import monotonic
 from types import CoroutineType, FrameType
@@ -24,14 +24,16 @@ from yatta._task_context import TaskContext, current_context
 from yatta._wire import frames
 from yatta._wire.frames import Frame
 from yatta._wire.specs import Extras, Request, WorkerSpec
-from yatta._worker import logs
-from yatta._worker.calls import Codec, in_handler, invoke, restore_context
+from yatta._worker import imports, logs
+from yatta._worker.calls import Codec, called_from_handler, in_handler, invoke, restore_context
 from yatta._worker.channel import Channel
 from yatta._worker.child_processes import MIN_SPAWN_S, ChildProcesses
 from yatta._worker.memory import MemoryLimit
 from yatta._worker.mounts import Function, MountManager
+from yatta._worker.pins import pins
 from yatta._worker.scheduling_policy import SchedulingPolicy
 from yatta._worker.streams import StreamWriter
+from yatta._worker.variables import BaseVariables
 
 # How long to wait before trying again, when an interrupt finds the thread in Yatta's own code.
 RETRY_INTERRUPT_S = 0.001
@@ -51,9 +53,18 @@ class SerialWorker:
         self._memory_limit = spec.max_memory_bytes and MemoryLimit(spec.max_memory_bytes)
         self._children = ChildProcesses()
         self._scheduling_policy = SchedulingPolicy()
+        self.task_context = TaskContext(spec.worker_id, channel.send)
+        self.task_context.deliver_interrupt = self._deliver_interrupt
+        current_context.set(self.task_context)
+        self.variables = BaseVariables()
         self._mounts = MountManager(
-            channel, self._codec, self._call_hook, self._children.checkpoint_after_mount
+            channel,
+            self._codec,
+            self.variables,
+            self._call_hook,
+            self._children.checkpoint_after_mount,
         )
+        self._thread_id = _thread.get_ident()
         self._current_id = 0  # the task that is running, or 0 between tasks
         self._stop_requested_id = 0  # the last task that the host asked to stop
         self._cleaning_up_id = 0  # the last task that is cleaning up, and must not be interrupted
@@ -61,11 +72,9 @@ class SerialWorker:
         self._writer: StreamWriter | None = None
         # Frames that are not yet handled. A stream that looks for CREDIT leaves the others here.
         self._inbox: deque[Frame] = deque()
-        self.task_context = TaskContext(spec.worker_id, channel.send)
 
     def serve(self) -> None:
         """Handle frames until the host sends STOP, and then run the teardown hooks."""
-        current_context.set(self.task_context)
         try:
             self._handle_frames()
             _run_without_loop(self._mounts.tear_down_all())
@@ -87,6 +96,8 @@ class SerialWorker:
                 channel.send(frames.PONG)
             elif kind == frames.LEVELS:
                 logs.apply_levels(body)
+            elif kind == frames.PINS:
+                pins.update(body)
             elif kind == frames.MOUNT:
                 _run_without_loop(self._mounts.mount(body))
             elif kind == frames.UNMOUNT:
@@ -97,7 +108,7 @@ class SerialWorker:
     def _run_batch(self, requests: list[Request], skew_s: float) -> None:
         """Run a batch of tasks, and reply to each as it ends. This is the per-task path."""
         claim, send = self._channel.claim, self._channel.send
-        codec, task_context = self._codec, self.task_context
+        codec, task_context, variables = self._codec, self.task_context, self.variables
         task_context.skew_s = skew_s
         self._scheduling_policy.adjust(len(requests))
         for task_context.request in requests:
@@ -110,12 +121,11 @@ class SerialWorker:
             began = monotonic()
             try:
                 call = codec.load(target, payload)
+                context = variables.context.copy()
                 if extras is not None:
-                    result = copy_context().run(
-                        self._run_with_extras, extras, task_context.request, call
-                    )
-                elif type(result := invoke(*call)) is CoroutineType:
-                    result = self._await(result)
+                    result = context.run(self._run_with_extras, extras, task_context.request, call)
+                elif type(result := context.run(invoke, *call)) is CoroutineType:
+                    result = self._await(result, context)
             except BaseException as error:
                 kind, body = codec.error(error)
             else:
@@ -128,7 +138,7 @@ class SerialWorker:
                 self._children.checkpoint_after_task()
             if self._memory_limit:
                 # Free the arguments and the result, so that they do not count towards the limit.
-                call = result = None  # type: ignore[assignment]
+                call = result = context = None  # type: ignore[assignment]
                 if self._memory_limit.exceeded():
                     # This goes before the reply, or the host would answer that with another task.
                     send(frames.OVER_MEMORY_LIMIT)
@@ -191,9 +201,9 @@ class SerialWorker:
     def _loop(self) -> asyncio.AbstractEventLoop:
         return uvloop.new_event_loop()
 
-    def _await(self, coroutine: Coroutine[Any, Any, Any]) -> Any:
+    def _await(self, coroutine: Coroutine[Any, Any, Any], context: Context | None = None) -> Any:
         """Run a coroutine to its end on this worker's loop, where an interrupt can cancel it."""
-        self._coroutine = task = self._loop.create_task(coroutine)
+        self._coroutine = task = self._loop.create_task(coroutine, context=context)
         try:
             return self._loop.run_until_complete(task)
         finally:
@@ -221,14 +231,28 @@ class SerialWorker:
             self._acknowledge(task_id)
             raise TaskInterrupted
         else:
+            self._retry_interrupt(task_id)
+
+    def _deliver_interrupt(self) -> None:
+        """Raise the interrupt that `on_interrupt` had to put off, if there is one."""
+        task_id = self._stop_requested_id
+        is_pending = task_id == self._current_id != self._cleaning_up_id
+        if task_id and is_pending and _thread.get_ident() == self._thread_id:
+            if called_from_handler():
+                self._acknowledge(task_id)
+                raise TaskInterrupted
+            self._retry_interrupt(task_id)
+
+    def _retry_interrupt(self, task_id: int) -> None:
+        if not imports.in_progress():  # else the end of the import delivers it
             # This uses `_thread` because `threading` takes locks that the interrupted code may
             # be holding.
-            _thread.start_new_thread(self._signal_again, (_thread.get_ident(), task_id))
+            _thread.start_new_thread(self._signal_again, (task_id,))
 
-    def _signal_again(self, thread_id: int, task_id: int) -> None:
+    def _signal_again(self, task_id: int) -> None:
         time.sleep(RETRY_INTERRUPT_S)
         if self._current_id == task_id != self._cleaning_up_id:
-            signal.pthread_kill(thread_id, frames.INTERRUPT_SIGNAL)
+            signal.pthread_kill(self._thread_id, frames.INTERRUPT_SIGNAL)
 
     def _acknowledge(self, task_id: int) -> None:
         """Erase the task's id from the control file, so that the host does not signal again.
@@ -252,10 +276,10 @@ class SerialWorker:
         if not (self._writer and self._writer.closing):
             coroutine.cancel()
 
-    def _call_hook(self, hook: Function) -> None:
+    def _call_hook(self, hook: Function, context: Context) -> None:
         """Call a setup or teardown hook. No loop is running, so it may call `asyncio.run`."""
-        if isinstance(outcome := hook(), CoroutineType):
-            self._await(outcome)
+        if isinstance(outcome := context.run(hook), CoroutineType):
+            self._await(outcome, context)
 
 
 def _run_without_loop(coroutine: Coroutine[Any, Any, None]) -> None:

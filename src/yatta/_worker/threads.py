@@ -9,7 +9,7 @@ import time
 from typing import Any
 
 from yatta._errors import TaskInterrupted
-from yatta._worker.calls import in_handler, invoke
+from yatta._worker.calls import called_from_handler, in_handler, invoke
 from yatta._worker.mounts import Function
 
 
@@ -21,10 +21,11 @@ class ThreadCall:
     """
 
     def __init__(self, function: Function, args: Any, kwargs: dict[str, Any]) -> None:
-        self._call = function, args, kwargs
+        self._call: tuple[Function, Any, Any] | None = function, args, kwargs
         self._lock = threading.Lock()
         self._thread_id = 0
         self._finished = False
+        self._requested = False
         self._interrupted = False
 
     def run(self) -> tuple[Any, BaseException | None]:
@@ -33,9 +34,12 @@ class ThreadCall:
         The exception is returned, not raised, because a future cannot hold some kinds.
         """
         self._thread_id = threading.get_ident()
+        # Taken from `self`, which the task's context refers to, and a context can outlive its task.
+        call, self._call = self._call, None
+        assert call is not None
         try:
             try:
-                return invoke(*self._call), None
+                return invoke(*call), None
             finally:
                 with self._lock:
                     self._finished = True
@@ -51,6 +55,7 @@ class ThreadCall:
         Return False if the thread was in Yatta's own code. The caller should then try again.
         """
         with self._lock:
+            self._requested = True
             if not (self._finished or self._interrupted):
                 if not in_handler(sys._current_frames().get(self._thread_id)):
                     return False
@@ -59,3 +64,11 @@ class ThreadCall:
                     ctypes.c_ulong(self._thread_id), ctypes.py_object(TaskInterrupted)
                 )
         return True
+
+    def deliver_interrupt(self) -> None:
+        """On the handler's own thread: raise the interrupt that `interrupt` could not."""
+        if self._requested and self._thread_id == threading.get_ident() and called_from_handler():
+            with self._lock:
+                is_due, self._interrupted = not (self._finished or self._interrupted), True
+            if is_due:
+                raise TaskInterrupted

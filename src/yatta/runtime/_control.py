@@ -16,6 +16,7 @@ from typing import TYPE_CHECKING, Any, Never, Protocol
 from yatta._core.pool import Pool
 from yatta._core.stats import BOUNDS_S, OTHER
 from yatta._errors import RuntimeClosedError
+from yatta._task_context import NO_CALLS_FROM_HANDLERS, in_a_handler
 from yatta._wire.specs import SCRIPT_MODULE
 from yatta.runtime._api.reader import ReaderScope
 from yatta.runtime._config.settings import Settings
@@ -233,6 +234,8 @@ class RuntimeControl:
 
 
 def _closed() -> RuntimeClosedError:
+    if in_a_handler():
+        return RuntimeClosedError(f"The runtime is not running here. {NO_CALLS_FROM_HANDLERS}")
     return RuntimeClosedError(
         "The runtime is not running. Call it after `await runtime.start()` and before `shutdown`, "
         "or inside `async with runtime`."

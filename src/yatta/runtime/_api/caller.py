@@ -10,8 +10,9 @@ from typing import Any, Literal, Never, ParamSpec, TypeVar, overload
 
 from yatta import _checks as check
 from yatta._core.task import IN_SERIES
-from yatta.runtime._api.map import Map
-from yatta.runtime._api.stream import Stream
+from yatta.runtime._api.map import MapReader
+from yatta.runtime._api.reader import Reading
+from yatta.runtime._api.stream import StreamReader
 from yatta.runtime._control import RuntimeControl
 from yatta.runtime._submit.call import Call, OnProgress, Options, discard
 from yatta.runtime._submit.router import Ref
@@ -90,18 +91,18 @@ class Caller:
         return self._control.call(function, args, kwargs, self._options)
 
     @overload
-    def stream(self, function: Ref, /, *args: Any, **kwargs: Any) -> Stream[Any]: ...
+    def stream(self, function: Ref, /, *args: Any, **kwargs: Any) -> Reading[Any]: ...
     @overload
     def stream(
         self, function: Callable[P, Items[T]], /, *args: P.args, **kwargs: P.kwargs
-    ) -> Stream[T]: ...
-    def stream(self, function: Any, /, *args: Any, **kwargs: Any) -> Stream[Any]:
+    ) -> Reading[T]: ...
+    def stream(self, function: Any, /, *args: Any, **kwargs: Any) -> Reading[Any]:
         """Run a generator in a worker: `async with stream(...) as items`, then `async for`."""
 
-        def dispatch(stream: Stream[Any]) -> Call:
+        def dispatch(stream: StreamReader[Any]) -> Call:
             return self._control.call(function, args, kwargs, replace(self._options, stream=stream))
 
-        return Stream(dispatch)
+        return Reading(StreamReader(dispatch))
 
     @overload
     def map(
@@ -112,7 +113,7 @@ class Caller:
         *,
         ordered: bool = ...,
         return_exceptions: bool = ...,
-    ) -> Map[Any]: ...
+    ) -> Reading[Any]: ...
     @overload
     def map(
         self,
@@ -122,7 +123,7 @@ class Caller:
         *,
         ordered: bool = ...,
         return_exceptions: Literal[False] = ...,
-    ) -> Map[T]: ...
+    ) -> Reading[T]: ...
     @overload
     def map(
         self,
@@ -132,7 +133,7 @@ class Caller:
         *,
         ordered: bool = ...,
         return_exceptions: Literal[False] = ...,
-    ) -> Map[T]: ...
+    ) -> Reading[T]: ...
     @overload
     def map(
         self,
@@ -142,7 +143,7 @@ class Caller:
         *,
         ordered: bool = ...,
         return_exceptions: bool,
-    ) -> Map[T | Exception]: ...
+    ) -> Reading[T | Exception]: ...
     @overload
     def map(
         self,
@@ -152,17 +153,17 @@ class Caller:
         *,
         ordered: bool = ...,
         return_exceptions: bool,
-    ) -> Map[T | Exception]: ...
+    ) -> Reading[T | Exception]: ...
     def map(
         self, function: Any, items: Any, /, *, ordered: bool = True, return_exceptions: bool = False
-    ) -> Map[Any]:
+    ) -> Reading[Any]:
         """Call a function on each item, lazily: `async with map(...) as results`."""
         options = replace(self._options, timing=IN_SERIES)
 
         def dispatch(item: object) -> Call:
             return self._control.call(function, (item,), {}, options)
 
-        return Map(dispatch, items, ordered, return_exceptions)
+        return Reading(MapReader(dispatch, items, ordered, return_exceptions))
 
     @overload
     async def broadcast(self, function: Ref, /, *args: Any, **kwargs: Any) -> list[Any]: ...

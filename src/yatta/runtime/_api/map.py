@@ -5,7 +5,7 @@ from __future__ import annotations
 import asyncio
 from collections import deque
 from collections.abc import AsyncIterable, Callable, Iterable
-from typing import Any, Generic, Self, TypeVar
+from typing import Any, TypeVar
 
 from yatta._core.admission import Window
 from yatta._errors import MountError, PayloadError, QueueFullError, WorkPausedError
@@ -18,8 +18,8 @@ T = TypeVar("T", covariant=True)
 _ITEM_REFUSALS = (PayloadError, QueueFullError, MountError, WorkPausedError)
 
 
-class Map(Reader, Generic[T]):
-    """Made by `map`. Entering it begins the work, and leaving it cancels what is left."""
+class MapReader(Reader[T]):
+    """Opening it begins the work, and closing it cancels what is left."""
 
     _feeder: asyncio.Task[None]
 
@@ -43,13 +43,12 @@ class Map(Reader, Generic[T]):
         self._room = asyncio.Event()
         self._failure: Exception | None = None  # of the iterable; raised after the last result
 
-    async def __aenter__(self) -> Self:
+    def open(self) -> None:
         self._enter()
         self._feeder = asyncio.create_task(self._feed())
         self._feeder.add_done_callback(lambda _: self._wake())
-        return self
 
-    async def __aexit__(self, *_: object) -> None:
+    async def close(self) -> None:
         self._leave()
         await asyncio.wait([self._feeder])
 
@@ -62,7 +61,7 @@ class Map(Reader, Generic[T]):
         self._unread.clear()
         self._failure = None
 
-    async def __anext__(self) -> T:
+    async def next(self) -> T:
         unread = self._unread
         while not (unread and unread[0].done()):
             if self._entered and self._feeder.done() and not self._running:

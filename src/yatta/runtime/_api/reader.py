@@ -4,10 +4,13 @@ from __future__ import annotations
 
 import asyncio
 from abc import ABC, abstractmethod
+from contextlib import suppress
 from contextvars import ContextVar
-from typing import Self
+from typing import Generic, Self, TypeVar
 
-_current_scope: ContextVar[set[Reader] | None] = ContextVar("yatta.readers", default=None)
+T = TypeVar("T", covariant=True)
+
+_current_scope: ContextVar[set[Reader[object]] | None] = ContextVar("yatta.readers", default=None)
 
 
 class ReaderScope:
@@ -20,7 +23,7 @@ class ReaderScope:
     __slots__ = ("_readers", "_token")
 
     def __enter__(self) -> None:
-        self._readers: set[Reader] = set()
+        self._readers: set[Reader[object]] = set()
         self._token = _current_scope.set(self._readers)
 
     def __exit__(self, *_: object) -> None:
@@ -29,17 +32,58 @@ class ReaderScope:
             self._readers.pop()._leave_if_abandoned()
 
 
-class Reader(ABC):
-    """An async iterator that lives inside `async with`, and has one reader at a time."""
+class Reading(Generic[T]):
+    """What `stream` and `map` return: an async iterator that lives inside `async with`.
+
+    The runtime refers to the `Reader` and never to this. So a program that drops it without leaving
+    it frees it, and that stops the work.
+    """
+
+    __slots__ = ("__weakref__", "_loop", "_reader")
+
+    def __init__(self, reader: Reader[T]) -> None:
+        self._reader = reader
+        self._loop: asyncio.AbstractEventLoop | None = None  # set only while it is entered
+
+    async def __aenter__(self) -> Self:
+        self._reader.open()
+        self._loop = asyncio.get_running_loop()
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        self._loop = None
+        await self._reader.close()
+
+    def __aiter__(self) -> Self:
+        return self
+
+    async def __anext__(self) -> T:
+        return await self._reader.next()
+
+    def __del__(self) -> None:
+        # The collector can run on any thread, and in the middle of the runtime's own code.
+        if self._loop is not None:
+            with suppress(RuntimeError):  # the loop has closed
+                self._loop.call_soon_threadsafe(self._reader._leave)
+
+
+class Reader(ABC, Generic[T]):
+    """The state of one stream or map, which one task at a time may read."""
 
     _entered = False
     _left = False
     _owner: asyncio.Task[object] | None = None  # the task that entered it
-    _scope: set[Reader] | None = None
+    _scope: set[Reader[object]] | None = None
     _waiter: asyncio.Future[None] | None = None
 
-    def __aiter__(self) -> Self:
-        return self
+    @abstractmethod
+    def open(self) -> None: ...
+
+    @abstractmethod
+    async def next(self) -> T: ...
+
+    @abstractmethod
+    async def close(self) -> None: ...
 
     def _enter(self) -> None:
         if self._entered:

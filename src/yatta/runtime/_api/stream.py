@@ -6,31 +6,34 @@ import asyncio
 from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
-from typing import Any, Generic, Self, TypeVar
+from functools import partial
+from typing import Any, TypeVar
 
 from yatta._wire import values
 from yatta._wire.frames import MIN_ITEM_BYTES, STREAM_WINDOW_BYTES
+from yatta._wire.pickling import ImportNeeded, loads_without_importing
 from yatta._wire.values import Packed, unpack
 from yatta.runtime._api.reader import Reader
 from yatta.runtime._submit.call import Call, discard
+from yatta.runtime._submit.loading import load_after_importing
 
 T = TypeVar("T", covariant=True)
 
 _KILL_S = 1.0  # how long after the grace it may take to kill a worker and see it exit
 
 
-class Stream(Reader, Generic[T]):
-    """Made by `stream`. Entering it dispatches the call, and leaving it stops the generator."""
+class StreamReader(Reader[T]):
+    """Opening it dispatches the call, and closing it stops the generator."""
 
     _call: Call
     _over = True  # whether there is nothing more to wait for
 
-    def __init__(self, dispatch: Callable[[Stream[Any]], Call]) -> None:
+    def __init__(self, dispatch: Callable[[StreamReader[Any]], Call]) -> None:
         self._dispatch = dispatch
         self._items: deque[Packed] = deque()
         self._taken = 0  # the weight of items that the worker does not yet know were read
 
-    async def __aenter__(self) -> Self:
+    def open(self) -> None:
         self._enter()
         try:
             self._call = self._dispatch(self)
@@ -39,9 +42,8 @@ class Stream(Reader, Generic[T]):
             raise
         self._over = False
         self._call.add_done_callback(self._on_settled)
-        return self
 
-    async def __aexit__(self, *_: object) -> None:
+    async def close(self) -> None:
         """Wait for the generator's `finally`, but no longer than it is allowed to take."""
         self._leave()
         task = self._call.task
@@ -52,7 +54,7 @@ class Stream(Reader, Generic[T]):
                     while task.worker is not None:
                         await self._wait()
 
-    async def __anext__(self) -> T:
+    async def next(self) -> T:
         while not self._items:
             if self._entered and self._over:
                 raise StopAsyncIteration
@@ -62,17 +64,28 @@ class Stream(Reader, Generic[T]):
             else:
                 await self._wait()
         packed = self._items.popleft()
-        self._taken += max(len(packed or b""), MIN_ITEM_BYTES)
-        if self._taken * 2 >= STREAM_WINDOW_BYTES:
-            self._credit(self._taken)
-            self._taken = 0
         try:
-            item: T = unpack(packed)
+            try:
+                item: T = unpack(packed, loads_without_importing)
+            except ImportNeeded as needed:
+                item = await self._load_after_importing(packed, *needed.args)
         except Exception as error:
             self._stop_work()
             what = f"An item of {self._call.task.route}"
             raise values.cannot_cross(what, "unpickled in the host", error) from error
+        self._taken += max(len(packed or b""), MIN_ITEM_BYTES)
+        if self._taken * 2 >= STREAM_WINDOW_BYTES:
+            self._credit(self._taken)
+            self._taken = 0
         return item
+
+    async def _load_after_importing(self, packed: Packed, module: str) -> Any:
+        try:
+            return await load_after_importing(module, partial(unpack, packed))
+        except asyncio.CancelledError:
+            if not self._left:
+                self._items.appendleft(packed)  # a reader whose wait timed out may ask again
+            raise
 
     def _stop_work(self) -> None:
         self._items.clear()

@@ -10,9 +10,11 @@ from collections.abc import Callable
 from dataclasses import astuple, replace
 from math import inf
 from time import monotonic, time
+from weakref import WeakKeyDictionary
 
 from yatta._core.core import Core
 from yatta._core.interface import WorkerIncident
+from yatta._core.pool import Pool
 from yatta._core.worker import Worker
 from yatta._launch.interface import WorkerLauncher
 from yatta._wire import frames
@@ -21,6 +23,7 @@ from yatta.runtime._config.settings import Settings
 from yatta.runtime._observe import metrics
 from yatta.runtime._observe.metrics import History
 from yatta.runtime._run.link import WorkerLink
+from yatta.runtime._run.pins import PinLog
 
 _log = logging.getLogger("yatta")
 _log.addHandler(logging.NullHandler())
@@ -52,13 +55,15 @@ class Driver:
         self._incidents = history.incidents
         self._argv = list(sys.argv)
         self._on_worker_gone = on_worker_gone
+        self._pins: WeakKeyDictionary[Pool, PinLog] = WeakKeyDictionary()
         self._timer: asyncio.TimerHandle | None = None
         self._late_at = inf
         self._polling = False
 
     def spawn(self, worker: Worker) -> WorkerLink:
         pool = worker.pool
-        link = WorkerLink(self.core, worker, self._dispatch, self._on_worker_gone)
+        pins = self._pins.setdefault(pool, PinLog())
+        link = WorkerLink(self.core, worker, pins, self._dispatch, self._on_worker_gone)
         link.process = self._launcher.spawn(pool.needs, link, worker.slot)
         memory_mb = self._settings.max_worker_memory_mb
         spec = WorkerSpec(

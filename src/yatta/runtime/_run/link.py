@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import asyncio
 import logging
 from collections import deque
 from collections.abc import Callable, Sequence
@@ -16,9 +17,12 @@ from yatta._core.worker import Worker
 from yatta._launch.interface import Process
 from yatta._wire import exceptions, frames, records, values
 from yatta._wire.frames import RAISED, RESULT, Frame, encode
+from yatta._wire.pickling import PROTOCOL, ImportNeeded, Loader, loads_without_importing
 from yatta._wire.shared_buffers import SharedBuffer
-from yatta._wire.specs import Levels
-from yatta._wire.values import PROTOCOL, unpack
+from yatta._wire.specs import Levels, ModuleCode
+from yatta._wire.values import Packed, unpack
+from yatta.runtime._run.pins import PinLog
+from yatta.runtime._submit.loading import load_after_importing
 from yatta.runtime._submit.observer import log_record
 
 _log = logging.getLogger("yatta")
@@ -33,12 +37,20 @@ class WorkerLink:
     process: Process
 
     def __init__(
-        self, core: Core, worker: Worker, dispatch: Callable[[], None], on_gone: Callable[[], None]
+        self,
+        core: Core,
+        worker: Worker,
+        pins: PinLog,
+        dispatch: Callable[[], None],
+        on_gone: Callable[[], None],
     ) -> None:
         self._core = core
         self._worker = worker
         self._dispatch = dispatch
         self._on_gone = on_gone
+        self._pins = pins
+        self._pins_sent = 0
+        self._mount_code: list[ModuleCode] = []  # what the mount in progress has imported
         self._trusted = True  # until it sends something that breaks the protocol
         self._buffers_sent = 0  # for the batch that is being encoded
         self._levels: Levels | None = None  # the host's log levels, as the worker last heard them
@@ -56,6 +68,8 @@ class WorkerLink:
     def send(self, tasks: Sequence[Task]) -> None:
         if records.host_levels() is not self._levels:
             self._send_levels()
+        if self._pins_sent < len(self._pins.modules):
+            self._send_pins(len(self._pins.modules))
         self._buffers_sent = 0
         requests = [
             (
@@ -79,7 +93,9 @@ class WorkerLink:
 
     def mount(self, subsystem: SubsystemState) -> None:
         self._send_levels()
-        self.process.send(encode(frames.MOUNT, dumps(subsystem.spec, PROTOCOL)))
+        request, pins_needed = self._pins.request(subsystem)
+        self._send_pins(pins_needed)
+        self.process.send(encode(frames.MOUNT, dumps(request, PROTOCOL)))
         # The import may set levels of its own. Sending the host's again puts them back on top.
         self._levels = None
 
@@ -122,6 +138,11 @@ class WorkerLink:
         self._levels = records.host_levels()
         self.process.send(encode(frames.LEVELS, dumps(self._levels)))
 
+    def _send_pins(self, end: int) -> None:
+        if modules := self._pins.modules[self._pins_sent : end]:
+            self._pins_sent = end
+            self.process.send(encode(frames.PINS, dumps(modules, PROTOCOL)))
+
     # From the worker to the core.
 
     def on_frames(self, received: list[Frame]) -> None:
@@ -132,10 +153,11 @@ class WorkerLink:
         held, finish, settle = worker.tasks.get, scheduler.finish, scheduler.settle
         # A one-task worker must answer in the order in which it was asked.
         due = None if worker.multitask else deque(islice(worker.tasks, len(received)))
+        error: BaseException | None
         for kind, task_id, began_at, seconds, body in received:
             task = held(task_id)
             if task is None or (kind != RESULT and kind != RAISED):
-                if not self._on_other_frame(kind, task, body):
+                if not self._on_other_frame(kind, task_id, task, body):
                     self.on_garbage(f"a frame that makes no sense (kind {kind}, task {task_id})")
                     return
                 continue
@@ -143,25 +165,30 @@ class WorkerLink:
                 self.on_garbage(f"a reply for task {task_id}, out of turn")
                 return
             # Unpickling can run any code, even a `cancel`, so it comes before any bookkeeping.
-            result, error = None, None
+            result, error, missing = None, None, None
             packed = body or self.process.receive_buffer()
             try:
                 if task.future is None:
                     pass  # nobody is waiting for it any more
                 elif kind == RESULT:
-                    result = unpack(packed)
+                    result = unpack(packed, loads_without_importing)
                 else:
-                    error = exceptions.unpack(body)
+                    error = exceptions.unpack(body, loads_without_importing)
+            except ImportNeeded as needed:
+                (missing,) = needed.args
             except KeyboardInterrupt:
                 raise
             except BaseException as cause:
-                what = f"The result of {task.route}"
-                error = values.cannot_cross(what, "unpickled in the host", cause)
+                error = _cannot_load(task, cause)
             if task.worker is not worker:  # that code revoked it, so it had never been claimed
                 self.on_garbage(f"a reply for task {task_id}, which it had not begun")
                 return
-            if finish(worker, task, began_at, seconds):
+            if not finish(worker, task, began_at, seconds):
+                pass
+            elif missing is None:
                 settle(task, "ok" if error is None else "error", result, error)
+            else:
+                self._settle_after_importing(task, missing, kind, packed)
             if task.observer is not None:
                 task.observer.on_release(began_at)
         self._core.after_replies(worker, monotonic())
@@ -169,7 +196,30 @@ class WorkerLink:
         if len(received) >= _MANY_REPLIES:
             scheduler.dispatch_soon()  # so that the callers' next calls share one write
 
-    def _on_other_frame(self, kind: int, task: Task | None, body: bytes) -> bool:
+    def _settle_after_importing(self, task: Task, module: str, kind: int, packed: Packed) -> None:
+        """Meanwhile the call can still time out, or be cancelled."""
+        scheduler = self._core.scheduler
+
+        def unpack_reply(load: Loader) -> tuple[object, BaseException | None]:
+            try:
+                if kind == RESULT:
+                    return unpack(packed, load), None
+                assert isinstance(packed, bytes)
+                return None, exceptions.unpack(packed, load)
+            except (ImportNeeded, KeyboardInterrupt):
+                raise
+            except BaseException as cause:
+                return None, _cannot_load(task, cause)
+
+        async def load_and_settle() -> None:
+            result, error = await load_after_importing(module, unpack_reply)
+            if task.future is not None:
+                scheduler.settle_held(task, "ok" if error is None else "error", result, error)
+
+        loading = asyncio.create_task(load_and_settle())
+        scheduler.hold(task, on_ended_early=loading.cancel)
+
+    def _on_other_frame(self, kind: int, task_id: int, task: Task | None, body: bytes) -> bool:
         """Says whether the frame made sense."""
         core, worker = self._core, self._worker
         observer = task and task.observer
@@ -189,14 +239,35 @@ class WorkerLink:
             if worker.in_service:
                 _log.info("%s has passed max_worker_memory_mb, and retires.", worker)
             core.over_memory_limit(worker, monotonic())
+        elif kind == frames.IMPORT_BEGAN:
+            core.import_began(worker)
+        elif kind == frames.IMPORT_ENDED:
+            core.import_ended(worker, monotonic())
+        elif kind == frames.MODULE_CODE:
+            return self._on_module_code(body, is_from_mount=not task_id)
         elif kind in (frames.MOUNTED, frames.MOUNT_FAILED):
-            try:
-                outcome = tuple(loads(body)) if kind == frames.MOUNTED else exceptions.unpack(body)
-            except Exception:
-                return False
-            core.mounted(worker, outcome, monotonic())
+            return self._on_mount_answer(body, succeeded=kind == frames.MOUNTED)
         else:
             return False
+        return True
+
+    def _on_module_code(self, body: bytes, *, is_from_mount: bool) -> bool:
+        try:
+            module = ModuleCode(*loads(body))
+        except Exception:
+            return False
+        (self._mount_code.append if is_from_mount else self._pins.on_imported)(module)
+        return True
+
+    def _on_mount_answer(self, body: bytes, *, succeeded: bool) -> bool:
+        try:
+            outcome = tuple(loads(body)) if succeeded else exceptions.unpack(body)
+        except Exception:
+            return False
+        modules, self._mount_code = self._mount_code, []
+        if succeeded and (subsystem := self._worker.mounts.in_progress):
+            self._pins.on_mounted(subsystem, modules)
+        self._core.mounted(self._worker, outcome, monotonic())
         return True
 
     def on_revoked(self, count: int) -> None:
@@ -222,3 +293,7 @@ class WorkerLink:
                 task.observer.on_release(worker.began_at(task))
         self._core.exited(worker, Exit(code, signal, stack, trouble), monotonic())
         self._on_gone()
+
+
+def _cannot_load(task: Task, cause: BaseException) -> BaseException:
+    return values.cannot_cross(f"The result of {task.route}", "unpickled in the host", cause)

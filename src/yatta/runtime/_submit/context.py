@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-import pickle
 import sys
 from collections.abc import Sequence
 from contextvars import Context, ContextVar
 from types import ModuleType
 from typing import Any
 
-from yatta._wire import values
+from yatta._wire import pickling, values
 
 
 class CarriedContext:
@@ -21,7 +20,7 @@ class CarriedContext:
             (*where, context[each]) for each, where in self._locations.items() if each in context
         ]
         try:
-            return pickle.dumps(held, values.PROTOCOL) if held else None
+            return pickling.dumps(held) if held else None
         except Exception as error:
             names = [name for _, name, value in held if not values.can_pickle(value)]
             what = f"The context variable {', '.join(names)}"

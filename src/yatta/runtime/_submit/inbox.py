@@ -7,8 +7,9 @@ in the core's queue like any other.
 from __future__ import annotations
 
 import asyncio
-import threading
+import logging
 from collections import deque
+from collections.abc import Callable
 from concurrent.futures import CancelledError, Future
 from contextlib import suppress
 from time import monotonic
@@ -21,33 +22,38 @@ from yatta.runtime._submit.call import Args, Kwargs
 from yatta.runtime._submit.intake import explain_packing
 from yatta.runtime._submit.router import Router
 
+_log = logging.getLogger("yatta")
+
 
 class Inbox:
+    """It takes no lock, since a finalizer may make a call on any thread and at any moment."""
+
     def __init__(self, core: Core, router: Router, max_payload_bytes: int) -> None:
         self.loop = asyncio.get_running_loop()
         self.max_payload_bytes = max_payload_bytes
-        self.unsettled: set[InboxCall] = set()
+        # These two are ordered sets. `unsent` is what `max_queue` counts.
+        self.unsettled: dict[InboxCall, None] = {}
+        self.unsent: dict[InboxCall, None] = {}
         self._core = core
         self._router = router
         self._arrivals: deque[InboxCall] = deque()
-        # Held while a call moves from `_arrivals` to the core, so that `max_queue` counts it
-        # exactly once. It is reentrant because a finalizer or a signal handler may make a call.
-        self._lock = threading.RLock()
         self._is_open = False
         self._closed_by: BaseException | None = None
         self._delivery_due = True  # the loop need not be woken: `open` will deliver
 
     def put(self, function: object, args: Args, kwargs: Kwargs, future: Future[Any]) -> None:
         """From any thread."""
+        if self._closed_by is not None:
+            raise self._closed_by
+        self._core.admission.check_queue_length(None, len(self.unsent))
         call = InboxCall(self, function, args, kwargs, future)
-        with self._lock:
-            if self._closed_by is not None:
-                raise self._closed_by
-            self._core.admission.check_room(None, incoming=len(self._arrivals))
-            self._arrivals.append(call)
-            self.unsettled.add(call)
-            if not self._delivery_due:
-                self._delivery_due = True
+        self.unsettled[call] = self.unsent[call] = None
+        self._arrivals.append(call)
+        if self._closed_by is not None:
+            self.close(self._closed_by)  # it closed just now, and may have missed this call
+        elif not self._delivery_due:
+            self._delivery_due = True
+            with suppress(RuntimeError):  # the loop has closed, so `close` has failed the call
                 self.loop.call_soon_threadsafe(self.deliver)
 
     def cancel_waiting(self) -> None:
@@ -62,28 +68,26 @@ class Inbox:
         self.deliver()
 
     def close(self, error: BaseException) -> None:
-        """Fail the calls that have not reached the core, and all that come later."""
-        with self._lock:
-            self._closed_by = self._closed_by or error
-            while self._arrivals:
+        """From any thread: fail the calls that have not reached the core, and all later ones."""
+        self._closed_by = self._closed_by or error
+        with suppress(IndexError):
+            while True:
                 self._arrivals.popleft().set_exception(self._closed_by)
 
     def deliver(self) -> None:
-        if not (self._is_open and self._arrivals):
+        if not self._is_open or self._closed_by is not None:
             return
-        # Nothing is sent while the lock is held, because sending pickles, which can be slow.
-        self._core.scheduler.dispatch_soon()
-        with self._lock:
-            self._delivery_due = False
-            now = monotonic()
-            while self._arrivals:
-                call = self._arrivals.popleft()
-                try:
-                    route, call.args = self._router.find(call.function, call.args)
-                    call.task = LazyTask(route, call)
-                    self._core.scheduler.accept(call.task, now, has_room=True)
-                except Exception as error:
-                    call.set_exception(error)
+        self._delivery_due = False  # first, so that a call that arrives from now on wakes the loop
+        self._core.scheduler.dispatch_soon()  # so that these calls share one write
+        now = monotonic()
+        for _ in range(len(self._arrivals)):
+            call = self._arrivals.popleft()
+            try:
+                route, call.args = self._router.find(call.function, call.args)
+                call.task = LazyTask(route, call)
+                self._core.scheduler.accept(call.task, now, is_counted=True)
+            except Exception as error:
+                call.set_exception(error)
 
     def _withdraw_waiting(self) -> None:
         self.deliver()
@@ -94,12 +98,9 @@ class Inbox:
 
 
 class InboxCall:
-    """The core's `Future` for a call that has a `concurrent.futures.Future`.
+    """The core's `Future` for a call that has a `concurrent.futures.Future`."""
 
-    Outcomes are passed on in a later turn of the loop, because that runs the user's done callbacks.
-    """
-
-    __slots__ = ("_inbox", "_running", "_withdrawn", "args", "function", "future", "kwargs", "task")
+    __slots__ = ("_running", "_withdrawn", "args", "function", "future", "inbox", "kwargs", "task")
 
     def __init__(
         self, inbox: Inbox, function: object, args: Args, kwargs: Kwargs, future: Future[Any]
@@ -109,13 +110,14 @@ class InboxCall:
         self.kwargs = kwargs
         self.future = future
         self.task: LazyTask | None = None
-        self._inbox = inbox
+        self.inbox = inbox
         self._running = False
         self._withdrawn = False
 
     def mark_running(self) -> bool:
         """Put the future beyond `cancel()`. False means that it has been cancelled already."""
         if not (self._running or self._withdrawn):
+            del self.inbox.unsent[self]
             self._running = self.future.set_running_or_notify_cancel()
             if not self._running:
                 self._withdrawn = True
@@ -123,7 +125,7 @@ class InboxCall:
         return self._running
 
     def pack(self, task: Task) -> None:
-        args, kwargs, limit = self.args, self.kwargs, self._inbox.max_payload_bytes
+        args, kwargs, limit = self.args, self.kwargs, self.inbox.max_payload_bytes
         try:
             task.payload = pack_call(args, kwargs, limit)
         except BaseException as error:  # even `SystemExit` must not unwind the core
@@ -139,28 +141,34 @@ class InboxCall:
         return self._withdrawn
 
     def set_result(self, result: object) -> None:
-        self._forget()
-        self._inbox.loop.call_soon(self.future.set_result, result)
+        self._end(self.future.set_result, result)
 
     def set_exception(self, error: BaseException) -> None:
         if self.mark_running():
-            self._forget()
-            self._inbox.loop.call_soon(self.future.set_exception, error)
+            self._end(self.future.set_exception, error)
+
+    def _end(self, setter: Callable[[Any], None], outcome: object) -> None:
+        self._forget()
+        try:
+            setter(outcome)
+        except BaseException:  # the future lets `SystemExit` through, which would unwind the core
+            _log.exception("A done callback of %r failed.", self.future)
 
     def _forget(self) -> None:
-        self._inbox.unsettled.discard(self)
+        self.inbox.unsettled.pop(self, None)
         self.task = None
 
 
 class LazyTask(Task):
     """Its arguments are pickled only as it is sent, so a long queue of them takes little memory."""
 
-    __slots__ = ()
+    __slots__ = ("_is_packing",)
 
     def __init__(self, route: Route, call: InboxCall) -> None:
         policy = route.subsystem.policy
         super().__init__(route, None, call, policy.timeout_ms, policy.retries)
         self.timing = FROM_SEND
+        self._is_packing = False
 
     def prepare(self) -> bool:
         call = self.future
@@ -169,4 +177,18 @@ class LazyTask(Task):
             return False
         if self.payload is None:
             call.pack(self)
+        if self.timeout_ms:
+            # Pickling this task and the others of its batch may be slow, and is not its fault.
+            self._is_packing = True
+            call.inbox.loop.call_soon(self._restart_deadline)
         return True
+
+    def extend_deadline(self, now: float) -> float | None:
+        if self._is_packing:
+            self._restart_deadline()
+        return super().extend_deadline(now)
+
+    def _restart_deadline(self) -> None:
+        self._is_packing = False
+        if self.deadline is not None:
+            self.deadline = monotonic() + self.timeout_ms / 1000

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING
 from yatta._core.core import Core
 from yatta._core.task import Route, Task
 from yatta._errors import PayloadError, YattaError
+from yatta._task_context import NO_CALLS_FROM_HANDLERS, in_a_handler
 from yatta._wire import values
 from yatta._wire.shared_buffers import TooLargeError
 from yatta._wire.specs import Extras
@@ -43,6 +44,8 @@ class Intake:
 
     def check_loop(self) -> None:
         if _get_running_loop() is not self._loop:
+            if in_a_handler():
+                raise RuntimeError(NO_CALLS_FROM_HANDLERS)
             raise RuntimeError(
                 "This runtime belongs to the event loop, and the thread, that started it. "
                 "From anywhere else, use asyncio.run_coroutine_threadsafe(..., that_loop)."
@@ -73,8 +76,11 @@ class Intake:
             if options is not self._plain:
                 self._apply(options, call)
             self._accept(task, monotonic())
-        except YattaError:
+        except YattaError as error:
             route.stats.outcomes["refused"] += 1
+            if task.observer is not None:
+                call.set_exception(error)  # this ends its span, if it has one
+                call.exception()
             # The call and its task refer to each other, and would keep a large payload alive
             # until the next garbage collection.
             task.future = task.payload = None

@@ -12,7 +12,7 @@ from typing import NamedTuple
 from yatta._core.stats import OTHER, HandlerStats, StatsTable
 from yatta._core.task import Route, SubsystemState
 from yatta._errors import HandlerNotFoundError, MountError, PayloadError, YattaError
-from yatta._wire import values
+from yatta._wire import pickling, values
 from yatta._wire.specs import SCRIPT_MODULE
 from yatta.runtime._submit.call import Args
 
@@ -40,14 +40,17 @@ class Router:
         self.subsystems: dict[str, SubsystemState] = {}
         self.defaults: dict[str, SubsystemState] = {}  # by role, for functions of no subsystem
         self.known: dict[object, Route] = {}  # by function or name: the fast path looks here first
+        self._by_module: dict[str | None, dict[str, SubsystemState]] = {}
         self._carried: dict[tuple[SubsystemState, str], Route] = {}
 
     def add(self, subsystem: SubsystemState) -> None:
         self.subsystems[subsystem.name] = subsystem
+        self._by_module.setdefault(subsystem.spec.module, {})[subsystem.name] = subsystem
         self._forget_routes()
 
     def remove(self, subsystem: SubsystemState) -> None:
         del self.subsystems[subsystem.name]
+        del self._by_module[subsystem.spec.module][subsystem.name]
         self._forget_routes()
 
     def find(self, function: object, args: Args) -> tuple[Route, Args]:
@@ -88,7 +91,7 @@ class Router:
         subsystem = self._subsystem_of(inner, name)
         if _is_global(function):
             try:
-                pickled = pickle.dumps(function, values.PROTOCOL)
+                pickled = pickling.dumps(function)
             except Exception as error:
                 raise PayloadError(
                     f"The function {name} could not be pickled: {values.describe(error)}. "
@@ -128,7 +131,7 @@ class Router:
                 f"The function {name} was defined interactively, where no worker can import it. "
                 "Move it to a file."
             )
-        owners = [each for each in self.subsystems.values() if each.spec.module == module]
+        owners = list(self._by_module.get(module, {}).values())
         if len(owners) > 1:
             raise ValueError(
                 f"{name} is in {module}, which is the entrypoint of "
@@ -137,7 +140,10 @@ class Router:
             )
         if owners:
             return owners[0]
-        is_async = any(map(inspect.iscoroutinefunction, (function, type(function).__call__)))
+        forms = function, type(function).__call__
+        is_async = any(map(inspect.iscoroutinefunction, forms))
+        if "io-pool" in self.defaults:  # without one, an async generator runs well in the cpu-pool
+            is_async |= any(map(inspect.isasyncgenfunction, forms))
         kind = "io" if is_async else "cpu"
         if f"{kind}-pool" not in self.defaults:
             raise MountError(

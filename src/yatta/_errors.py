@@ -87,7 +87,10 @@ class PayloadError(YattaError):
 
 
 class RemoteError(YattaError):
-    """Stands in for an exception that the host cannot rebuild, or must not raise in a caller."""
+    """Stands in for an exception that the host cannot rebuild, or must not raise in a caller.
+
+    If it is safe to raise, it also has those of the original's bases and attributes that can cross.
+    """
 
     def __init__(self, message: str, *, type_name: str, traceback: str = "") -> None:
         super().__init__(f"{type_name}: {message}" if message else type_name)

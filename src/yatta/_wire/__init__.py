@@ -6,6 +6,8 @@ values.py          pickles arguments and results, and builds the error when that
 pickling.py        pickle itself, guarded against descriptors and against imports on the loop
 shared_buffers.py  passes large values in an anonymous file instead of through a pipe
 exceptions.py      carries a handler's exception to its caller
+stand_ins.py       builds a RemoteError with the bases of an exception that cannot be rebuilt
+tracebacks.py      carries a traceback's frames, and rebuilds them as a real traceback
 records.py         carries log records to the host, and the host's log levels to workers
 
 Only shared_buffers.py does any I/O. Both the host and the workers import this package, so it may

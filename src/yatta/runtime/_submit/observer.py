@@ -50,9 +50,19 @@ def log_record(body: bytes) -> None:
 
 
 def _handle_record(body: bytes) -> None:
-    record = records.unpack(body)
+    record, being_handled = records.unpack(body)
     logger = logging.getLogger(record.name)
-    if logger.isEnabledFor(record.levelno):
+    if not logger.isEnabledFor(record.levelno):
+        return
+    if being_handled is None:
+        logger.handle(record)
+        return
+    # structlog's formatter reads `sys.exc_info()`, and only an `except` block can set that.
+    trace = being_handled.__traceback__
+    try:
+        raise being_handled
+    except Exception:
+        being_handled.with_traceback(trace)  # without this function's frame
         logger.handle(record)
 
 

@@ -30,7 +30,7 @@ def fail(payload):
 """
 
 TRACED = """
-import asyncio, yatta
+import asyncio, contextlib, os, yatta
 from telemetry import fail, in_cpu, in_io, tracer
 
 async def request(runtime, name):
@@ -39,10 +39,16 @@ async def request(runtime, name):
         await runtime.run(in_io, f"{name} io")
 
 async def main():
-    options = dict(cpu_workers=1, io_workers=1, tracing=True, preload=["telemetry"])
+    options = dict(cpu_workers=1, io_workers=1, tracing=True, max_queue=2, preload=["telemetry"])
     async with yatta.create_runtime(**options) as runtime:
         await asyncio.gather(request(runtime, "one"), request(runtime, "two"))
         await asyncio.gather(runtime.run(fail, "card-4111"), return_exceptions=True)
+        calls = []
+        with contextlib.suppress(yatta.QueueFullError):
+            while True:
+                calls.append(runtime.submit(os.getpid))
+        await asyncio.gather(*calls)
+        print(len(calls))
 
 if __name__ == "__main__":
     asyncio.run(main())
@@ -74,7 +80,8 @@ def test_a_handlers_spans_join_its_callers_trace(tmp_path):
     spans = [json.loads(line) for line in text.splitlines()]
     by_id = {each["context"]["span_id"]: each for each in spans}
     by_name = {each["name"]: each for each in spans}
-    assert len(spans) == 11
+    assert len(spans) == 11 + int(result.stdout) + 1
+    assert [each["attributes"].get("error.type") for each in spans].count("QueueFullError") == 1
     for request in ("one", "two"):
         for pool in ("cpu", "io"):
             inner = by_name[f"{request} {pool}"]

@@ -6,6 +6,7 @@ import asyncio
 import logging
 from collections import deque
 from collections.abc import Callable, Sequence
+from functools import partial
 from itertools import islice
 from pickle import dumps, loads
 from time import monotonic
@@ -50,6 +51,7 @@ class WorkerLink:
         self._on_gone = on_gone
         self._pins = pins
         self._pins_sent = 0
+        self._loading: asyncio.Task[None] | None = None  # the error of a mount
         self._mount_code: list[ModuleCode] = []  # what the mount in progress has imported
         self._trusted = True  # until it sends something that breaks the protocol
         self._buffers_sent = 0  # for the batch that is being encoded
@@ -260,15 +262,30 @@ class WorkerLink:
         return True
 
     def _on_mount_answer(self, body: bytes, *, succeeded: bool) -> bool:
+        modules, self._mount_code = self._mount_code, []
         try:
-            outcome = tuple(loads(body)) if succeeded else exceptions.unpack(body)
+            outcome = (
+                tuple(loads(body))
+                if succeeded
+                else exceptions.unpack(body, loads_without_importing)
+            )
+        except ImportNeeded as needed:
+            self._loading = asyncio.create_task(
+                self._fail_mount_after_importing(body, *needed.args)
+            )
+            return True
         except Exception:
             return False
-        modules, self._mount_code = self._mount_code, []
         if succeeded and (subsystem := self._worker.mounts.in_progress):
             self._pins.on_mounted(subsystem, modules)
         self._core.mounted(self._worker, outcome, monotonic())
         return True
+
+    async def _fail_mount_after_importing(self, body: bytes, module: str) -> None:
+        error = await load_after_importing(module, partial(exceptions.unpack, body))
+        self._core.mounted(self._worker, error, monotonic())
+        self._core.after_replies(self._worker, monotonic())
+        self._dispatch()
 
     def on_revoked(self, count: int) -> None:
         now = monotonic()

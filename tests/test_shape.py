@@ -25,7 +25,7 @@ MAY_IMPORT = {
     "_cli": {"_admin", "_server"},
     "_server": {"_admin", "asgi"},
     "asgi": {"runtime"},
-    "db": set(),
+    "db": {"_task_context"},
     "runtime": {"_core", "_task_context", "_launch", "_wire"},
     "_core": {"_wire"},  # for annotations alone
     "_launch": {"_wire"},

@@ -10,21 +10,6 @@ from yatta.db import MigrationError, connect
 NOTES = "CREATE TABLE notes (text); INSERT INTO notes VALUES ('first');"
 
 
-@pytest.fixture
-def migrate(tmp_path):
-    """Adds files to the migrations folder, connects, and returns the notes."""
-    folder = tmp_path / "migrations"
-    folder.mkdir()
-
-    def migrate(files):
-        for name, script in files.items():
-            (folder / name).write_bytes(script if isinstance(script, bytes) else script.encode())
-        with closing(connect(tmp_path / "app.db", folder)) as db:
-            return [text for (text,) in db.execute("SELECT text FROM notes")]
-
-    return migrate
-
-
 def note(text):
     return f"INSERT INTO notes VALUES ('{text}')"
 
@@ -171,3 +156,102 @@ def test_a_reference_that_was_already_broken_blocks_no_migration(migrate, tmp_pa
             "INSERT INTO b VALUES (1)"
         )
     assert migrate({"1.sql": NOTES}) == ["first"]
+
+
+@pytest.fixture(params=["file", "memory"])
+def path(request, tmp_path):
+    return tmp_path / "app.db" if request.param == "file" else ":memory:"
+
+
+@pytest.mark.parametrize("pragma", ["recursive_triggers", "ignore_check_constraints", "query_only"])
+def test_a_migration_leaves_nothing_on_the_connection(path, pragma):
+    first = f"{NOTES} CREATE TEMP TABLE notes (text); PRAGMA {pragma} = ON"
+    second = f"INSERT INTO notes SELECT * FROM pragma_{pragma}"
+    with closing(connect(path, [first, second])) as db:
+        assert db.execute(f"PRAGMA {pragma}").fetchone() == (0,)
+        assert db.execute("SELECT * FROM notes").fetchall() == [("first",), (0,)]
+
+
+def test_a_table_that_a_dump_writes_into_the_schema_works_at_once(path):
+    script = """PRAGMA writable_schema = ON;
+        INSERT INTO sqlite_master VALUES ('table', 'words', 'words', 0,
+            'CREATE VIRTUAL TABLE words USING fts5vocab(notes, row)');
+        PRAGMA writable_schema = OFF;"""
+    notes = f"CREATE VIRTUAL TABLE notes USING fts5(text); {note('hello')}"
+    with closing(connect(path, [notes, script])) as db:
+        assert db.execute("SELECT term FROM words").fetchall() == [("hello",)]
+
+
+FORMAT = "pragma page_size(8192); PRAGMA main.auto_vacuum = INCREMENTAL;"
+
+
+@pytest.mark.parametrize("was_opened", [False, True])
+def test_file_format_pragmas_shape_a_new_database(path, was_opened):
+    if was_opened:
+        connect(path).close()
+    with closing(connect(path, [NOTES, FORMAT])) as db:
+        query = "SELECT * FROM pragma_page_size, pragma_auto_vacuum, notes"
+        assert db.execute(query).fetchall() == [(8192, 2, "first")]
+
+
+def test_the_encoding_can_be_set_for_a_new_database(path):
+    with closing(connect(path, [f"PRAGMA encoding = 'UTF-16le'; {NOTES}"])) as db:
+        assert db.execute("SELECT * FROM pragma_encoding, notes").fetchall() == [
+            ("UTF-16le", "first")
+        ]
+
+
+@pytest.mark.parametrize("setting", ["page_size = 8192", "auto_vacuum = 1", "encoding = 'UTF-16'"])
+def test_a_file_format_pragma_that_comes_too_late_is_refused(migrate, setting):
+    migrate({"1.sql": NOTES})
+    assert migrate({"2.sql": "PRAGMA encoding = 'UTF-8'; PRAGMA auto_vacuum = NONE"}) == ["first"]
+    with pytest.raises(MigrationError, match=rf"3\.sql.*line 2.*{setting.split()[0]} works only"):
+        migrate({"3.sql": f"{note('x')};\nPRAGMA {setting}"})
+
+
+OLD_TROUBLE = f"""{NOTES}
+    CREATE TABLE users (id PRIMARY KEY); INSERT INTO users VALUES (1), (2);
+    CREATE TABLE posts (author REFERENCES users ON DELETE CASCADE);
+    INSERT INTO posts VALUES (1), (7);
+    CREATE TABLE countries (code);
+    CREATE TABLE cities (country REFERENCES countries (code), mayor REFERENCES users);
+    INSERT INTO cities VALUES ('Atlantis', 2);
+"""
+
+
+@pytest.fixture
+def old_trouble(tmp_path):
+    with closing(sqlite3.connect(tmp_path / "app.db")) as db:
+        db.executescript(OLD_TROUBLE)
+
+
+@pytest.mark.usefixtures("old_trouble")
+@pytest.mark.parametrize(
+    "script",
+    [
+        "CREATE TABLE other (x)",
+        "ALTER TABLE posts RENAME TO articles",
+        "ALTER TABLE users RENAME TO people",
+        "ALTER TABLE cities RENAME TO towns",
+        "CREATE UNIQUE INDEX codes ON countries (code)",
+        "CREATE TABLE t (a REFERENCES users); INSERT INTO t SELECT * FROM posts; DROP TABLE posts",
+    ],
+)
+def test_old_foreign_key_trouble_is_not_a_migrations_fault(migrate, script):
+    assert migrate({"1.sql": f"{script}; {note('second')}"}) == ["first", "second"]
+
+
+@pytest.mark.usefixtures("old_trouble")
+@pytest.mark.parametrize(
+    ("script", "cause"),
+    [
+        ("DELETE FROM users WHERE id = 1", "1 row.* of 'posts'.*CASCADE do not fire"),
+        ("DELETE FROM users WHERE id = 2", "'cities' would refer to nothing in 'users'"),
+        ("DELETE FROM posts; UPDATE cities SET mayor = 9", "'cities'"),
+        ("INSERT INTO posts VALUES (8); ALTER TABLE posts RENAME TO articles", "'articles'"),
+        ("CREATE TABLE ports (country REFERENCES countries (code))", "mismatch.*ports"),
+    ],
+)
+def test_old_foreign_key_trouble_hides_no_new_trouble(migrate, script, cause):
+    with pytest.raises(MigrationError, match=cause):
+        migrate({"1.sql": script})

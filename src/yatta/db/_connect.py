@@ -4,14 +4,16 @@ from __future__ import annotations
 
 import os
 import sqlite3
-from contextlib import ExitStack, closing
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, ExitStack, closing, contextmanager
 from functools import partial
 from pathlib import Path
 
-from yatta.db._errors import DatabaseError
-from yatta.db._locks import LOCK_TIMEOUT_S, primary_code, retry_while_locked
-from yatta.db._migrate import migrate, pending
-from yatta.db._scripts import Migrations, find
+from yatta.db._errors import DatabaseError, SelfDeadlockError
+from yatta.db._file_format import format_if_empty
+from yatta.db._find import Found, Migrations, find
+from yatta.db._locks import LOCK_TIMEOUT_S, SLICE_S, file_of, primary_code, retry_while_locked
+from yatta.db._migrate import apply_next, pending
 
 _SMALLEST_PAGE_BYTES = 512
 _NOT_A_DATABASE = "the file is not a SQLite database"
@@ -38,23 +40,70 @@ def connect(
     if os.path.isfile(file) and 0 < os.path.getsize(file) < _SMALLEST_PAGE_BYTES:
         raise _cannot_open(file, _NOT_A_DATABASE)
     try:
-        with ExitStack() as on_failure:
-            db = sqlite3.connect(path, timeout=busy_timeout_ms / 1000, isolation_level=None)
-            on_failure.enter_context(closing(db))
-            # Check the migrations before any PRAGMA writes to the file, so that a database that
-            # they do not fit is left as it was.
-            behind = known is not None and retry_while_locked(partial(pending, db, known))
-            retry_while_locked(lambda: db.execute("PRAGMA journal_mode = WAL").fetchall())
-            retry_while_locked(lambda: db.execute("PRAGMA synchronous = FULL"))
-            if known and behind:
-                migrate(db, known)
-            db.execute("PRAGMA foreign_keys = ON")
-            on_failure.pop_all()
+        db = _open(path) if known is None else _open_migrated(path, known)
+        return _set_up(db, busy_timeout_ms)
     except DatabaseError:
         raise
     except sqlite3.Error as error:
         raise _cannot_open(file, _diagnose(file, error)) from error
+
+
+def _open(path: str | os.PathLike[str]) -> sqlite3.Connection:
+    # The timeout is short because a wait inside SQLite cannot be interrupted. Callers retry.
+    return sqlite3.connect(path, timeout=SLICE_S, isolation_level=None)
+
+
+def _set_up(db: sqlite3.Connection, busy_timeout_ms: float) -> sqlite3.Connection:
+    """Give a connection its settings, or close it if that fails."""
+    with ExitStack() as on_failure:
+        on_failure.callback(db.close)
+        retry_while_locked(lambda: db.execute("PRAGMA journal_mode = WAL").fetchall())
+        retry_while_locked(lambda: db.execute("PRAGMA synchronous = FULL"))
+        db.execute("PRAGMA foreign_keys = ON")
+        db.execute(f"PRAGMA busy_timeout = {int(busy_timeout_ms)}").fetchall()
+        on_failure.pop_all()
     return db
+
+
+def _open_migrated(path: str | os.PathLike[str], known: Found) -> sqlite3.Connection:
+    """Apply the pending migrations, and return a connection on which none of them ran.
+
+    Each runs on a connection of its own. So its pragmas and temporary tables reach neither the
+    caller nor the next migration, and it makes no difference which boot applies it.
+    """
+    with ExitStack() as cleanup:
+        db = cleanup.enter_context(closing(_open(path)))
+        # Check the migrations before any PRAGMA writes to the file, so that a database that they
+        # do not fit is left as it was.
+        waiting = retry_while_locked(partial(pending, db, known))
+        if not waiting:
+            cleanup.pop_all()
+            return db
+        retry_while_locked(partial(format_if_empty, db, waiting))
+        if not retry_while_locked(partial(file_of, db)):
+            _migrate(partial(_copy_of, db), known)
+            cleanup.pop_all()
+            return db
+    _migrate(lambda: closing(_set_up(_open(path), LOCK_TIMEOUT_S * 1000)), known)
+    return _open(path)
+
+
+def _migrate(
+    new_connection: Callable[[], AbstractContextManager[sqlite3.Connection]], known: Found
+) -> None:
+    more = True
+    while more:
+        with new_connection() as db:
+            more = apply_next(db, known)
+
+
+@contextmanager
+def _copy_of(db: sqlite3.Connection) -> Iterator[sqlite3.Connection]:
+    """Stands in for a second connection, which a database in memory cannot have."""
+    with closing(_open(":memory:")) as copy:
+        db.backup(copy)
+        yield copy
+        copy.backup(db)
 
 
 def _cannot_open(file: Path, why: str) -> DatabaseError:
@@ -66,7 +115,7 @@ def _diagnose(file: Path, error: sqlite3.Error) -> str:
     code = primary_code(error)
     if code == sqlite3.SQLITE_NOTADB:
         return _NOT_A_DATABASE
-    if code == sqlite3.SQLITE_BUSY:
+    if code == sqlite3.SQLITE_BUSY and not isinstance(error, SelfDeadlockError):
         return f"another connection has kept it locked for {LOCK_TIMEOUT_S:g} s"
     if os.path.isdir(file):
         return "it is a folder"

@@ -1,17 +1,34 @@
-"""Retries on the locks that SQLite's own busy timeout does not wait out."""
+"""Waits for a locked database, in slices between which the task can be interrupted.
+
+SQLite's own wait is not fair: it sleeps longer the longer it has waited, so under load a writer
+can lose to newcomers until it times out. Here writers queue, and only the first one asks SQLite
+for the lock. It leaves the queue once it has the lock, so a commit has nothing to release. The
+queue decides only the order: SQLite's lock is still what keeps writers apart.
+"""
 
 from __future__ import annotations
 
+import fcntl
+import os
 import random
 import sqlite3
+import threading
 import time
+from collections import deque
 from collections.abc import Callable
-from typing import TypeVar
+from contextlib import closing, suppress
+from functools import lru_cache, partial
+from typing import Any, TypeVar
+
+from yatta._task_context import raise_if_interrupted
 
 T = TypeVar("T")
 
 # This is long because another process may be in the middle of a long migration.
 LOCK_TIMEOUT_S = 60.0
+SLICE_S = 0.1
+_POLL_WHEN_FIRST_S = 0.0002
+_POLL_WHEN_BEHIND_S = 0.001
 _BUSY = (sqlite3.SQLITE_BUSY, sqlite3.SQLITE_PROTOCOL)
 # The jitter has its own generator. The program may have seeded the shared one, and processes would
 # then retry in step.
@@ -32,4 +49,135 @@ def retry_while_locked(attempt: Callable[[], T]) -> T:
         except sqlite3.OperationalError as error:
             if primary_code(error) not in _BUSY or time.monotonic() > give_up_at:
                 raise
+        raise_if_interrupted()
         time.sleep(_jitter.uniform(0.001, 0.05))
+
+
+def file_of(db: sqlite3.Connection) -> bytes:
+    """The database's full path, with links resolved. It is empty for a database in memory."""
+    text_factory = db.text_factory
+    try:
+        db.text_factory = bytes  # a path need not be UTF-8
+        file: bytes = _pragma(db, "database_list")[0][2]
+    finally:
+        db.text_factory = text_factory
+    return file
+
+
+def begin_immediate(db: sqlite3.Connection, file: bytes) -> None:
+    """Begin a write transaction, after the writers that were already waiting."""
+    if not file:
+        db.execute("BEGIN IMMEDIATE")
+        return
+    [(timeout_ms,)] = _pragma(db, "busy_timeout")
+    try:
+        _pragma(db, "busy_timeout = 0")
+        if not _queue_for(file).wait(partial(_try_to_begin, db), timeout_ms / 1000):
+            db.execute("BEGIN IMMEDIATE")  # the last try, which raises SQLite's own error
+    finally:
+        db.execute(f"PRAGMA busy_timeout = {timeout_ms}").close()
+
+
+def _try_to_begin(db: sqlite3.Connection) -> bool:
+    try:
+        db.execute("BEGIN IMMEDIATE")
+    except sqlite3.OperationalError as error:
+        if primary_code(error) not in _BUSY:
+            raise
+        return False
+    return True
+
+
+def _pragma(db: sqlite3.Connection, pragma: str) -> list[Any]:
+    """A pragma's rows as tuples, whatever the connection's `row_factory`."""
+    cursor = db.cursor()
+    cursor.row_factory = None
+    return cursor.execute(f"PRAGMA {pragma}").fetchall()
+
+
+class _WriterQueue:
+    """The threads of this process that wait to write to one database, in order of arrival."""
+
+    def __init__(self, file: bytes) -> None:
+        self._file = file
+        self._waiters: deque[threading.Event] = deque()
+        self._advanced_at = 0.0
+
+    def wait(self, try_lock: Callable[[], bool], timeout_s: float) -> bool:
+        """Call `try_lock` in turn until it succeeds, or the queue stands still for `timeout_s`."""
+        arrived_at, wakeup = time.monotonic(), threading.Event()
+
+        def time_left_s() -> float:
+            return max(arrived_at, self._advanced_at) + timeout_s - time.monotonic()
+
+        try:
+            self._waiters.append(wakeup)
+            while self._waiters[0] is not wakeup:
+                if time_left_s() <= 0:
+                    return False
+                wakeup.wait(min(SLICE_S, time_left_s()))
+                raise_if_interrupted()
+            with closing(_Ticket(self._file, arrived_at)) as ticket:
+                while not ((is_first := ticket.is_first()) and try_lock()):
+                    if time_left_s() <= 0:
+                        return False
+                    time.sleep(_POLL_WHEN_FIRST_S if is_first else _POLL_WHEN_BEHIND_S)
+                    raise_if_interrupted()
+            self._advanced_at = time.monotonic()
+            return True
+        finally:
+            self._waiters.remove(wakeup)
+            with suppress(IndexError):
+                self._waiters[0].set()
+
+
+_queue_for = lru_cache(maxsize=1024)(_WriterQueue)
+# A forked child has none of the threads that were waiting.
+os.register_at_fork(after_in_child=_queue_for.cache_clear)
+
+
+class _Ticket:
+    """The place of this process's first waiter among those of other processes.
+
+    A waiter locks one byte of the WAL file, at an offset that is its time of arrival. It is first
+    if no lower byte is locked. Such a lock is advisory, may lie past the end of the file, and ends
+    with its process. The WAL file is used because SQLite takes no locks on it: closing any other
+    file of the database would release those that SQLite holds for this process.
+
+    The offsets are divided into a range for each period of time, and only the latest two ranges
+    count. So a process that is suspended while it waits soon stops holding up the others.
+    """
+
+    _PERIOD_S = 0.25
+    _RANGES = 1 << 12
+    _RANGE_BYTES = 1 << 50  # 35 years of microseconds
+
+    def __init__(self, file: bytes, arrived_at: float) -> None:
+        self._number = 1 + int(arrived_at * 1e6) % self._RANGE_BYTES
+        self._descriptor: int | None = None
+        # Without a WAL file, as in another journal mode, processes compete as they do in SQLite.
+        with suppress(OSError):
+            self._descriptor = os.open(file + b"-wal", os.O_RDWR)
+
+    def is_first(self) -> bool:
+        """Renew the ticket, and say whether no other process has an earlier one."""
+        if self._descriptor is None:
+            return True
+        period = int(time.monotonic() / self._PERIOD_S)
+        current, previous = (p % self._RANGES * self._RANGE_BYTES for p in (period, period - 1))
+        with suppress(OSError):  # another process arrived in the same microsecond
+            fcntl.lockf(self._descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB, 1, current + self._number)
+        return all(self._is_lowest(self._descriptor, start) for start in (current, previous))
+
+    def _is_lowest(self, descriptor: int, start: int) -> bool:
+        try:
+            fcntl.lockf(descriptor, fcntl.LOCK_SH | fcntl.LOCK_NB, self._number, start)
+            fcntl.lockf(descriptor, fcntl.LOCK_UN, self._number, start)
+        except OSError as error:
+            # Any other error means that the file system has no such locks.
+            return not isinstance(error, BlockingIOError | PermissionError)
+        return True
+
+    def close(self) -> None:
+        if self._descriptor is not None:
+            os.close(self._descriptor)

@@ -3,13 +3,10 @@
 from __future__ import annotations
 
 import sqlite3
-from collections import Counter
-from contextlib import suppress
-from functools import partial
 
+from yatta.db import _file_format, _foreign_keys
 from yatta.db._errors import MigrationError
-from yatta.db._locks import retry_while_locked
-from yatta.db._scripts import Migration
+from yatta.db._find import Found, Migration
 from yatta.db._transaction import transaction
 
 # A stored format: docs/database.md describes it, and every later release must read it.
@@ -21,11 +18,21 @@ CREATE TABLE IF NOT EXISTS yatta_migrations (
 )"""
 
 
-def pending(db: sqlite3.Connection, migrations: list[Migration]) -> list[Migration]:
+def pending(db: sqlite3.Connection, known: Found) -> list[Migration]:
     """The migrations that are still to be applied. Raises if they do not fit the database."""
     applied: dict[int, str] = {}
     if db.execute("SELECT 1 FROM sqlite_master WHERE name = 'yatta_migrations'").fetchall():
         applied = dict(db.execute("SELECT version, name FROM yatta_migrations"))
+    # A script that was moved to a subfolder after it had been applied is not lost.
+    for stray in known.strays:
+        if stray.name not in applied.values():
+            raise MigrationError(
+                f"{str(stray)!r} is in a subfolder of the migrations, and its place in their order "
+                "is not clear. Move it up, as in 001_users.sql, or give it a numbered folder to "
+                "itself, as in 001_users/up.sql. If it is not a migration, start the subfolder's "
+                "name with an underscore."
+            )
+    migrations = known.migrations
     newest = max(applied, default=-1)
     if newest > (migrations[-1].version if migrations else -1):
         raise MigrationError(
@@ -43,23 +50,21 @@ def pending(db: sqlite3.Connection, migrations: list[Migration]) -> list[Migrati
     return waiting
 
 
-def migrate(db: sqlite3.Connection, migrations: list[Migration]) -> None:
-    """Apply the pending migrations, each in its own transaction. Leaves foreign keys off."""
-    # Foreign keys are checked after each migration instead of being enforced during it. With them
+def apply_next(db: sqlite3.Connection, known: Found) -> bool:
+    """Apply and record the first pending migration. Returns whether more are pending.
+
+    The script may change the connection's settings, so the connection is of no further use.
+    """
+    # Foreign keys are checked after the migration instead of being enforced during it. With them
     # on, the usual way to rebuild a table would delete its child rows.
     db.execute("PRAGMA foreign_keys = OFF")
-    while retry_while_locked(partial(_apply_next, db, migrations)):
-        pass
-
-
-def _apply_next(db: sqlite3.Connection, migrations: list[Migration]) -> bool:
-    """Apply and record the first pending migration. Returns whether more are pending."""
     with transaction(db):
         # Check again under the write lock, because another process may have migrated meanwhile.
-        waiting = pending(db, migrations)
+        waiting = pending(db, known)
         if waiting:
             migration = waiting[0]
             _run(db, migration)
+            db.execute("PRAGMA query_only = OFF")  # in case the script turned it on
             db.execute(_CREATE_MIGRATIONS_TABLE)
             db.execute(
                 "INSERT INTO yatta_migrations (version, name) VALUES (?, ?)",
@@ -70,19 +75,16 @@ def _apply_next(db: sqlite3.Connection, migrations: list[Migration]) -> bool:
 
 def _run(db: sqlite3.Connection, migration: Migration) -> None:
     """Execute one migration. Raises if a statement fails, or if it breaks a foreign key."""
-    where, before = "", Counter[tuple[str, str]]()
-    # References that were already broken do not count against this migration. The check itself
-    # fails on a malformed foreign key, which this migration may be about to fix.
-    with suppress(sqlite3.OperationalError):
-        before = _broken_references(db)
+    where, before = "", _foreign_keys.survey(db)
     db.set_authorizer(_authorize)
     try:
         for line, statement in migration.statements():
             where = f" at line {line}"
             for _ in db.execute(statement):
                 pass
+            _file_format.require_effect(db, statement)
         where = " its foreign key check"
-        newly_broken = _broken_references(db) - before
+        damage = _foreign_keys.describe_damage(before, _foreign_keys.survey(db))
     except MigrationError:
         raise
     except sqlite3.Error as error:
@@ -90,17 +92,10 @@ def _run(db: sqlite3.Connection, migration: Migration) -> None:
         raise MigrationError(f"{migration} failed{where}, and was undone: {why}") from error
     finally:
         db.set_authorizer(None)
-    for (table, parent), count in newly_broken.items():
+    if damage:
         raise MigrationError(
-            f"{migration} was undone, because it would leave a broken foreign key: "
-            f"{count} row(s) of {table!r} would refer to nothing in {parent!r}."
+            f"{migration} was undone, because it would leave a broken foreign key: {damage}"
         )
-
-
-def _broken_references(db: sqlite3.Connection) -> Counter[tuple[str, str]]:
-    """Count the rows that refer to a missing row, by their table and its parent table."""
-    violations = db.execute("PRAGMA foreign_key_check")
-    return Counter((table, parent) for table, _rowid, parent, _key_id in violations)
 
 
 def _authorize(action: int, verb: str | None, *_: str | None) -> int:

@@ -3,15 +3,21 @@
 from __future__ import annotations
 
 import sqlite3
+import threading
+import weakref
 from contextlib import AbstractContextManager
+from functools import partial
 from typing import Any
+
+from yatta.db._errors import SelfDeadlockError
+from yatta.db._locks import begin_immediate, file_of
 
 
 def transaction(db: sqlite3.Connection) -> AbstractContextManager[sqlite3.Connection, None]:
     """`BEGIN IMMEDIATE`; then commit, or roll back if the block raises.
 
     It takes the write lock first, because a transaction that asks for it later fails at once,
-    whatever the busy timeout.
+    whatever the busy timeout. Transactions get the lock in the order in which they asked for it.
     """
     return _Transaction(db)
 
@@ -19,15 +25,34 @@ def transaction(db: sqlite3.Connection) -> AbstractContextManager[sqlite3.Connec
 class _ConnectionExit:
     """A descriptor that gives `with` the connection's own `__exit__`.
 
-    That method is written in C, so no interrupt can land inside it. One written in Python could be
-    interrupted before it had committed or rolled back.
+    That method is written in C, as is `partial`, so no interrupt can land inside it. One written in
+    Python could be interrupted before it had committed or rolled back.
     """
 
     def __get__(self, instance: _Transaction | None, owner: type) -> Any:
         # `ExitStack` looks `__exit__` up on the class, and passes the instance itself.
         if instance is None:
             return lambda self, *outcome: self.db.__exit__(*outcome)
-        return instance.db.__exit__
+        leave = partial(instance.db.__exit__)
+        # This keeps the transaction alive for as long as its block runs, for `_ThisThread`.
+        vars(leave)["transaction"] = instance
+        return leave
+
+
+class _ThisThread(threading.local):
+    """The transactions whose blocks are running in the current thread."""
+
+    def __init__(self) -> None:
+        self._entered: list[weakref.ref[_Transaction]] = []
+
+    def add(self, entered: _Transaction) -> None:
+        self._entered = [*(ref for ref in self._entered if ref()), weakref.ref(entered)]
+
+    def has_locked(self, file: bytes) -> bool:
+        return any((each := ref()) and each.has_locked(file) for ref in self._entered)
+
+
+_this_thread = _ThisThread()
 
 
 class _Transaction:
@@ -35,6 +60,7 @@ class _Transaction:
 
     def __init__(self, db: sqlite3.Connection) -> None:
         self.db = db
+        self.file = b""
 
     def __enter__(self) -> sqlite3.Connection:
         if self.db.in_transaction:
@@ -42,8 +68,15 @@ class _Transaction:
                 "This connection is already in a transaction. Use a SAVEPOINT to nest one, "
                 "and a connection of its own for each task that runs at the same time."
             )
+        self.file = file_of(self.db)
+        if self.file and _this_thread.has_locked(self.file):
+            raise SelfDeadlockError(
+                "database is locked by another transaction in this same thread, which cannot end "
+                "while this one waits. Do not await or use a second connection inside a transaction"
+            )
         try:
-            self.db.execute("BEGIN IMMEDIATE")
+            begin_immediate(self.db, self.file)
+            _this_thread.add(self)
         except BaseException:
             # Roll back, because an interrupt can land just after BEGIN has succeeded.
             self.db.rollback()
@@ -51,3 +84,9 @@ class _Transaction:
         return self.db
 
     __exit__ = _ConnectionExit()
+
+    def has_locked(self, file: bytes) -> bool:
+        try:
+            return self.file == file and self.db.in_transaction
+        except sqlite3.ProgrammingError:  # the connection is closed
+            return False

@@ -255,3 +255,8 @@ def test_old_foreign_key_trouble_is_not_a_migrations_fault(migrate, script):
 def test_old_foreign_key_trouble_hides_no_new_trouble(migrate, script, cause):
     with pytest.raises(MigrationError, match=cause):
         migrate({"1.sql": script})
+
+
+def test_a_no_break_space_is_a_space_except_in_quotes(migrate):
+    script = "CREATE TABLE notes (  text); INSERT INTO notes VALUES ('a b')"
+    assert migrate({"1.sql": script.replace(" ", "\xa0")}) == ["a\xa0b"]

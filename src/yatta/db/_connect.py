@@ -84,7 +84,15 @@ def _open_migrated(path: str | os.PathLike[str], known: Found) -> sqlite3.Connec
             _migrate(partial(_copy_of, db), known)
             cleanup.pop_all()
             return db
-    _migrate(lambda: closing(_set_up(_open(path), LOCK_TIMEOUT_S * 1000)), known)
+
+    def new_connection() -> closing[sqlite3.Connection]:
+        return closing(_set_up(_open(path), LOCK_TIMEOUT_S * 1000))
+
+    # Closing a database's last connection writes out and deletes its WAL file, which is slow. So
+    # one that has read from it stays open throughout.
+    with new_connection() as idle:
+        idle.execute("PRAGMA schema_version").fetchall()
+        _migrate(new_connection, known)
     return _open(path)
 
 

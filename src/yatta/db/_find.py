@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from yatta.db._errors import MigrationError
-from yatta.db._scripts import convert_hash_comments, split
+from yatta.db._scripts import split, tidy
 from yatta.db._undo import without_undo_sections
 
 Migrations = str | os.PathLike[str] | Sequence[str]
@@ -71,7 +71,7 @@ class Migration:
                 f"{self} is named like an undo script, but the script that it undoes is not "
                 "beside it. Rename it if it should run, and remove it if not."
             )
-        return without_undo_sections(convert_hash_comments(script), str(self))
+        return without_undo_sections(tidy(script), str(self))
 
     def __str__(self) -> str:
         return f"Migration {self.name!r}"

@@ -14,8 +14,10 @@ _TOKEN = re.compile(
 # This accepts more kinds of space than SQLite does, because pasted text has no-break spaces, and
 # concatenated files have byte order marks.
 _SPACE_AND_COMMENTS = re.compile(r"(?:[\s\ufeff]+|--[^\n]*|/\*.*?\*/)*+", re.DOTALL)
-_TOKEN_OR_HASH_COMMENT = re.compile(
-    rf"^[^\S\n]*(#[^\n]*)|{_TOKEN.pattern}", re.DOTALL | re.MULTILINE
+_TOKEN_OR_ODDITY = re.compile(
+    r"^[^\S\n]*(?P<hash_comment>#[^\n]*)|(?P<odd_space>[^\S \t\r\n]|[\ufeff\u200b])|"
+    + _TOKEN.pattern,
+    re.DOTALL | re.MULTILINE,
 )
 
 
@@ -43,11 +45,19 @@ def comments(script: str) -> Iterator[re.Match[str]]:
     return (token for token in _TOKEN.finditer(script) if token[0].startswith(("--", "/*")))
 
 
-def convert_hash_comments(script: str) -> str:
-    """Turn lines that start with `#`, as in Play's evolutions, into comments that SQLite knows."""
-    if "#" not in script:
-        return script
-    return _TOKEN_OR_HASH_COMMENT.sub(lambda t: f"-- {t[1]}" if t[1] else t[0], script)
+def tidy(script: str) -> str:
+    """Rewrite what SQLite would misread, outside quotes and comments.
+
+    Play's evolutions have comments that start with `#`. Pasted text has no-break spaces, which
+    SQLite takes as part of a name.
+    """
+
+    def rewrite(token: re.Match[str]) -> str:
+        if token["hash_comment"]:
+            return f"-- {token['hash_comment']}"
+        return " " if token["odd_space"] else token[0]
+
+    return _TOKEN_OR_ODDITY.sub(rewrite, script)
 
 
 def _statement_ends(script: str) -> Iterator[int]:

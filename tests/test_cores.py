@@ -17,6 +17,9 @@ V1 = "cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us"
         ("3:cpu,cpuacct:/docker/abc", {V1[0]: "400000", V1[1]: "100000"}, 4),
         ("3:cpu,cpuacct:/", {V1[0]: "-1", V1[1]: "100000"}, 16),
         ("0::/", {"cpu.max": "6400000 100000"}, 16),
+        ("nonsense\n\n0::/", {"cpu.max": "200000 100000"}, 2),
+        ("0::/caf\udce9", {"cpu.max": "200000 100000"}, 2),
+        ("0::/", {"cpu.max": "200000 0"}, 16),
     ],
 )
 def test_cores_follow_affinity_and_quota(tmp_path, monkeypatch, membership, files, expected):
@@ -24,5 +27,5 @@ def test_cores_follow_affinity_and_quota(tmp_path, monkeypatch, membership, file
     tree = {f"sys/fs/cgroup/{name}": text for name, text in files.items()}
     for name, text in {"proc/self/cgroup": membership, **tree}.items():
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
-        (tmp_path / name).write_text(text + "\n")
+        (tmp_path / name).write_bytes(os.fsencode(text + "\n"))
     assert usable_cores(tmp_path) == expected

@@ -20,17 +20,22 @@ def our_cores() -> int:
 
 def usable_cores(root: Path = Path("/")) -> int:
     """The cores that CPU affinity and cgroup quotas allow. Tests pass a `root` of their own."""
-    allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    return max(1, min([allowed or 1, *map(math.ceil, _quotas(root))]))
+    try:
+        allowed = len(os.sched_getaffinity(0))
+    except (AttributeError, OSError):  # macOS has no such call, and a sandbox may refuse it
+        allowed = os.cpu_count() or 1
+    return max(1, min([allowed, *map(math.ceil, _quotas(root))]))
 
 
 def _quotas(root: Path) -> Iterator[float]:
     """The limit of our cgroup and of each above it, in cores, under cgroup v1 and v2."""
     try:
-        memberships = (root / "proc/self/cgroup").read_text().splitlines()
+        memberships = os.fsdecode((root / "proc/self/cgroup").read_bytes()).splitlines()
     except OSError:
         return
     for membership in memberships:
+        if membership.count(":") < 2:
+            continue
         _, controllers, name = membership.split(":", 2)
         if not controllers:
             mount, files = "sys/fs/cgroup", ["cpu.max"]
@@ -46,5 +51,5 @@ def _quotas(root: Path) -> Iterator[float]:
             with suppress(OSError, ValueError):
                 words = " ".join((folder / file).read_text() for file in files).split()
                 quota, period = map(int, words)
-                if quota > 0:
+                if quota > 0 and period > 0:
                     yield quota / period

@@ -2,6 +2,7 @@
 
 interface.py    the protocols through which the runtime uses any launcher
 local.py        the launcher for this machine, which keeps one fork server for each `env`
+interpreter.py  finds the Python that runs a fork server, and makes its command line
 fork_server.py  the host's side of a fork server: starts it, asks it to fork, reads its events
 process.py      the host's side of one worker: its pipes, its signals and its exit
 pipes.py        pipes, the parent-death pipe, and a writer that never blocks

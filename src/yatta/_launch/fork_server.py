@@ -11,20 +11,19 @@ import os
 import signal
 import socket
 import subprocess
-import sys
+from array import array
 from collections import deque
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack, suppress
 
 from yatta._launch import pipes
 from yatta._launch.interface import Origin
-from yatta._launch.process import LocalProcess
+from yatta._launch.interpreter import Interpreter
+from yatta._launch.process import LocalProcess, explain
+from yatta._platform import BOOTING_VARIABLE, set_memfd_safe
 from yatta._wire.frames import FORK_SERVER_EVENT, FORKED
 
-_BOOT = (
-    "import sys; sys.path[:] = sys.argv[4:]; "
-    "from yatta._worker.fork_server import main; main(*map(int, sys.argv[1:3]), sys.argv[3])"
-)
+_EXIT_HOOKS_S = 0.4  # what the workers' teardown leaves of a shutdown's five seconds
 _REAP_WAIT_S = 0.25  # how long a shutdown waits for a killed fork server to exit
 _NO_SIGPIPE = getattr(socket, "MSG_NOSIGNAL", 0)
 
@@ -38,25 +37,29 @@ class ForkServerClient:
     def __init__(
         self,
         loop: asyncio.AbstractEventLoop,
+        interpreter: Interpreter,
         origin: Origin,
         env: Mapping[str, str],
         on_change: Callable[[ForkServerClient], None],
     ) -> None:
         self._loop = loop
         self._on_change = on_change
+        self._interpreter = interpreter
+        self._has_preloaded = bool(origin.preload)
         self._events = b""  # received, and not yet parsed
         # The workers that wait to be forked. Only the first has been requested.
         self._pending: deque[LocalProcess] = deque()
         self._workers: dict[int, LocalProcess] = {}
         self.was_ever_ready = False  # whether it has forked at least one worker
         self.closed = False
+        self._stop_timer: asyncio.TimerHandle | None = None
         self.reaped: asyncio.Future[None] = loop.create_future()
         with ExitStack() as owner:
             self._control, theirs = map(owner.enter_context, socket.socketpair())
             with theirs, pipes.parent_death_pipe(owner) as parent_death_pipe:
-                self._popen = _start_process(
-                    theirs.fileno(), parent_death_pipe.fileno(), origin, env
-                )
+                descriptors = theirs.fileno(), parent_death_pipe.fileno()
+                command = interpreter.fork_server_command(descriptors, origin)
+                self._popen = _start_process(command, descriptors, origin.cwd, env)
             self._owner = owner.pop_all()
         self._control.setblocking(False)
         loop.add_reader(self._control.fileno(), self._read_events)
@@ -71,6 +74,17 @@ class ForkServerClient:
         self._pending.append(process)
         if len(self._pending) == 1:
             self._request_next_fork()
+
+    def stop(self) -> None:
+        """Close the fork server, after a moment for its preloaded modules' exit hooks."""
+        if self.closed or self._stop_timer:
+            return
+        if self._has_preloaded and self.was_ever_ready and self.unused:
+            self._stop_timer = self._loop.call_later(_EXIT_HOOKS_S, self.close)
+            with suppress(OSError):
+                self._control.shutdown(socket.SHUT_WR)
+        else:
+            self.close()
 
     def close(self, why: str = "its template process was stuck") -> None:
         """Kill the fork server. Its workers keep running, and pending forks fail with `why`."""
@@ -94,6 +108,8 @@ class ForkServerClient:
     def _kill(self) -> None:
         if not self.closed:
             self.closed = True
+            if self._stop_timer:
+                self._stop_timer.cancel()
             with suppress(ProcessLookupError, PermissionError):
                 os.killpg(self._popen.pid, signal.SIGKILL)
             self._owner.close()
@@ -115,10 +131,14 @@ class ForkServerClient:
         while self._pending and self._pending[0].ended:
             self._pending.popleft()
         if self._pending:
+            rights = socket.SOL_SOCKET, socket.SCM_RIGHTS, array("i", self._pending[0].descriptors)
             try:
-                socket.send_fds(self._control, [b"f"], self._pending[0].descriptors, _NO_SIGPIPE)
+                # `socket.send_fds` ignores its flags, and SIGPIPE may be fatal to the host.
+                self._control.sendmsg([b"f"], [rights], _NO_SIGPIPE)
+            except ConnectionError:
+                self._loop.call_soon(self._on_death)
             except OSError as error:
-                self._loop.call_soon(self.close, f"its template process is gone ({error})")
+                self._loop.call_soon(self._on_forked, -(error.errno or 1))
             else:
                 self._pending[0].handed_over()
 
@@ -130,24 +150,36 @@ class ForkServerClient:
         except OSError:
             data = b""
         if not data:
-            self.close("its template process died; its standard error may say why")
+            self._on_death()
             return
         self._events += data
         while len(self._events) >= FORK_SERVER_EVENT.size and not self.closed:
             kind, pid, status = FORK_SERVER_EVENT.unpack_from(self._events)
             self._events = self._events[FORK_SERVER_EVENT.size :]
             if kind == FORKED:
+                set_memfd_safe(bool(status))
                 self._on_forked(pid)
             else:
                 self._workers.pop(pid).end(status)
         self._on_change(self)
 
+    def _on_death(self) -> None:
+        why = "its template process died; its standard error may say why"
+        if not self.was_ever_ready:
+            why += (
+                f". It ran {self._interpreter.path}, which multiprocessing.set_executable changes"
+            )
+        self.close(why)
+
     def _on_forked(self, pid: int) -> None:
         """Handle the answer to the oldest request. A negative `pid` is minus an errno."""
+        if self.closed:
+            return
         process = self._pending.popleft()
         self._request_next_fork()
         if pid < 0:
-            process.end(trouble=f"could not be started: {os.strerror(-pid)}")
+            error = OSError(-pid, os.strerror(-pid))
+            process.end(trouble=f"could not be started: {explain(error)}")
         else:
             self.was_ever_ready = True
             self._workers[pid] = process
@@ -155,12 +187,10 @@ class ForkServerClient:
 
 
 def _start_process(
-    control: int, parent_death_pipe: int, origin: Origin, env: Mapping[str, str]
+    command: list[str], descriptors: tuple[int, int], cwd: str, env: Mapping[str, str]
 ) -> subprocess.Popen[bytes]:
-    flags = subprocess._args_from_interpreter_flags()  # type: ignore[attr-defined]
-    # `-u` makes output unbuffered, so that none is lost when a worker is killed.
-    command = [sys.executable, *flags, "-u", "-c", _BOOT, str(control), str(parent_death_pipe)]
-    command += [" ".join(origin.preload), *origin.path]
+    # If the host closed a standard stream, its number may now belong to a file that is private.
+    stdout, stderr = (None if os.get_inheritable(each) else subprocess.DEVNULL for each in (1, 2))
     # The child inherits this mask, and clears it once it has set itself to ignore these signals.
     # Otherwise a SIGTERM sent to the whole service could kill it while it boots.
     mask = signal.pthread_sigmask(signal.SIG_BLOCK, (signal.SIGINT, signal.SIGTERM, signal.SIGHUP))
@@ -168,9 +198,11 @@ def _start_process(
         return subprocess.Popen(
             command,
             stdin=subprocess.DEVNULL,
-            pass_fds=(control, parent_death_pipe),
-            cwd=origin.cwd,
-            env=env,
+            stdout=stdout,
+            stderr=stderr,
+            pass_fds=descriptors,
+            cwd=cwd,
+            env={**env, BOOTING_VARIABLE: "1"},
             start_new_session=True,
         )
     finally:

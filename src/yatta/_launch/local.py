@@ -10,7 +10,9 @@ from weakref import WeakSet
 
 from yatta._launch.fork_server import ForkServerClient
 from yatta._launch.interface import Origin, Watcher
+from yatta._launch.interpreter import Interpreter, find_interpreter
 from yatta._launch.process import FailedSpawn, LocalProcess
+from yatta._platform import fill_standard_streams
 from yatta._wire.specs import WorkerNeeds
 
 # The variables that limit the thread pools of numerical libraries. They default to one thread in a
@@ -37,12 +39,13 @@ class LocalLauncher:
         self._loop = asyncio.get_running_loop()
         self._origin = origin
         self._environ = dict(os.environ)
+        self._interpreter: Interpreter | None = None
         self._fork_servers: dict[Env, ForkServerClient] = {}
         self._unreaped: set[ForkServerClient] = set()
         self._processes: WeakSet[LocalProcess] = WeakSet()
 
     async def start(self) -> None:
-        pass
+        self._interpreter = find_interpreter()
 
     def locate(self, file: str) -> str:
         return file
@@ -51,6 +54,7 @@ class LocalLauncher:
         self, needs: WorkerNeeds, watcher: Watcher, slot: Hashable
     ) -> LocalProcess | FailedSpawn:
         try:
+            fill_standard_streams()
             fork_server = self._fork_server(frozenset(needs.env.items()))
             process = LocalProcess(self._loop, watcher, self._origin.max_body_bytes)
         except Exception as error:  # the core expects every failure to be reported as an exit
@@ -62,7 +66,7 @@ class LocalLauncher:
     async def close(self) -> None:
         fork_servers, self._fork_servers = list(self._fork_servers.values()), {}
         for fork_server in fork_servers:
-            fork_server.close()
+            fork_server.stop()
         if self._unreaped:
             await asyncio.wait([fork_server.reaped for fork_server in self._unreaped])
 
@@ -78,8 +82,10 @@ class LocalLauncher:
             env = self._environ | dict(key)
             threads = env.get("OMP_NUM_THREADS", "1").partition(",")[0]
             env = dict.fromkeys(_THREAD_LIMITS, threads) | env
+            interpreter = self._interpreter or find_interpreter()
+            fill_standard_streams()
             fork_server = ForkServerClient(
-                self._loop, self._origin, env, self._on_fork_server_change
+                self._loop, interpreter, self._origin, env, self._on_fork_server_change
             )
             self._fork_servers[key] = fork_server
             self._unreaped.add(fork_server)
@@ -101,4 +107,5 @@ class LocalLauncher:
                 with suppress(OSError):  # the next `spawn` tries again
                     self._fork_server(key)
         elif key and fork_server.unused:
-            fork_server.close()
+            del self._fork_servers[key]
+            fork_server.stop()

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import errno
 import os
+import resource
 import signal
 import socket
 from asyncio import AbstractEventLoop, TimerHandle
@@ -93,7 +95,10 @@ class LocalProcess:
         return 0 if self._unclaimed.closed else len(self._unclaimed.read(_READ_BYTES) or b"")
 
     def usage(self) -> tuple[int, float] | None:
-        import psutil  # imported late, because every worker imports this module
+        try:
+            import psutil  # imported late, because every worker imports this module
+        except OSError:  # no descriptor is free
+            return None
 
         with suppress(psutil.Error, OSError):
             if self.pid and not self.ended:
@@ -273,6 +278,19 @@ class LocalProcess:
             self._loop.remove_reader(file.fileno())
 
 
+def explain(error: Exception) -> str:
+    """Describe a failure to start a worker, and name the limit if it ran into one."""
+    if isinstance(error, OSError) and error.errno in (errno.EMFILE, errno.ETOOMANYREFS):
+        limit, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
+        return (
+            f"too many open files. The limit (RLIMIT_NOFILE) is {limit}, and each worker needs "
+            "about nine. Raise it with `ulimit -n` or systemd's LimitNOFILE, or use fewer workers"
+        )
+    if isinstance(error, BlockingIOError):
+        return f"{error}. Check the limit on processes: `ulimit -u`, or systemd's TasksMax"
+    return str(error)
+
+
 class FailedSpawn:
     """The `Process` for a worker that the host could not even set up. It only reports an exit."""
 
@@ -280,7 +298,7 @@ class FailedSpawn:
     lag_s = 0.0
 
     def __init__(self, loop: AbstractEventLoop, watcher: Watcher, error: Exception) -> None:
-        loop.call_soon(watcher.on_exit, None, None, None, f"could not be started: {error}")
+        loop.call_soon(watcher.on_exit, None, None, None, f"could not be started: {explain(error)}")
 
     def send(self, frame: bytes, tasks: int = 0) -> None: ...
     def receive_buffer(self) -> SharedBuffer | None: ...

@@ -1,11 +1,13 @@
 """The fork server: a clean, single-threaded process that forks workers and reports their exits.
 
 A request from the host is one byte, with the new worker's descriptors attached. The server sends
-back `FORK_SERVER_EVENT`s. _launch/fork_server.py is the host's side.
+back `FORK_SERVER_EVENT`s, and exits when the requests end. _launch/fork_server.py is the host's
+side.
 """
 
 from __future__ import annotations
 
+import errno
 import gc
 import importlib
 import os
@@ -17,10 +19,10 @@ import traceback
 from contextlib import suppress
 from typing import NoReturn
 
-from yatta._platform import adopt_orphans
+from yatta._platform import BOOTING_VARIABLE, adopt_orphans, is_safe, memfd, set_memfd_safe
 from yatta._wire.frames import EXITED, FORK_SERVER_EVENT, FORKED
+from yatta._worker import exiting, parent_death, scheduling_policy
 from yatta._worker import main as worker_main
-from yatta._worker import parent_death
 
 _MAX_DESCRIPTORS = 8
 
@@ -33,15 +35,22 @@ class ForkServer:
         self._parent_death_pipe = parent_death_fd
         self._workers: set[int] = set()
         self._wakeups, self._waker = socket.socketpair()
+        self._memfd_is_safe = False
 
     def serve(self, preload: list[str]) -> NoReturn:
         """Import the `preload` modules, then fork and reap workers until the host has gone."""
         parent_death.ignore_stop_signals()
         parent_death.die_with_host(self._parent_death_pipe)
         adopt_orphans()
-        for name in preload:
-            with suppress(BaseException):  # each worker tries again, and reports the traceback
-                importlib.import_module(name)
+        signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # if it is ignored, exit statuses are lost
+        scheduling_policy.probe()
+        self._memfd_is_safe = is_safe(memfd)
+        set_memfd_safe(self._memfd_is_safe)
+        if preload:
+            with exiting.preloading():
+                for name in preload:
+                    with suppress(BaseException):  # each worker tries again, and reports it
+                        importlib.import_module(name)
         parent_death.ignore_stop_signals()  # again: an import may have set handlers of its own
         self._waker.setblocking(False)
         signal.set_wakeup_fd(self._waker.fileno(), warn_on_full_buffer=False)
@@ -61,22 +70,24 @@ class ForkServer:
                     else:
                         self._wakeups.recv(4096)
                         self._reap()
-        os._exit(0)
+        exiting.exit_fork_server()
 
     def _fork(self) -> None:
-        request, descriptors, _, _ = socket.recv_fds(self._control, 1, _MAX_DESCRIPTORS)
+        request, descriptors, flags, _ = socket.recv_fds(self._control, 1, _MAX_DESCRIPTORS)
         if not request:
             raise ConnectionResetError
         try:
-            pid = os.fork()
+            # The kernel drops the descriptors for which this process has no room.
+            pid = -errno.EMFILE if flags & socket.MSG_CTRUNC else os.fork()
         except OSError as error:
             pid = -(error.errno or 1)
         if pid == 0:
             self._become_worker(descriptors)
-        self._workers.add(pid)
+        if pid > 0:
+            self._workers.add(pid)
         for descriptor in descriptors:
             os.close(descriptor)
-        self._control.sendall(FORK_SERVER_EVENT.pack(FORKED, pid, 0))
+        self._control.sendall(FORK_SERVER_EVENT.pack(FORKED, pid, self._memfd_is_safe))
 
     def _become_worker(self, descriptors: list[int]) -> NoReturn:
         """In the forked child: drop what belongs to the fork server, and run the worker."""
@@ -111,4 +122,5 @@ class ForkServer:
 def main(control: int, parent_death_fd: int, preload: str) -> NoReturn:
     """The entry point that the host's command line calls."""
     del sys.argv[1:]
+    os.environ.pop(BOOTING_VARIABLE, None)
     ForkServer(control, parent_death_fd).serve(preload.split())

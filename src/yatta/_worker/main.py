@@ -10,10 +10,9 @@ import sys
 from typing import NoReturn
 
 from yatta import _task_context
-from yatta._platform import exit_without_waiting
 from yatta._wire.frames import INTERRUPT_SIGNAL, STACK_SIGNAL
 from yatta._wire.specs import WorkerSpec
-from yatta._worker import imports, logs, parent_death, script
+from yatta._worker import exiting, imports, logs, parent_death, script
 from yatta._worker.channel import Channel
 from yatta._worker.multitask import MultitaskWorker
 from yatta._worker.serial import SerialWorker
@@ -50,7 +49,7 @@ def run_worker(descriptors: list[int]) -> NoReturn:
     _task_context.process_context = worker.task_context
     os.register_at_fork(after_in_child=_forget_context)
     worker.serve()
-    exit_without_waiting(0)
+    exiting.exit_worker(handler_thread_prefix=f"{spec.worker_id}_")
 
 
 def _forget_context() -> None:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import resource
 import sys
+from contextlib import suppress
 from mmap import PAGESIZE
 
 from yatta._platform import has_linux_extras
@@ -17,7 +18,10 @@ class MemoryLimit:
 
     def __init__(self, max_bytes: int) -> None:
         self._max_bytes = max_bytes
-        self._statm = os.open("/proc/self/statm", os.O_RDONLY) if has_linux_extras() else None
+        self._statm: int | None = None
+        if has_linux_extras():
+            with suppress(OSError):  # /proc may not be mounted
+                self._statm = os.open("/proc/self/statm", os.O_RDONLY)
 
     def exceeded(self) -> bool:
         if self._statm is not None:

@@ -5,9 +5,31 @@ from __future__ import annotations
 import os
 from contextlib import suppress
 
-from yatta._platform import has_linux_extras
+from yatta._platform import has_linux_extras, is_safe, seccomp_filters
 
 _LARGE_BATCH = 8  # a batch of this many tasks switches the worker to SCHED_BATCH
+
+# The seccomp filters under which the policy is known to be safe to change. None if it is not.
+_safe_filters: list[bytes] | None = None
+
+
+def probe() -> None:
+    """In the fork server: find out whether its workers may change their policy."""
+    global _safe_filters
+    if has_linux_extras() and is_safe(_keep_default_policy) and _keep_default_policy():
+        _safe_filters = seccomp_filters()
+
+
+def _keep_default_policy() -> bool:
+    """Make both system calls, to no effect. Return whether they work and the policy is the default.
+
+    Any other policy was someone's choice, and is left alone.
+    """
+    with suppress(OSError):  # musl does not implement them
+        if os.sched_getscheduler(0) == os.SCHED_OTHER:
+            os.sched_setscheduler(0, os.SCHED_OTHER, os.sched_param(0))
+            return True
+    return False
 
 
 class SchedulingPolicy:
@@ -19,13 +41,15 @@ class SchedulingPolicy:
     """
 
     def __init__(self) -> None:
-        # A policy other than the default was someone's choice, and is left alone.
-        self._may_change = has_linux_extras() and os.sched_getscheduler(0) == os.SCHED_OTHER
+        self._may_change = _safe_filters is not None
         self._is_batch = False
 
     def adjust(self, batch_size: int) -> None:
         if self._may_change and (batch_size == 1 if self._is_batch else batch_size >= _LARGE_BATCH):
             self._is_batch = not self._is_batch
-            policy = os.SCHED_BATCH if self._is_batch else os.SCHED_OTHER
-            with suppress(OSError):
-                os.sched_setscheduler(0, policy, os.sched_param(0))
+            # The app may have added a filter since the probe, to sandbox its handlers.
+            self._may_change = seccomp_filters() == _safe_filters
+            if self._may_change:
+                policy = os.SCHED_BATCH if self._is_batch else os.SCHED_OTHER
+                with suppress(OSError):
+                    os.sched_setscheduler(0, policy, os.sched_param(0))

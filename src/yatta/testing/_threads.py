@@ -5,13 +5,14 @@ from __future__ import annotations
 import asyncio
 import os
 import pickle
-import select
+import selectors
 import threading
 from collections.abc import Hashable
 from contextlib import suppress
 
 from yatta._launch.interface import LauncherChoice, Origin, Watcher
 from yatta._launch.process import LocalProcess
+from yatta._platform import fill_standard_streams
 from yatta._wire.specs import WorkerNeeds, WorkerSpec
 from yatta._worker.channel import Channel
 from yatta._worker.multitask import MultitaskWorker
@@ -59,6 +60,7 @@ class ThreadLauncher:
         return file
 
     def spawn(self, needs: WorkerNeeds, watcher: Watcher, slot: Hashable) -> ThreadProcess:
+        fill_standard_streams()
         process = ThreadProcess(asyncio.get_running_loop(), watcher, self._max_body_bytes)
         self._processes.append(process)
         process.start()
@@ -66,10 +68,12 @@ class ThreadLauncher:
 
     def poll(self) -> None:
         """Wait briefly for any worker to send something, and deliver it without the loop."""
-        living = [each for each in self._processes if not each.ended]
-        readable, _, _ = select.select(living, [], [], 0.1)
-        for process in readable:
-            process.poll()
+        with selectors.PollSelector() as selector:
+            for process in self._processes:
+                if not process.ended:
+                    selector.register(process, selectors.EVENT_READ, process)
+            for key, _ in selector.select(0.1):
+                key.data.poll()
 
     async def close(self) -> None:
         pass

@@ -14,6 +14,8 @@ from support import loose_ends
 from support.door import is_running, until
 from support.scripts import environment, write
 
+pytestmark = pytest.mark.skipif("_YATTA_PORTABLE" in os.environ, reason="it is the same either way")
+
 
 def check_everything_is_finished(folder):
     plain = {"thread", "pool", "text", "log"}
@@ -41,7 +43,6 @@ async def test_retirement_finishes_threads_and_files(start, tmp_path):
     check_everything_is_finished(tmp_path)
 
 
-@pytest.mark.skipif("_YATTA_PORTABLE" in os.environ, reason="it is slow, and the same either way")
 async def test_an_endless_thread_is_named_and_costs_no_writes(start, tmp_path, caplog):
     runtime = await start()
     await runtime.run(loose_ends.leave_an_endless_thread, tmp_path / "report")

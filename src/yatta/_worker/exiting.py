@@ -111,30 +111,33 @@ def _living_preloaded_files() -> list[Any]:
 def _join_threads(handler_thread_prefix: str) -> None:
     """Shut down thread pools and join the threads that are not daemons, for a limited time."""
     give_up_at = monotonic() + _JOIN_S
-    awaited: list[str] = []
+    left_behind: list[str] = []
+    unraisable_hook = sys.unraisablehook
 
     def check(*_: object) -> None:
         main = threading.main_thread()
         names = [t.name for t in threading.enumerate() if not t.daemon and t is not main]
-        awaited[:] = [name for name in names if not name.startswith(handler_thread_prefix)]
+        awaited = [name for name in names if not name.startswith(handler_thread_prefix)]
         if (names and not awaited) or monotonic() > give_up_at:
+            left_behind.extend(awaited)
             signal.signal(signal.SIGALRM, lambda *_: None)
+            sys.unraisablehook = lambda _: None  # Python 3.13 prints the exception, and returns
             raise _StopWaiting
 
     # Python's own routine also wakes the threads that wait for the main one to end. It takes no
     # timeout, and must run on the main thread, so only a signal can cut it short.
-    try:
+    with suppress(_StopWaiting):
         signal.signal(signal.SIGALRM, check)
         signal.setitimer(signal.ITIMER_REAL, _CHECK_EVERY_S, _CHECK_EVERY_S)
         with suppress(Exception):
             threading._shutdown()  # type: ignore[attr-defined]
         signal.signal(signal.SIGALRM, lambda *_: None)
-    except _StopWaiting:
-        if awaited:
-            logging.getLogger("yatta").warning(
-                "A worker waited %g s for its threads to end, and exits without them: %s. "
-                "Stop them in `teardown`, or make them daemons.",
-                _JOIN_S,
-                ", ".join(awaited),
-            )
     signal.setitimer(signal.ITIMER_REAL, 0)
+    sys.unraisablehook = unraisable_hook
+    if left_behind:
+        logging.getLogger("yatta").warning(
+            "A worker waited %g s for its threads to end, and exits without them: %s. "
+            "Stop them in `teardown`, or make them daemons.",
+            _JOIN_S,
+            ", ".join(left_behind),
+        )

@@ -24,6 +24,8 @@ _CONTAINERS = (
     ("tempfile", "_TemporaryFileWrapper"),
 )
 
+_fflush = libc.fflush  # looked up once, in the fork server
+
 
 def find() -> list[Any]:
     """The files among the objects that were made since `gc.freeze`: in a worker, its own."""
@@ -45,7 +47,7 @@ def flush(files: Iterable[Any]) -> None:
         with suppress(Exception):  # it may be closed, or not be a stream
             if file.writable():
                 file.flush()
-    libc.fflush(None)
+    _fflush(None)
 
 
 def finish(files: list[Any]) -> None:

@@ -15,6 +15,7 @@ import uvloop
 from yatta._checks import MAX_MS
 from yatta._errors import YattaError
 from yatta._executor.future import ExecutorFuture, as_broken
+from yatta._platform import fill_standard_streams
 from yatta.runtime._control import RuntimeControl, Settings, refuse_during_script_import
 
 
@@ -23,6 +24,7 @@ class RuntimeThread:
         refuse_during_script_import()
         self.pid = os.getpid()
         self._control = RuntimeControl(settings)
+        fill_standard_streams()
         self._loop = uvloop.new_event_loop()
         self._stopping = False
         self._stop_requested = asyncio.Event()

@@ -64,8 +64,9 @@ STACK_SIGNAL = signal.SIGWINCH
 # that INTERRUPT_SIGNAL is meant for. The worker's stack dumps follow.
 INTERRUPT_TARGET = Struct("<Q")
 
-# What the fork server reports to the host: (FORKED, pid or minus errno, 0) after each request to
-# fork, and (EXITED, pid, wait status) when a worker ends. These are not frames.
+# What the fork server reports to the host: (FORKED, pid or minus errno, whether `memfd_create` is
+# allowed) after each request to fork, and (EXITED, pid, wait status) when a worker ends. These are
+# not frames.
 FORK_SERVER_EVENT = Struct("<Bii")
 FORKED: Final = 1
 EXITED: Final = 2

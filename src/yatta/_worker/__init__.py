@@ -2,6 +2,8 @@
 
 fork_server.py        the fork server: preloads modules, forks workers and reports their exits
 main.py               a worker's start-up, from the fork to its main loop
+exiting.py            a worker's end: joins threads and runs exit hooks
+open_files.py         finds and flushes the files that are still open at that point
 serial.py             the main loop of a one-task worker
 multitask.py          the main loop of a many-task worker
 channel.py            the worker's ends of its pipes: receives and sends frames

@@ -191,3 +191,50 @@ async def test_by_default_work_outlasts_its_client(door):
         await gone.wait()
         visitor.release()
         assert await results.get() == visitor.pid
+
+
+async def exchange(app, receive=None, **scope):
+    """Play a server's side of one request. Returns the status or the type of each message."""
+    sent = []
+
+    async def send(message):
+        sent.append(message.get("status", message["type"]))
+
+    scope = {"type": "http", "method": "GET", "path": "/", "headers": []} | scope
+    await app(scope, receive or asyncio.Event().wait, send)
+    return sent
+
+
+@pytest.mark.parametrize(
+    ("root", "path"),
+    [
+        ("/", "/healthz"),
+        ("/", "//healthz"),
+        ("/shop/", "/shop/healthz"),
+        ("/shop/", "/shop//healthz"),
+        ("/shop", "/healthz"),
+        ("/health", "/healthz"),
+    ],
+)
+async def test_a_probe_is_found_however_the_root_path_is_joined(root, path):
+    app = RuntimeMiddleware(None, runtime=one_worker())
+    assert (await exchange(app, root_path=root, path=path))[0] == 200
+
+
+async def test_an_informational_message_neither_begins_nor_ends_the_response():
+    hints = ["http.response.early_hint", "http.response.push", "http.response.debug"]
+
+    async def app(scope, receive, send):
+        for hint in hints:
+            await send({"type": hint})
+        if scope["path"] == "/crash":
+            await runtime.run(os._exit, 1)
+        await asyncio.Event().wait()
+
+    async def leave():
+        return {"type": "http.disconnect"}
+
+    async with one_worker() as runtime:
+        guarded = RuntimeMiddleware(app, runtime=runtime, cancel_on_disconnect=True)
+        assert (await exchange(guarded, path="/crash"))[:4] == [*hints, 503]
+        assert await exchange(guarded, leave) == hints

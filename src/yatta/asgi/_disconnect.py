@@ -11,6 +11,8 @@ from yatta.asgi._types import App, Message, Receive, Scope, Send
 # first. This counts turns and not time, because a busy host could let a short time pass without
 # running the app.
 _HEAD_START_TURNS = 10
+# The messages that can end a response. Others, such as early hints, say nothing about its progress.
+_BODY_MESSAGES = {"http.response.body", "http.response.pathsend", "http.response.zerocopysend"}
 
 
 def cancelled_on_disconnect(app: App) -> App:
@@ -38,7 +40,8 @@ def cancelled_on_disconnect(app: App) -> App:
 
         async def send_and_track(message: Message) -> None:
             nonlocal answered
-            answered = message["type"] != "http.response.start" and not message.get("more_body")
+            if message["type"] in _BODY_MESSAGES:
+                answered = not message.get("more_body")
             await send(message)
 
         try:

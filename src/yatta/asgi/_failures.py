@@ -80,7 +80,9 @@ class Exchange:
         ):
             self._held.append(message)
         else:
-            self._started = True
+            # Early hints and other informational messages may come first, and commit to no status.
+            if message["type"] == "http.response.start":
+                self._started = True
             await self._send(message)
 
     async def _answer(self, scope: Scope, error: BaseException | None) -> bool:

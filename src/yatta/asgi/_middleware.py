@@ -47,7 +47,7 @@ class RuntimeMiddleware:
 
         probe = None
         if scope.get("method") in ("GET", "HEAD"):
-            probe = scope["path"].removeprefix(scope.get("root_path", "")) or "/"
+            probe = _route_path(scope)
             if probe == self._health_path:
                 await respond(send, 200, {"status": "alive"})
                 return
@@ -69,3 +69,14 @@ class RuntimeMiddleware:
             await respond(send, 200, {"status": "ready"})
         else:
             await respond(send, 503, {"status": "unready", "reason": reason})
+
+
+def _route_path(scope: Scope) -> str:
+    """The request's path below the root path, which only some servers put in front of it."""
+    path: str = scope["path"]
+    if root := scope.get("root_path"):
+        # uvicorn joins a root of "/shop/" and "/cart" as "/shop//cart", and others with one slash.
+        for prefix in (root, root.rstrip("/")):
+            if f"{path}/".startswith(f"{prefix}/"):
+                return path.removeprefix(prefix) or "/"
+    return path

@@ -75,11 +75,26 @@ class ReportClient:
             self._loop.remove_reader(self._channel)
         self._buffer += data
         if b"\n" in data:
-            *_, line, self._buffer = self._buffer.split(b"\n")
-            # A line that is not JSON is ignored: the app shares the member's process, and could
-            # write to any descriptor.
-            with suppress(ValueError):
-                self.latest = json.loads(line)
-                self._on_report(self.latest)
-            self._answered.set()
+            *lines, self._buffer = self._buffer.split(b"\n")
+            for line in lines:
+                self._take(line)
         return bool(data)
+
+    def _take(self, line: bytearray) -> None:
+        """Keep a line if it is a report.
+
+        Any other is ignored: the app shares the member's process, and can write to any descriptor.
+        """
+        with suppress(ValueError, LookupError, TypeError, RecursionError):
+            match report := json.loads(line):
+                case {
+                    "active": int(),
+                    "queued": int(),
+                    "handlers": list(),
+                    "workers": list(),
+                    "incidents": list(),
+                    "incident_counts": dict(),
+                }:
+                    self._on_report(report)
+                    self.latest = report
+                    self._answered.set()

@@ -52,7 +52,8 @@ class Reporter:
                 "blocked_s": blocked_s,
                 "stack": None if blocked_s is None else self._loop_stack(),
             }
-            self._socket.sendall(json.dumps(report).encode() + b"\n")
+            # The first newline ends any stray bytes that the app wrote to this descriptor.
+            self._socket.sendall(b"\n%b\n" % json.dumps(report).encode())
 
     def _serve_requests(self) -> None:
         """For each request, ping the event loop to see if it is blocked, then send a report."""

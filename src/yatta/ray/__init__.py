@@ -7,6 +7,7 @@ _launcher.py    the launcher that the runtime calls, which keeps one connection 
 _cluster.py     joins the cluster, checks that it has room, and creates and kills actors
 _connection.py  the host's connection to one actor: requests, events and heartbeats
 _process.py     the host's handle on one remote worker
+_sigterm.py     keeps Ray from taking SIGTERM over in the host
 _relay.py       the actor itself, and the only part that runs on a node
 
 It may import `runtime`, `_launch`, `_wire` and the leaf modules, such as `_checks` and `_errors`.
@@ -21,6 +22,7 @@ from typing import Any
 
 from yatta import _checks as _check
 from yatta._launch.interface import LauncherChoice, Origin, WorkerLauncher
+from yatta.ray._sigterm import crash_handler_disabled
 
 __all__ = ["Launcher"]
 
@@ -50,6 +52,7 @@ class Launcher(LauncherChoice):
         self._node_timeout_s = node_timeout_ms / 1000
 
     def _open(self, origin: Origin) -> WorkerLauncher:
-        from yatta.ray._launcher import RayLauncher
+        with crash_handler_disabled():
+            from yatta.ray._launcher import RayLauncher
 
         return RayLauncher(origin, self._address, self._runtime_env, self._node_timeout_s)

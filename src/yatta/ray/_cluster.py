@@ -16,21 +16,23 @@ from typing import Any, TypeVar
 from urllib.parse import urlsplit
 
 import ray
-from ray._private import ray_constants
-from ray._private.state import available_resources_per_node
 
 from yatta._errors import MountError
 from yatta._launch.interface import Origin
 from yatta._wire.specs import WorkerNeeds
 from yatta.ray._relay import Relay
+from yatta.ray._sigterm import sigterm_preserved
 
 T = TypeVar("T")
-ResourcesByNode = dict[str, dict[str, float]]  # for each node id, the amount of each resource
+Resources = Mapping[str, float]  # the amount of each resource
+ResourcesByNode = dict[str, Resources]
 
 # How long a shortage must last before placement fails. Ray takes a moment to notice that an actor
 # has ended, and that its resources are free.
 _PLACEMENT_WAIT_S = 1.0
 _RECHECK_S = 0.1
+# How long Ray gets to find one node with room, when it is asked to try.
+_TRIAL_S = 3.0
 # How long to avoid a node that was lost. By then Ray has declared it dead, or else it is alive.
 _AVOID_NODE_S = 90.0
 _CONNECT_S = 10.0
@@ -93,9 +95,14 @@ class Cluster:
             if monotonic() > give_up_at:
                 raise PlacementError(shortage)
             await asyncio.sleep(_RECHECK_S)
-        reservation.actor = _call_in_thread(
-            self._create, reservation.needs, self._nodes_to_avoid(reservation, free)
-        )
+        wanted = reservation.needs.resources
+        avoided = await self._nodes_to_avoid(wanted, totals)
+        # Ray tells only what is free in the whole cluster. Unless the actor wants a single unit of
+        # one resource, that may be split over nodes, and the actor would wait for ever.
+        may_be_split = len(totals) > 1 and list(wanted.values()) != [1]
+        if may_be_split and not avoided and not await _has_room(wanted, avoided=[]):
+            raise PlacementError(_no_single_node(wanted))
+        reservation.actor = _call_in_thread(self._create, reservation.needs, avoided)
         actor = await asyncio.wrap_future(reservation.actor)
         reservation.node = await actor.open.remote()
         return actor
@@ -118,26 +125,26 @@ class Cluster:
         self._avoid_until[node] = monotonic() + _AVOID_NODE_S
 
     def _shortage(
-        self, reservation: Reservation, totals: ResourcesByNode, free: ResourcesByNode
+        self, reservation: Reservation, totals: ResourcesByNode, free: Resources
     ) -> str | None:
         """Say what the cluster lacks for this reservation, or return None if it fits."""
         wanted = reservation.needs.resources
         # Earlier reservations are counted here, because Ray may not know of them all yet.
         earlier = self._reservations[: self._reservations.index(reservation)]
         for name, amount in wanted.items():
-            total, unused = (sum(each.get(name, 0) for each in n.values()) for n in (totals, free))
+            total = sum(each.get(name, 0) for each in totals.values())
             ours = sum(each.needs.resources.get(name, 0) for each in earlier)
-            left = max(min(unused, total - ours), 0)
+            left = max(min(free.get(name, 0), total - ours), 0)
             if left < amount - 1e-9:
                 return (
                     f"it needs {amount:g} of {name!r}, and the cluster has {total:g}, "
                     f"with {left:g} free"
                 )
-        if not any(_fits(wanted, resources) for resources in free.values()):
-            return f"no single node has {dict(wanted)} free"
+        if not any(_fits(wanted, resources) for resources in totals.values()):
+            return _no_single_node(wanted)
         return None
 
-    def _nodes_to_avoid(self, reservation: Reservation, free: ResourcesByNode) -> list[str]:
+    async def _nodes_to_avoid(self, wanted: Resources, totals: ResourcesByNode) -> list[str]:
         """The lost nodes to keep this actor off. It is empty if no other node has room.
 
         Ray would go on placing actors on a silent node, until it too declared the node dead.
@@ -146,9 +153,10 @@ class Cluster:
         self._avoid_until = {
             node: until for node, until in self._avoid_until.items() if until > now
         }
-        others = (resources for node, resources in free.items() if node not in self._avoid_until)
-        has_choice = any(_fits(reservation.needs.resources, resources) for resources in others)
-        return list(self._avoid_until) if has_choice else []
+        lost = [node for node in self._avoid_until if node in totals]
+        others = (resources for node, resources in totals.items() if node not in lost)
+        has_choice = any(_fits(wanted, resources) for resources in others)
+        return lost if lost and has_choice and await _has_room(wanted, lost) else []
 
     def _join(self) -> None:
         # This runs off the main thread, where `ray.init` leaves Python's SIGTERM handler alone.
@@ -157,10 +165,8 @@ class Cluster:
                 address = self._address
                 _check_address(os.getenv("RAY_ADDRESS", address) if address == "auto" else address)
                 runtime_env = deepcopy(self._runtime_env)  # Ray rewrites what it is given
-                # Ray's native crash handler is turned off because it catches SIGTERM too, and
-                # would abort a graceful shutdown after 3 s.
-                ray_constants.RAY_DISABLE_FAILURE_SIGNAL_HANDLER = True
-                ray.init(address, runtime_env=runtime_env, logging_level=logging.ERROR)
+                with sigterm_preserved():
+                    ray.init(address, runtime_env=runtime_env, logging_level=logging.ERROR)
                 _job_runtime_envs[_current_job()] = self._runtime_env
 
     def _create(self, needs: WorkerNeeds, avoided: list[str]) -> Any:
@@ -172,7 +178,7 @@ class Cluster:
             memory=resources.pop("memory", None),
             resources=resources,
             scheduling_strategy="SPREAD",
-            label_selector={"ray.io/node-id": f"!in({','.join(avoided)})"} if avoided else None,
+            label_selector=_excluding(avoided),
             runtime_env=None if inherited else self._runtime_env,
             enable_task_events=False,
         ).remote(self._origin, dict(needs.env))
@@ -198,14 +204,38 @@ def _current_job() -> tuple[str, str]:
     return context.get_node_id(), context.get_job_id()
 
 
-def _read_resources() -> tuple[ResourcesByNode, ResourcesByNode]:
-    """Return the total resources and the free resources of each node that is alive."""
+def _read_resources() -> tuple[ResourcesByNode, Resources]:
+    """Return the total resources of each node that is alive, and what is free in all of them."""
     totals = {node["NodeID"]: node["Resources"] for node in ray.nodes() if node["Alive"]}
-    free = available_resources_per_node()
-    return totals, {node: free.get(node, {}) for node in totals}
+    return totals, ray.available_resources()
 
 
-def _fits(wanted: Mapping[str, float], resources: Mapping[str, float]) -> bool:
+async def _has_room(wanted: Resources, avoided: list[str]) -> bool:
+    """Whether one node has all of this free, found by reserving it for a moment."""
+    bundle = {name: amount for name, amount in wanted.items() if amount}
+
+    def try_to_reserve() -> bool:
+        group = ray.util.placement_group(
+            [bundle], bundle_label_selector=[_excluding(avoided)] if avoided else None
+        )
+        try:
+            return bool(group.wait(_TRIAL_S))
+        finally:
+            ray.util.remove_placement_group(group)
+
+    return not bundle or await asyncio.wrap_future(_call_in_thread(try_to_reserve))
+
+
+def _excluding(nodes: list[str]) -> dict[str, str] | None:
+    """The label selector for every node but these."""
+    return {"ray.io/node-id": f"!in({','.join(nodes)})"} if nodes else None
+
+
+def _no_single_node(wanted: Resources) -> str:
+    return f"no single node has {dict(wanted)} free"
+
+
+def _fits(wanted: Resources, resources: Resources) -> bool:
     return all(resources.get(name, 0) >= amount for name, amount in wanted.items())
 
 

@@ -8,7 +8,7 @@ PYTEST := $(BIN)/python -m pytest -q -n 3
 # Without cached bytecode, every fork server would compile Yatta again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: test test-page test-ray lint format demo bench bench-ray faults soak fuzz
+.PHONY: test test-page test-ray test-uvicorn lint format demo bench bench-ray faults soak fuzz
 
 test: $(VENV)/.has-dev
 	$(PYTEST)
@@ -17,6 +17,23 @@ test: $(VENV)/.has-dev
 # Ray contacts outside addresses by default, so it runs only where there is nothing but loopback.
 test-ray: $(VENV)/.has-test-ray
 	$(BIN)/python tests/cluster/isolate.py -m pytest -q tests/cluster tests/behaviour $(ARGS)
+
+# The server on the oldest uvicorn that is supported, and on the newest that exists. Each has a
+# venv that holds only uvicorn, and finds everything else in the main one.
+UVICORN_oldest := uvicorn==0.40.0
+UVICORN_newest := uvicorn
+UVICORN_TESTS := $(addprefix tests/serving/test_,drain.py startup.py)
+SITE_PACKAGES := -c 'import sysconfig; print(sysconfig.get_path("purelib"))'
+
+test-uvicorn: test-uvicorn-oldest test-uvicorn-newest
+
+test-uvicorn-%: $(VENV)/.has-dev
+	$(BIN)/python -m venv --clear --without-pip build/$@
+	$(BIN)/python -m pip --python build/$@/bin/python install --quiet --no-deps '$(UVICORN_$*)'
+	echo "import site; site.addsitedir('$$($(BIN)/python $(SITE_PACKAGES))')" \
+		> "$$(build/$@/bin/python $(SITE_PACKAGES))/main.pth"
+	build/$@/bin/python -m uvicorn --version
+	build/$@/bin/python -m pytest -q -n 3 $(UVICORN_TESTS)
 
 bench-ray: $(VENV)/.has-test-ray
 	@$(BIN)/python tests/cluster/isolate.py -m benchmarks.on_ray

@@ -1,6 +1,8 @@
 """The package installs and runs outside the checkout. No test here needs a package index."""
 
+import ast
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -9,6 +11,8 @@ import zipfile
 from pathlib import Path
 
 import pytest
+
+from yatta._server import uvicorn_check
 
 ROOT = Path(__file__).parent.parent
 # Tasks report where their worker found Yatta, since the checkout is importable too.
@@ -78,6 +82,33 @@ def test_the_server_comes_with_the_plain_install_and_loads_only_when_used():
     code = "import sys, yatta; yatta.asgi, yatta.db; print(*sys.modules)"
     observers = {"opentelemetry", "prometheus_client", "yatta._admin"}
     assert not (parts | observers) & set(run(sys.executable, "-c", code, cwd=ROOT).split())
+
+
+def test_uvicorn_has_no_upper_pin_and_the_versions_that_errors_name_are_tested():
+    required = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["dependencies"]
+    assert f"uvicorn>={uvicorn_check.OLDEST.removesuffix('.0')}" in required
+    assert f"uvicorn=={uvicorn_check.OLDEST}\n" in (ROOT / "Makefile").read_text()
+    assert f"uvicorn=={uvicorn_check.NEWEST_TESTED}\n" in (ROOT / "constraints.txt").read_text()
+
+
+def test_no_private_name_of_ray_is_used():
+    names, ours, reached = set(), set(), set()
+    for file in ROOT.glob("src/yatta/**/*.py"):
+        for node in ast.walk(ast.parse(file.read_text())):
+            match node:
+                case ast.Import():
+                    names |= {alias.name for alias in node.names}
+                case ast.ImportFrom():
+                    names |= {f"{node.module}.{alias.name}" for alias in node.names}
+                case ast.Attribute(value=owner, attr=name):
+                    names.add(ast.unparse(node))
+                    if file.parent.name == "ray":
+                        (ours if ast.unparse(owner) == "self" else reached).add(name)
+    # Ray's handles and contexts are reached through variables of any name.
+    assert not [name for name in reached - ours if re.match(r"_(?!_)|__ray", name)]
+    of_ray = {name for name in names if name.startswith("ray.")}
+    assert "ray.init" in of_ray
+    assert not [name for name in of_ray if re.search(r"\.(_|internal|experimental)", name)]
 
 
 @pytest.mark.skipif(not shutil.which("git"), reason="git is not installed")

@@ -37,6 +37,11 @@ async def identify(request):
     return JSONResponse(host | await runtime.run(work.identify))
 
 
+async def describe(request):
+    seen = {name: request.scope[name] for name in ("scheme", "root_path")}
+    return JSONResponse(seen | {"client": request.client.host, "size": len(await request.body())})
+
+
 async def hold(request):
     return JSONResponse(await runtime.run(jobs.hold, request.query_params["door"]))
 
@@ -114,6 +119,7 @@ plain = (hold, hold_later, block, answer_then_block, stall, endless)
 routes = [Route(f"/{each.__name__}", each) for each in plain]
 routes += [
     Route("/", identify),
+    Route("/request", describe, methods=["GET", "POST"]),
     Route("/write/{key}", write, methods=["POST"]),
     WebSocketRoute("/echo", echo),
 ]

@@ -4,9 +4,11 @@ import asyncio
 import json
 import os
 import re
+import resource
 import signal
 import sys
 from contextlib import asynccontextmanager, suppress
+from functools import partial
 from pathlib import Path
 
 import httptools
@@ -153,8 +155,11 @@ def environment(**more):
 
 
 @asynccontextmanager
-async def launched(folder, *arguments, command=("yatta", "serve"), **env):
-    """`yatta serve` on a free port, not yet ready. It is stopped on the way out."""
+async def launched(folder, *arguments, command=("yatta", "serve"), descriptors=None, **env):
+    """`yatta serve` on a free port, not yet ready. It is stopped on the way out.
+
+    `descriptors` is its soft and hard limit on them.
+    """
     process = await asyncio.create_subprocess_exec(
         *(sys.executable, "-m", *command, *map(str, arguments)),
         cwd=folder,
@@ -162,6 +167,7 @@ async def launched(folder, *arguments, command=("yatta", "serve"), **env):
         stdout=asyncio.subprocess.PIPE,
         stderr=asyncio.subprocess.STDOUT,
         process_group=0,
+        preexec_fn=descriptors and partial(resource.setrlimit, resource.RLIMIT_NOFILE, descriptors),
     )
     server = Server(process)
     try:

@@ -81,9 +81,12 @@ def serve(**options: object) -> None:
     SIGINT and SIGTERM drain and stop it. SIGHUP restarts it onto new code, member by member.
     """
     # The server is imported only here, so that the other commands start quickly.
-    from yatta._server import supervisor
+    from yatta._server.uvicorn_check import check_uvicorn
 
     try:
+        check_uvicorn()
+        from yatta._server import supervisor
+
         sys.exit(supervisor.serve(ServeConfig(**options)))  # type: ignore[arg-type]
     except ServeError as error:
         raise click.ClickException(str(error)) from None

@@ -8,6 +8,8 @@ In the supervisor's process:
     supervisor.py      keeps a member in each slot: boots, replaces and stops them
     member_process.py  starts, commands and kills one member
     port.py            opens the listening sockets
+    descriptors.py     raises the limit on open descriptors
+    uvicorn_check.py   tries the installed uvicorn, before anything else starts
     reload.py          watches source files, for `--reload`
     report_client.py   asks one member for its metrics
     status.py          combines the members' reports, for the admin port

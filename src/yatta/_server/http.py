@@ -27,6 +27,7 @@ _log = logging.getLogger("yatta.serve")
 IDLE_WINDOW_S = 1.0
 _POLL_S = 0.02
 
+_CLOSE = (b"connection", b"close")
 _REFUSAL_BODY = b'{"detail": "The service is stopping."}'
 _REFUSAL = (
     b"HTTP/1.1 503 Service Unavailable\r\nretry-after: 1\r\nconnection: close\r\n"
@@ -42,6 +43,13 @@ class HttpConnection(HttpToolsProtocol):
     """
 
     _in_headers = False
+    _keep_alive = True
+
+    def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
+        super().connection_made(transport)
+        # On "::", an IPv4 client has a mapped address, which matches no list of trusted proxies.
+        if self.client and self.client[0].startswith("::ffff:"):
+            self.client = (self.client[0].removeprefix("::ffff:"), self.client[1])
 
     def on_message_begin(self) -> None:
         self._in_headers = True
@@ -50,6 +58,15 @@ class HttpConnection(HttpToolsProtocol):
     def on_headers_complete(self) -> None:
         self._in_headers = False
         super().on_headers_complete()
+        if not self._keep_alive:
+            self.end_keep_alive()
+
+    def end_keep_alive(self) -> None:
+        """Make the next response that begins say `Connection: close`, and be the last."""
+        self._keep_alive = False
+        cycle = self.cycle
+        if cycle is not None and not cycle.response_started and _CLOSE not in cycle.default_headers:
+            cycle.default_headers = [*cycle.default_headers, _CLOSE]
 
     @property
     def busy(self) -> bool:
@@ -82,6 +99,7 @@ class HttpServer:
         config.load()
         self._server = uvicorn.Server(config)
         self._state = self._server.server_state
+        self._keep_alive = True
         self._lifespan = self._server.lifespan = config.lifespan_class(copy(config))
         self._lifespan.config.loaded_app = self._run_lifespan
         self._lifespan.state[STATE_KEY] = self._service = service
@@ -100,12 +118,18 @@ class HttpServer:
             self._make_connection, sock=listener.dup(), backlog=BACKLOG
         )
 
+    async def adopt(self, client: socket.socket) -> HttpConnection:
+        """Serve a socket that is already connected."""
+        loop = asyncio.get_running_loop()
+        _, connection = await loop.connect_accepted_socket(self._make_connection, client)
+        return connection
+
     def end_keep_alive(self) -> None:
         """From now on, every answer says `Connection: close`."""
-        self._state.lame_duck = True
+        self._keep_alive = False
         for connection in self._state.connections:
             if isinstance(connection, HttpConnection):
-                connection.retire(within=IDLE_WINDOW_S)
+                connection.end_keep_alive()
 
     async def stop_accepting(self, *, has_successor: bool) -> None:
         """Close this member's copy of the listening socket.
@@ -119,9 +143,7 @@ class HttpServer:
             while not has_successor and len(queued) < BACKLOG:
                 client, _ = self._listener.accept()
                 queued.append(client)
-        loop = asyncio.get_running_loop()
-        connecting = (loop.connect_accepted_socket(self._make_connection, each) for each in queued)
-        await asyncio.gather(*connecting, return_exceptions=True)
+        await asyncio.gather(*map(self.adopt, queued), return_exceptions=True)
 
     async def drain(self, until: float) -> None:
         """Wait for requests to finish, closing idle connections. At `until`, close the rest."""
@@ -202,7 +224,10 @@ class HttpServer:
             raise
 
     def _make_connection(self) -> HttpConnection:
-        return HttpConnection(self._config, self._state, self._lifespan.state)
+        connection = HttpConnection(self._config, self._state, self._lifespan.state)
+        if not self._keep_alive:
+            connection.end_keep_alive()
+        return connection
 
 
 def _is_not_a_cancellation(record: logging.LogRecord) -> bool:

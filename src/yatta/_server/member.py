@@ -55,18 +55,38 @@ class Member:
         signal.pthread_sigmask(signal.SIG_UNBLOCK, SIGNALS)
         asyncio.set_event_loop(self._loop)
         try:
-            return self._loop.run_until_complete(self._serve())
+            return self._load_and_serve()
         finally:
             if reporting:
                 self._reporter.send()
 
-    async def _serve(self) -> int:
+    def _load_and_serve(self) -> int:
         try:
-            app = _load_app(self._config.app)
+            app = self._import_app()
         except Exception as error:
             self._log_import_failure(error)
             return BOOT_FAILED
         configure_logging(self._config.log_format)
+        asyncio.set_event_loop(self._loop)  # again, because `asyncio.run` in the app unsets it
+        return self._loop.run_until_complete(self._serve(app))
+
+    def _import_app(self) -> Any:
+        """Import the app with no loop running, so that it may call `asyncio.run`.
+
+        An app that needs a running loop instead, to create a task, is imported again inside one.
+        """
+
+        async def load_in_loop() -> Any:
+            return _load_app(self._config.app)
+
+        try:
+            return _load_app(self._config.app)
+        except RuntimeError as error:
+            if str(error) != "no running event loop":
+                raise
+        return self._loop.run_until_complete(load_in_loop())
+
+    async def _serve(self, app: Any) -> int:
         server = HttpServer(app, self._service)
         if not await server.start_app():
             return BOOT_FAILED

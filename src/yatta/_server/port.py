@@ -54,9 +54,7 @@ class SharedPort:
             self._first.close()
 
     def _listen(self) -> socket.socket:
-        return socket.create_server(
-            self._address, family=self._family, backlog=BACKLOG, reuse_port=has_linux_extras()
-        )
+        return _create_listener(self._address, self._family, reuse_port=has_linux_extras())
 
 
 def open_admin_port(host: str, number: int) -> socket.socket:
@@ -80,7 +78,15 @@ def _listen_exclusively(host: str, number: int) -> socket.socket:
         host, number, type=socket.SOCK_STREAM, flags=socket.AI_PASSIVE
     )
     ip, port, *_ = address
-    return socket.create_server((ip, port), family=family)
+    return _create_listener((str(ip), int(port)), family, reuse_port=False)
+
+
+def _create_listener(address: tuple[str, int], family: int, *, reuse_port: bool) -> socket.socket:
+    # "::" means every address, but Python would leave out those of IPv4.
+    dualstack = address[0] == "::" and socket.has_dualstack_ipv6()
+    return socket.create_server(
+        address, family=family, backlog=BACKLOG, reuse_port=reuse_port, dualstack_ipv6=dualstack
+    )
 
 
 @contextmanager

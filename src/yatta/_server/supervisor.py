@@ -17,6 +17,7 @@ from yatta._admin.web import AdminServer
 from yatta._platform import adopt_orphans
 from yatta._server import reload
 from yatta._server.config import ServeConfig
+from yatta._server.descriptors import raise_descriptor_limit
 from yatta._server.logs import configure_logging, log_event
 from yatta._server.member_process import MemberProcess
 from yatta._server.port import SharedPort, address_of, open_admin_port, url_of
@@ -63,6 +64,7 @@ class MemberSlot:
 def serve(config: ServeConfig) -> int:
     """Run the service until it is told to stop. Returns the exit code."""
     configure_logging(config.log_format)
+    raise_descriptor_limit()
     return asyncio.run(MemberSupervisor(config).run())
 
 

@@ -83,7 +83,7 @@ class Server:
         return found[times - 1]
 
     async def ready(self):
-        self.host, port = await self.logged(r" on http://([\d.]+):(\d+)")
+        self.host, port = await self.logged(r" on https?://([\d.]+):(\d+)")
         self.port = int(port)
         return self
 
@@ -95,8 +95,8 @@ class Server:
     def descendants(self):
         return [each.pid for each in psutil.Process(self.pid).children(recursive=True)]
 
-    async def connect(self):
-        connection = Connection(*await asyncio.open_connection(self.host, self.port))
+    async def connect(self, **options):
+        connection = Connection(*await asyncio.open_connection(self.host, self.port, **options))
         self._connections.add(connection)
         return connection
 

@@ -2,20 +2,15 @@
 
 from __future__ import annotations
 
-import asyncio
 import json
 import re
-import socket
 from base64 import b64encode
 from collections.abc import Awaitable, Callable, Iterable
-from contextlib import nullcontext
 from dataclasses import dataclass
 from hashlib import sha256
 from ipaddress import ip_address
 from pathlib import Path
-from typing import Any
 
-import uvicorn
 from prometheus_client import generate_latest
 from prometheus_client.core import Metric
 from prometheus_client.registry import Collector
@@ -75,41 +70,6 @@ class AdminApp:
         return PlainTextResponse("There are /, /status and /metrics.\n", 404)
 
 
-class AdminServer(uvicorn.Server):
-    """Serves `AdminApp` with uvicorn, as a task on the supervisor's event loop."""
-
-    def __init__(self, listener: socket.socket, get_status: Callable[[], Awaitable[Data]]) -> None:
-        host, *_ = listener.getsockname()
-        app = AdminApp(get_status, loopback=_is_loopback(host))
-        config = uvicorn.Config(
-            app,
-            lifespan="off",
-            ws="none",
-            log_config=None,
-            log_level="error",
-            access_log=False,
-            server_header=False,
-            proxy_headers=False,
-        )
-        super().__init__(config)
-        self._listener = listener
-
-    def capture_signals(self) -> Any:
-        """Keep uvicorn from installing signal handlers, because the supervisor has its own."""
-        return nullcontext()
-
-    def open(self) -> None:
-        self._serving = asyncio.create_task(self.serve([self._listener]))
-
-    async def close(self) -> None:
-        # Drop connections instead of waiting for them, so that no client can delay the service's
-        # exit.
-        self.should_exit = self.force_exit = True
-        for connection in list(self.server_state.connections):
-            connection.transport.abort()
-        await asyncio.wait([self._serving], timeout=0.5)
-
-
 @dataclass
 class _StatusCollector(Collector):
     """Presents one status to `prometheus_client` as a collector."""
@@ -126,10 +86,10 @@ def _is_loopback_host(header: str) -> bool:
     if found is None:
         return False
     bracketed, plain = found.groups()
-    return plain == "localhost" or _is_loopback(bracketed or plain)
+    return plain == "localhost" or is_loopback(bracketed or plain)
 
 
-def _is_loopback(address: str) -> bool:
+def is_loopback(address: str) -> bool:
     try:
         return ip_address(address.removeprefix("::ffff:")).is_loopback
     except ValueError:

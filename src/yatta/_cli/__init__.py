@@ -11,6 +11,7 @@ It may import `_admin`, `_server` and the leaf modules (`_checks`, `_cores`, `_e
 
 from __future__ import annotations
 
+import os
 import sys
 
 import click
@@ -22,6 +23,7 @@ from yatta._server.config import ServeConfig, ServeError
 
 _MAX_PROCESSES = 1024
 _DURATION = click.IntRange(0, 10**9)
+_FILE = click.Path(exists=True, dir_okay=False)
 
 
 @click.group()
@@ -37,6 +39,13 @@ def _process_count(context: click.Context, option: click.Parameter, value: str) 
     if not (value.isdecimal() and 1 <= int(value) <= _MAX_PROCESSES):
         raise click.BadParameter(f"{value!r} is not 'auto' or a number from 1 to {_MAX_PROCESSES}.")
     return int(value)
+
+
+def _root_path(context: click.Context, option: click.Parameter, value: str) -> str:
+    """Parse `--root-path`. A slash at its end would be doubled in every request's path."""
+    if value and not (value.startswith("/") and value.isascii()):
+        raise click.BadParameter(f"{value!r} must start with '/', and be ASCII.")
+    return value.rstrip("/")
 
 
 @main.command(context_settings={"show_default": True})
@@ -75,6 +84,64 @@ def _process_count(context: click.Context, option: click.Parameter, value: str) 
 )
 @click.option("--admin-host", default="127.0.0.1", help="The admin port asks for no password.")
 @click.option("--log-format", default="text", type=click.Choice(["text", "json"]))
+@click.option("--access-log/--no-access-log", default=False, help="Log each request.")
+@click.option(
+    "--max-header-bytes",
+    default=65_536,
+    type=click.IntRange(256),
+    metavar="BYTES",
+    help="A request whose line and headers are longer gets 431.",
+)
+@click.option(
+    "--max-body-bytes",
+    type=click.IntRange(0),
+    metavar="BYTES",
+    help="A request whose body is longer gets 413. By default there is no limit.",
+)
+@click.option(
+    "--header-timeout-ms",
+    default=30_000,
+    type=click.IntRange(1, 10**9),
+    metavar="MS",
+    help="How long a client may take to send a request's line and headers.",
+)
+@click.option(
+    "--timeout-keep-alive-ms",
+    default=5_000,
+    type=_DURATION,
+    metavar="MS",
+    help="How long a connection may be idle between requests.",
+)
+@click.option(
+    "--proxy-headers/--no-proxy-headers",
+    default=True,
+    help="Take the client and the scheme from a trusted proxy's X-Forwarded headers.",
+)
+# Not `envvar`, which would take an empty variable, meaning no proxy, for an unset one.
+@click.option(
+    "--forwarded-allow-ips",
+    default=lambda: os.environ.get("FORWARDED_ALLOW_IPS", "127.0.0.1,::1"),
+    show_default="$FORWARDED_ALLOW_IPS, or 127.0.0.1,::1",
+    metavar="LIST",
+    help="The addresses and networks of trusted proxies, with commas between, or '*'.",
+)
+@click.option(
+    "--root-path",
+    default="",
+    metavar="PATH",
+    callback=_root_path,
+    help="The prefix that a proxy has taken off each request's path.",
+)
+@click.option("--ssl-certfile", type=_FILE, help="Serve HTTPS with this certificate chain.")
+@click.option("--ssl-keyfile", type=_FILE, help="Its key, unless that is in the same file.")
+@click.option("--ssl-keyfile-password", envvar="UVICORN_SSL_KEYFILE_PASSWORD", show_envvar=True)
+@click.option("--ssl-ca-certs", type=_FILE, help="The authorities that sign clients' certificates.")
+@click.option(
+    "--ssl-cert-reqs",
+    default=0,
+    type=click.IntRange(0, 2),
+    help="Whether a client's certificate is ignored (0), optional (1) or required (2).",
+)
 def serve(**options: object) -> None:
     """Serve the ASGI app APP (default: main:app).
 
@@ -83,11 +150,12 @@ def serve(**options: object) -> None:
     # The server is imported only here, so that the other commands start quickly.
     from yatta._server.uvicorn_check import check_uvicorn
 
+    config = ServeConfig(**options)  # type: ignore[arg-type]
     try:
-        check_uvicorn()
+        check_uvicorn(config)
         from yatta._server import supervisor
 
-        sys.exit(supervisor.serve(ServeConfig(**options)))  # type: ignore[arg-type]
+        sys.exit(supervisor.serve(config))
     except ServeError as error:
         raise click.ClickException(str(error)) from None
 

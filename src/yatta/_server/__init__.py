@@ -8,7 +8,7 @@ In the supervisor's process:
     supervisor.py      keeps a member in each slot: boots, replaces and stops them
     member_process.py  starts, commands and kills one member
     port.py            opens the listening sockets
-    descriptors.py     raises the limit on open descriptors
+    admin.py           serves the admin port
     uvicorn_check.py   tries the installed uvicorn, before anything else starts
     reload.py          watches source files, for `--reload`
     report_client.py   asks one member for its metrics
@@ -20,6 +20,10 @@ In a member's process:
     reporter.py        answers `report_client.py`
 
 In both:
+    acceptor.py        accepts connections, and makes room when descriptors run short
+    connection.py      one HTTP connection, with the limits on a request's size and time
+    descriptors.py     raises the limit on open descriptors, and says how many connections fit
+    tls.py             loads the TLS files
     config.py          the command line's options, and fixed timeouts
     protocol.py        the commands and events between the two
     logs.py            the log's formats

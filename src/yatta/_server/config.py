@@ -13,10 +13,13 @@ LOOP_PING_TIMEOUT_S = 0.5
 # A member that takes longer than this to send a report is shown by its last one, marked stale.
 REPORT_TIMEOUT_S = 1.0
 
+# Carries the options to a member. Its command line would show a key's password to every user.
+CONFIG_VARIABLE = "_YATTA_SERVE_CONFIG"
+
 
 @dataclass(frozen=True)
 class ServeConfig:
-    """The options of `yatta serve`. Each member gets a copy, as JSON on its command line."""
+    """The options of `yatta serve`. Each member gets a copy, as JSON in its environment."""
 
     app: str
     host: str
@@ -28,6 +31,19 @@ class ServeConfig:
     admin_host: str
     admin_port: int | None
     log_format: str
+    access_log: bool
+    max_header_bytes: int
+    max_body_bytes: int | None
+    header_timeout_ms: int
+    timeout_keep_alive_ms: int
+    proxy_headers: bool
+    forwarded_allow_ips: str
+    root_path: str
+    ssl_certfile: str | None
+    ssl_keyfile: str | None
+    ssl_keyfile_password: str | None
+    ssl_ca_certs: str | None
+    ssl_cert_reqs: int
 
     @property
     def stop_timeout_s(self) -> float:

@@ -6,16 +6,16 @@ import asyncio
 import logging
 import socket
 import traceback
-from contextlib import suppress
 from copy import copy
+from ssl import SSLContext
 from time import monotonic
 from typing import Any
 
 import uvicorn
-from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
-from yatta._server.config import APP_SHUTDOWN_S
-from yatta._server.port import BACKLOG
+from yatta._server.acceptor import Acceptor
+from yatta._server.config import APP_SHUTDOWN_S, ServeConfig
+from yatta._server.connection import HttpConnection
 from yatta.asgi._lifespan import is_broken
 from yatta.asgi._service import STATE_KEY, Service
 from yatta.asgi._types import Receive, Scope, Send
@@ -27,63 +27,6 @@ _log = logging.getLogger("yatta.serve")
 IDLE_WINDOW_S = 1.0
 _POLL_S = 0.02
 
-_CLOSE = (b"connection", b"close")
-_REFUSAL_BODY = b'{"detail": "The service is stopping."}'
-_REFUSAL = (
-    b"HTTP/1.1 503 Service Unavailable\r\nretry-after: 1\r\nconnection: close\r\n"
-    b"content-type: application/json\r\ncontent-length: %d\r\n\r\n%b"
-) % (len(_REFUSAL_BODY), _REFUSAL_BODY)
-
-
-class HttpConnection(HttpToolsProtocol):
-    """uvicorn's HTTP protocol, extended to tell whether a request is in progress.
-
-    uvicorn treats a connection that has sent half of its headers as idle, and would close it during
-    a drain. This class counts it as busy.
-    """
-
-    _in_headers = False
-    _keep_alive = True
-
-    def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
-        super().connection_made(transport)
-        # On "::", an IPv4 client has a mapped address, which matches no list of trusted proxies.
-        if self.client and self.client[0].startswith("::ffff:"):
-            self.client = (self.client[0].removeprefix("::ffff:"), self.client[1])
-
-    def on_message_begin(self) -> None:
-        self._in_headers = True
-        super().on_message_begin()
-
-    def on_headers_complete(self) -> None:
-        self._in_headers = False
-        super().on_headers_complete()
-        if not self._keep_alive:
-            self.end_keep_alive()
-
-    def end_keep_alive(self) -> None:
-        """Make the next response that begins say `Connection: close`, and be the last."""
-        self._keep_alive = False
-        cycle = self.cycle
-        if cycle is not None and not cycle.response_started and _CLOSE not in cycle.default_headers:
-            cycle.default_headers = [*cycle.default_headers, _CLOSE]
-
-    @property
-    def busy(self) -> bool:
-        return self._in_headers or (self.cycle is not None and not self.cycle.response_complete)
-
-    def refuse(self) -> None:
-        """Answer a request in progress with 503, unless its response has begun.
-
-        Whatever the app sends afterwards is dropped.
-        """
-        cycle = self.cycle
-        mid_response = cycle is not None and cycle.response_started and not cycle.response_complete
-        if self.busy and not mid_response and not self.transport.is_closing():
-            self.transport.write(_REFUSAL)
-        if cycle is not None:
-            cycle.disconnected = True
-
 
 class HttpServer:
     """Drives uvicorn one step at a time, so that the member decides when each step happens.
@@ -92,17 +35,29 @@ class HttpServer:
     `drain`, `stop_app`. Each `until` is a time on the monotonic clock.
     """
 
-    def __init__(self, app: Any, service: Service) -> None:
+    def __init__(
+        self, app: Any, service: Service, options: ServeConfig, tls: SSLContext | None = None
+    ) -> None:
         self._config = config = uvicorn.Config(
-            app, http=HttpConnection, log_config=None, access_log=False, server_header=False
+            app,
+            http=HttpConnection,
+            log_config=None,
+            server_header=False,
+            access_log=options.access_log,
+            timeout_keep_alive=options.timeout_keep_alive_ms / 1000,  # type: ignore[arg-type]
+            proxy_headers=options.proxy_headers,
+            forwarded_allow_ips=options.forwarded_allow_ips,
+            root_path=options.root_path,
         )
+        if options.access_log:
+            logging.getLogger("uvicorn.access").setLevel(logging.INFO)
         config.load()
         self._server = uvicorn.Server(config)
         self._state = self._server.server_state
-        self._keep_alive = True
         self._lifespan = self._server.lifespan = config.lifespan_class(copy(config))
         self._lifespan.config.loaded_app = self._run_lifespan
         self._lifespan.state[STATE_KEY] = self._service = service
+        self._acceptor = Acceptor(options, config, self._state, self._lifespan.state, tls)
 
     async def start_app(self) -> bool:
         """Run the app's lifespan start-up. Returns whether it succeeded."""
@@ -110,40 +65,26 @@ class HttpServer:
         return not self._lifespan.should_exit
 
     async def accept(self, listener: socket.socket) -> None:
-        self._listener = listener
         await self._server.on_tick(0)
         # uvicorn's main loop keeps the `Date` header current.
         self._ticker = asyncio.create_task(self._server.main_loop())
-        self._acceptor = await asyncio.get_running_loop().create_server(
-            self._make_connection, sock=listener.dup(), backlog=BACKLOG
-        )
+        self._acceptor.start(listener)
 
-    async def adopt(self, client: socket.socket) -> HttpConnection:
+    def adopt(self, client: socket.socket) -> HttpConnection:
         """Serve a socket that is already connected."""
-        loop = asyncio.get_running_loop()
-        _, connection = await loop.connect_accepted_socket(self._make_connection, client)
-        return connection
+        return self._acceptor.adopt(client)
 
     def end_keep_alive(self) -> None:
         """From now on, every answer says `Connection: close`."""
-        self._keep_alive = False
-        for connection in self._state.connections:
-            if isinstance(connection, HttpConnection):
-                connection.end_keep_alive()
+        self._acceptor.end_keep_alive()
 
-    async def stop_accepting(self, *, has_successor: bool) -> None:
+    def stop_accepting(self, *, has_successor: bool) -> None:
         """Close this member's copy of the listening socket.
 
         With no successor, the connections in the kernel's queue are accepted first, because closing
         the socket would reset them.
         """
-        self._acceptor.close()
-        queued: list[socket.socket] = []
-        with self._listener, suppress(OSError):
-            while not has_successor and len(queued) < BACKLOG:
-                client, _ = self._listener.accept()
-                queued.append(client)
-        await asyncio.gather(*map(self.adopt, queued), return_exceptions=True)
+        self._acceptor.stop(accept_queued=not has_successor)
 
     async def drain(self, until: float) -> None:
         """Wait for requests to finish, closing idle connections. At `until`, close the rest."""
@@ -157,15 +98,17 @@ class HttpServer:
             # Sleep before looking, so that connections that were only just accepted are seen.
             await asyncio.sleep(_POLL_S)
             now = monotonic()
-            for connection in state.connections - closing:
+            for connection in self._acceptor.connections - closing:
                 idle_s = read_up_to - idle_since.setdefault(connection, now)
                 if isinstance(connection, HttpConnection) and connection.busy:
                     del idle_since[connection]
                 elif idle_s >= self._idle_timeout_s(connection) or now >= until:
                     closing.add(connection)
-                    # For a WebSocket, this tells the client that the service is restarting.
-                    connection.shutdown()
-            if not (state.connections or state.tasks):
+                    if isinstance(connection, HttpConnection):
+                        connection.hang_up()
+                    else:
+                        connection.shutdown()  # tells a WebSocket that the service is restarting
+            if not (self._acceptor.connections or state.tasks):
                 return
             if now >= until:
                 await self._force_close()
@@ -184,10 +127,10 @@ class HttpServer:
         """How long a connection may be idle during the drain before it is closed.
 
         A member that is only being replaced is in no hurry, so its HTTP connections keep the usual
-        keep-alive timeout. Anything else gets the short window.
+        keep-alive timeout, if that is longer. Anything else gets the short window.
         """
         retiring = isinstance(connection, HttpConnection) and not self._service.stopping
-        return self._config.timeout_keep_alive if retiring else IDLE_WINDOW_S
+        return max(self._config.timeout_keep_alive if retiring else 0, IDLE_WINDOW_S)
 
     async def _force_close(self) -> None:
         """End a drain that timed out: answer 503, close connections and cancel requests."""
@@ -200,10 +143,11 @@ class HttpServer:
                 len(requests),
                 extra={"event": "drain_timeout"},
             )
-        for connection in list(self._state.connections):
+        for connection in self._acceptor.connections:
             if isinstance(connection, HttpConnection):
-                connection.refuse()
-            connection.transport.close()
+                connection.cut_off()
+            else:
+                connection.transport.close()
         logging.getLogger("uvicorn.error").addFilter(_is_not_a_cancellation)
         for request in requests:
             request.cancel()
@@ -222,12 +166,6 @@ class HttpServer:
             if is_broken(error) and not self._lifespan.startup_event.is_set():
                 await send({"type": "lifespan.startup.failed", "message": traceback.format_exc()})
             raise
-
-    def _make_connection(self) -> HttpConnection:
-        connection = HttpConnection(self._config, self._state, self._lifespan.state)
-        if not self._keep_alive:
-            connection.end_keep_alive()
-        return connection
 
 
 def _is_not_a_cancellation(record: logging.LogRecord) -> bool:

@@ -12,6 +12,7 @@ import sys
 import threading
 import time
 from contextlib import suppress
+from ssl import SSLContext
 from typing import Any, NoReturn
 
 import uvloop
@@ -19,11 +20,12 @@ from uvicorn.importer import ImportFromStringError, import_from_string
 
 from yatta._platform import exit_without_waiting
 from yatta._server import protocol
-from yatta._server.config import ServeConfig, ServeError
+from yatta._server.config import CONFIG_VARIABLE, ServeConfig, ServeError
 from yatta._server.http import HttpServer
 from yatta._server.logs import configure_logging
 from yatta._server.protocol import BOOT_FAILED, SIGNALS
 from yatta._server.reporter import Reporter
+from yatta._server.tls import load_tls
 from yatta.asgi._service import Service
 
 _log = logging.getLogger("yatta.serve")
@@ -62,13 +64,14 @@ class Member:
 
     def _load_and_serve(self) -> int:
         try:
+            tls = load_tls(self._config)
             app = self._import_app()
         except Exception as error:
             self._log_import_failure(error)
             return BOOT_FAILED
         configure_logging(self._config.log_format)
         asyncio.set_event_loop(self._loop)  # again, because `asyncio.run` in the app unsets it
-        return self._loop.run_until_complete(self._serve(app))
+        return self._loop.run_until_complete(self._serve(app, tls))
 
     def _import_app(self) -> Any:
         """Import the app with no loop running, so that it may call `asyncio.run`.
@@ -86,8 +89,8 @@ class Member:
                 raise
         return self._loop.run_until_complete(load_in_loop())
 
-    async def _serve(self, app: Any) -> int:
-        server = HttpServer(app, self._service)
+    async def _serve(self, app: Any, tls: SSLContext | None) -> int:
+        server = HttpServer(app, self._service, self._config, tls)
         if not await server.start_app():
             return BOOT_FAILED
         self._send_event(protocol.BOOTED)
@@ -103,7 +106,7 @@ class Member:
         # and a client that was told to close could reconnect to this member meanwhile.
         if (pre_stop_s := accept_until - time.monotonic()) > 0:
             await asyncio.sleep(pre_stop_s)
-        await server.stop_accepting(has_successor=self._has_successor)
+        server.stop_accepting(has_successor=self._has_successor)
         await server.drain(until)
         await server.stop_app(until)
         self._send_event(protocol.DRAINED)
@@ -135,7 +138,6 @@ class Member:
                     serving = True
                     listener = socket.socket(fileno=descriptors[0])
                     listener.set_inheritable(False)
-                    listener.setblocking(False)
                     self._loop.call_soon_threadsafe(self._listener.set_result, listener)
                 else:
                     self._forward_stop(command)
@@ -191,9 +193,9 @@ def _load_app(name: str) -> Any:
 
 
 def main() -> NoReturn:
-    """The entry point. `MemberProcess` passes two descriptors and the config as arguments."""
+    """The entry point. `MemberProcess` passes two descriptors as arguments."""
     control, reports = (socket.socket(fileno=int(each)) for each in sys.argv[1:3])
-    config = ServeConfig(**json.loads(sys.argv[3]))
+    config = ServeConfig(**json.loads(os.environ.pop(CONFIG_VARIABLE)))
     control.set_inheritable(False)
     reports.set_inheritable(False)
     del sys.argv[1:]

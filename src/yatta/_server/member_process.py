@@ -16,7 +16,7 @@ from dataclasses import asdict
 
 from yatta._admin.ledger import Ledger
 from yatta._cores import MEMBERS_VARIABLE
-from yatta._server.config import ServeConfig
+from yatta._server.config import CONFIG_VARIABLE, ServeConfig
 from yatta._server.logs import log_event
 from yatta._server.protocol import BOOTED, DRAINED, RETIRE, SERVE, SIGNALLED, SIGNALS
 from yatta._server.report_client import ReportClient
@@ -55,15 +55,19 @@ class MemberProcess:
         reports, their_reports = socket.socketpair()
         descriptors = [theirs.fileno(), their_reports.fileno()]
         argv = [sys.executable, "-P", "-c", _BOOT_CODE, *map(str, descriptors)]
+        variables = {
+            MEMBERS_VARIABLE: str(config.processes),
+            CONFIG_VARIABLE: json.dumps(asdict(config)),
+        }
         # The member inherits this mask, and unblocks the signals once it has installed its
         # handlers. An early signal then waits, instead of killing it.
         mask = signal.pthread_sigmask(signal.SIG_BLOCK, SIGNALS)
         try:
             with theirs, their_reports:
                 self._popen = subprocess.Popen(
-                    [*argv, json.dumps(asdict(config))],
+                    argv,
                     pass_fds=descriptors,
-                    env=os.environ | {MEMBERS_VARIABLE: str(config.processes)},
+                    env=os.environ | variables,
                     start_new_session=True,
                 )
         finally:

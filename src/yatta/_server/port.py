@@ -20,7 +20,8 @@ class SharedPort:
     SO_REUSEPORT socket resets every connection in its queue.
     """
 
-    def __init__(self, host: str, number: int) -> None:
+    def __init__(self, host: str, number: int, scheme: str) -> None:
+        self._scheme = scheme
         with _as_serve_error(f"{host!r}, port {number}"):
             # First bind without SO_REUSEPORT, which fails if the port is in use. With that option,
             # a second Yatta would silently share the port.
@@ -30,7 +31,7 @@ class SharedPort:
 
     @property
     def url(self) -> str:
-        return url_of(*self._address)
+        return url_of(*self._address, self._scheme)
 
     def open(self, *, check_free: bool) -> socket.socket:
         """Return a listening socket for one slot.
@@ -68,8 +69,8 @@ def address_of(listener: socket.socket) -> tuple[str, int]:
     return host, number
 
 
-def url_of(host: str, number: int) -> str:
-    return f"http://[{host}]:{number}" if ":" in host else f"http://{host}:{number}"
+def url_of(host: str, number: int, scheme: str = "http") -> str:
+    return f"{scheme}://[{host}]:{number}" if ":" in host else f"{scheme}://{host}:{number}"
 
 
 def _listen_exclusively(host: str, number: int) -> socket.socket:

@@ -13,9 +13,9 @@ from dataclasses import dataclass
 from time import monotonic
 from typing import Any
 
-from yatta._admin.web import AdminServer
 from yatta._platform import adopt_orphans
 from yatta._server import reload
+from yatta._server.admin import AdminServer
 from yatta._server.config import ServeConfig
 from yatta._server.descriptors import raise_descriptor_limit
 from yatta._server.logs import configure_logging, log_event
@@ -23,6 +23,7 @@ from yatta._server.member_process import MemberProcess
 from yatta._server.port import SharedPort, address_of, open_admin_port, url_of
 from yatta._server.protocol import BOOT_FAILED, RETIRE, SIGNALS, STOP
 from yatta._server.status import Status
+from yatta._server.tls import load_tls
 
 _log = logging.getLogger("yatta.serve")
 
@@ -73,7 +74,9 @@ class MemberSupervisor:
 
     def __init__(self, config: ServeConfig) -> None:
         self._config = config
-        self._port = SharedPort(config.host, config.port)
+        # Members load the TLS files themselves. This finds a mistake before any boots.
+        scheme = "https" if load_tls(config) else "http"
+        self._port = SharedPort(config.host, config.port, scheme)
         self._slots = [MemberSlot() for _ in range(config.processes)]
         self._members: dict[int, MemberProcess] = {}
         self._tasks: set[asyncio.Task[Any]] = set()
@@ -98,7 +101,7 @@ class MemberSupervisor:
         await self._shut_down()
         # The admin port closes last, so that an operator can watch the drain.
         if admin is not None:
-            await admin.close()
+            admin.close()
         # Ignore these signals from now on. Closing the loop would restore their default actions,
         # and a late one would then kill the supervisor and change its exit code.
         signal.pthread_sigmask(signal.SIG_BLOCK, SIGNALS)
@@ -111,8 +114,7 @@ class MemberSupervisor:
         if self._config.admin_port is None:
             return None
         listener = open_admin_port(self._config.admin_host, self._config.admin_port)
-        admin = AdminServer(listener, self._status.gather)
-        admin.open()
+        admin = AdminServer(listener, self._status.gather, self._config)
         url = url_of(*address_of(listener))
         log_event("admin", f"The status page is at {url}/", url=url)
         return admin

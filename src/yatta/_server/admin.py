@@ -1,0 +1,47 @@
+"""Serves the admin port on the supervisor's event loop, under the same limits as the app's port."""
+
+from __future__ import annotations
+
+import asyncio
+import socket
+from collections.abc import Awaitable, Callable
+
+import uvicorn
+
+from yatta._admin.report import Data
+from yatta._admin.web import AdminApp, is_loopback
+from yatta._server.acceptor import Acceptor
+from yatta._server.config import ServeConfig
+from yatta._server.port import address_of
+
+
+class AdminServer:
+    def __init__(
+        self,
+        listener: socket.socket,
+        get_status: Callable[[], Awaitable[Data]],
+        limits: ServeConfig,
+    ) -> None:
+        host, _ = address_of(listener)
+        config = uvicorn.Config(
+            AdminApp(get_status, loopback=is_loopback(host)),
+            ws="none",
+            log_config=None,
+            log_level="error",
+            access_log=False,
+            server_header=False,
+            proxy_headers=False,
+        )
+        config.load()
+        server = uvicorn.Server(config)
+        # uvicorn's main loop keeps the `Date` header current.
+        self._ticker = asyncio.create_task(server.main_loop())
+        self._acceptor = Acceptor(limits, config, server.server_state, {})
+        self._acceptor.start(listener)
+
+    def close(self) -> None:
+        """Close without waiting for clients, so that none can delay the service's exit."""
+        self._ticker.cancel()
+        self._acceptor.stop(accept_queued=False)
+        for connection in self._acceptor.connections:
+            connection.cut_off()

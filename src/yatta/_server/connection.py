@@ -1,0 +1,278 @@
+"""One HTTP connection: uvicorn's protocol, with limits on what a client may send, and how slowly.
+
+A request's head is its request line and its headers.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import json
+import socket
+from contextlib import suppress
+from http import HTTPStatus
+from math import inf
+from time import monotonic
+from typing import Any
+
+from uvicorn import Config
+from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
+from uvicorn.server import ServerState
+
+from yatta._server.config import ServeConfig
+
+# When the server is full, a connection may be closed once its client has kept it waiting this long:
+# for a request, or for more of a body.
+_EVICT_IDLE_S = 0.5
+_EVICT_STALLED_S = 5.0
+# After a refusal, input is read and dropped for this long. Closing with unread input would reset
+# the connection, and the client might never see the answer.
+_LINGER_S = 2.0
+# Long enough for the event loop to read its sockets once.
+_READ_S = 0.02
+
+_CLOSE = (b"connection", b"close")
+
+
+def _refusal(status: int, detail: str) -> bytes:
+    body = json.dumps({"detail": detail})
+    retry = "retry-after: 1\r\n" if status == 503 else ""
+    return (
+        f"HTTP/1.1 {status} {HTTPStatus(status).phrase}\r\n{retry}connection: close\r\n"
+        f"content-type: application/json\r\ncontent-length: {len(body)}\r\n\r\n{body}"
+    ).encode()
+
+
+class HttpConnection(HttpToolsProtocol):
+    """Enforces the limits, and tells the drain and the acceptor whether it is in use.
+
+    It is made as its socket is accepted, so it has no transport until any TLS handshake is over. A
+    request whose head arrives in one piece, on a kept-alive connection, sets no timer of ours.
+    """
+
+    def __init__(
+        self,
+        client: socket.socket,
+        limits: ServeConfig,
+        config: Config,
+        state: ServerState,
+        app_state: dict[str, Any],
+    ) -> None:
+        super().__init__(config, state, app_state, asyncio.get_running_loop())
+        self._socket = client
+        self._limits = limits
+        self._keep_alive = True
+        self._hung_up = False
+        self._in_head = False
+        # Bytes since the parser last ended a head or a request, or gave some of a body. So this
+        # bounds trailers and chunk extensions too.
+        self._head_bytes = 0
+        self._head_is_counted = True
+        self._body_bytes = 0
+        self._waiting_since = monotonic()
+        # Set once a request is refused, after which input is dropped. It is empty if it is too
+        # late for an answer.
+        self._refusal: bytes | None = None
+        self._timer: asyncio.TimerHandle | None = None
+        self._start_head_timer()
+
+    @property
+    def busy(self) -> bool:
+        """Whether a request is in progress. Unlike in uvicorn, half of a head counts."""
+        return self._answering or (self._in_head and self._refusal is None)
+
+    @property
+    def evictable_at(self) -> float:
+        """From when it may be closed to make room. Never, while it is the server's turn to act."""
+        if self._hung_up or (self.transport and self.transport.get_write_buffer_size()):
+            return inf
+        if not self._answering:
+            return self._waiting_since + _EVICT_IDLE_S
+        cycle = self.cycle
+        held_up = self.flow.read_paused or cycle.waiting_for_100_continue or cycle.response_started
+        return self._waiting_since + _EVICT_STALLED_S if cycle.more_body and not held_up else inf
+
+    def end_keep_alive(self) -> None:
+        """Make the next response that begins say `Connection: close`, and be the last."""
+        self._keep_alive = False
+        cycle = self.cycle
+        if cycle is not None and not cycle.response_started and _CLOSE not in cycle.default_headers:
+            cycle.default_headers = [*cycle.default_headers, _CLOSE]
+
+    def hang_up(self) -> None:
+        """Close once all that was written is sent."""
+        self._hung_up = True
+        self._cancel_timer()
+        if self.transport is not None and not self.transport.is_closing():
+            self.transport.close()
+        # This ends a TLS handshake, and the wait for the client's reply to a TLS close.
+        with suppress(OSError):
+            self._socket.shutdown(socket.SHUT_RD)
+
+    def cut_off(self) -> None:
+        """Answer a request in progress with 503, unless its response has begun, and close.
+
+        Whatever the app sends afterwards is dropped.
+        """
+        mid_response = self._answering and self.cycle.response_started
+        if self.busy and not mid_response and not self.transport.is_closing():
+            self.transport.write(_refusal(503, "The service is stopping."))
+        if self.cycle is not None:
+            self.cycle.disconnected = True
+        self.hang_up()
+
+    # Called by the event loop.
+
+    def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
+        super().connection_made(transport)
+        # On "::", an IPv4 client has a mapped address, which matches no list of trusted proxies.
+        if self.client and self.client[0].startswith("::ffff:"):
+            self.client = (self.client[0].removeprefix("::ffff:"), self.client[1])
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        self._cancel_timer()
+        super().connection_lost(exc)
+
+    def data_received(self, data: bytes) -> None:
+        if self._refusal is not None:
+            return
+        if self._head_bytes + len(data) > self._limits.max_header_bytes:
+            self._receive_in_parts(data)
+            return
+        self._head_bytes += len(data)
+        super().data_received(data)
+        # Any byte stops uvicorn's keep-alive timer, even one that begins no request.
+        if self._timer is None and not self._answering and self in self.connections:
+            self._start_head_timer()
+
+    # Called by the parser, and by uvicorn.
+
+    def on_message_begin(self) -> None:
+        self._in_head = True
+        # The count was reset if another request ended earlier in the same data.
+        self._head_is_counted = self._head_bytes > 0
+        super().on_message_begin()
+
+    def on_headers_complete(self) -> None:
+        if self._refusal is not None:
+            return
+        limits = self._limits
+        if not self._head_is_counted and self._parsed_head_bytes() > limits.max_header_bytes:
+            self._refuse_head()
+        elif limits.max_body_bytes is not None and self._declared_bytes() > limits.max_body_bytes:
+            self._refuse_body()
+        else:
+            self._in_head = False
+            self._head_bytes = self._body_bytes = 0
+            self._waiting_since = monotonic()
+            if self._timer is not None:
+                self._cancel_timer()
+            super().on_headers_complete()
+            if not self._keep_alive:
+                self.end_keep_alive()
+
+    def on_body(self, body: bytes) -> None:
+        if self._refusal is not None:
+            return
+        self._head_bytes = 0
+        self._body_bytes += len(body)
+        self._waiting_since = monotonic()
+        if (limit := self._limits.max_body_bytes) is not None and self._body_bytes > limit:
+            self._refuse_body()
+        else:
+            super().on_body(body)
+
+    def on_message_complete(self) -> None:
+        if self._refusal is None:
+            self._head_bytes = 0
+            super().on_message_complete()
+
+    def on_response_complete(self) -> None:
+        self._waiting_since = monotonic()
+        was_last = not self.pipeline
+        super().on_response_complete()
+        if self._refusal is not None and was_last:
+            self.cycle.disconnected = True  # it may be a request that was taken off the pipeline
+            self._send_refusal(self._refusal)
+
+    # The limits.
+
+    @property
+    def _answering(self) -> bool:
+        cycle = self.cycle
+        return cycle is not None and not (cycle.response_complete or cycle.disconnected)
+
+    def _receive_in_parts(self, data: bytes) -> None:
+        """Parse no more at a time than a head has room for, so that none can grow past that."""
+        rest = memoryview(data)
+        # A connection that becomes a WebSocket leaves `connections`.
+        while rest and self in self.connections and not self.transport.is_closing():
+            if self._refusal is not None:
+                return
+            if room := self._limits.max_header_bytes - self._head_bytes:
+                self.data_received(rest[:room])  # type: ignore[arg-type]
+                rest = rest[room:]
+            else:
+                self._refuse_head()
+
+    def _parsed_head_bytes(self) -> int:
+        return len(self.url) + sum(len(name) + len(value) + 4 for name, value in self.headers)
+
+    def _declared_bytes(self) -> int:
+        for name, value in self.headers:
+            if name == b"content-length":
+                return int(value)
+        return 0
+
+    def _refuse_head(self) -> None:
+        self._refuse(431, f"The request's headers are over {self._limits.max_header_bytes} bytes.")
+
+    def _refuse_body(self) -> None:
+        self._refuse(413, f"The request's body is over {self._limits.max_body_bytes} bytes.")
+
+    def _refuse(self, status: int, detail: str) -> None:
+        """Refuse the request that is arriving, once those before it have been answered."""
+        self._refusal = _refusal(status, detail)
+        cycle = self.cycle
+        if self._in_head or cycle is None or not cycle.more_body:
+            if self._answering:
+                return
+        elif self.pipeline:
+            self.pipeline.popleft()  # the app has not seen this request yet
+            return
+        else:
+            # The app is reading the body, and is told that the client has gone.
+            cycle.disconnected = True
+            cycle.waiting_for_100_continue = False
+            cycle.message_event.set()
+            if cycle.response_started:
+                self._refusal = b""
+        self._send_refusal(self._refusal)
+
+    def _send_refusal(self, refusal: bytes) -> None:
+        self._cancel_timer()
+        if not self.transport.is_closing():
+            self.transport.write(refusal)
+            if self.transport.can_write_eof():
+                self.transport.write_eof()
+            self.flow.resume_reading()
+            self._timer = self.loop.call_later(_LINGER_S, self.hang_up)
+
+    def _start_head_timer(self) -> None:
+        self._timer = self.loop.call_later(self._limits.header_timeout_ms / 1000, self._on_overdue)
+
+    def _on_overdue(self) -> None:
+        # If the loop was blocked, the head may have come in time, and be unread.
+        self._timer = self.loop.call_later(_READ_S, self._on_head_timeout)
+
+    def _on_head_timeout(self) -> None:
+        if self._in_head:
+            self._refuse(
+                408, f"The request's headers took over {self._limits.header_timeout_ms} ms."
+            )
+        else:
+            self.hang_up()
+
+    def _cancel_timer(self) -> None:
+        if self._timer is not None:
+            self._timer.cancel()
+            self._timer = None

@@ -1,0 +1,64 @@
+"""TLS, proxies, keep-alive and the access log."""
+
+import shutil
+import ssl
+import subprocess
+
+import pytest
+
+FORWARDED = "x-forwarded-for: 192.0.2.7\r\nx-forwarded-proto: https\r\n"
+TLS = ("--ssl-certfile", "cert.pem", "--ssl-keyfile", "key.pem")
+
+
+@pytest.fixture
+def trust(tmp_path):
+    """Writes a certificate whose key has a password. Returns a client's context for it."""
+    if not shutil.which("openssl"):
+        pytest.skip("openssl is not installed")
+    command = (
+        "openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:prime256v1 -subj /CN=test "
+        "-addext subjectAltName=IP:127.0.0.1 -passout pass:secret -keyout key.pem -out cert.pem"
+    )
+    subprocess.run(command.split(), cwd=tmp_path, check=True, capture_output=True)
+    return ssl.create_default_context(cafile=tmp_path / "cert.pem")
+
+
+async def test_behind_a_proxy(serve):
+    server = await serve("--root-path", "/shop/", "--access-log", "--timeout-keep-alive-ms", 0)
+    client = await server.connect()
+    seen = (await client.request("/request", headers=FORWARDED)).json()
+    assert seen == {"client": "192.0.2.7", "scheme": "https", "root_path": "/shop", "size": 0}
+    assert await client.reader.read() == b""
+    await server.logged(r'192.0.2.7:0 - "GET /shop/request HTTP/1.1" 200')
+    assert (await server.request("/readyz")).status == 200
+
+
+async def test_over_tls_with_no_trusted_proxy(serve, trust):
+    server = await serve(
+        *(*TLS, "--ssl-keyfile-password", "secret"),
+        *("--header-timeout-ms", 500, "--forwarded-allow-ips", "192.0.2.0/24"),
+    )
+    client = await server.connect(ssl=trust)
+    seen = (await client.request("/request", bytes(300_000), FORWARDED)).json()
+    assert seen == {"client": "127.0.0.1", "scheme": "https", "root_path": "", "size": 300_000}
+    assert (await client.request("/", headers=f"a: {'b' * 70_000}\r\n")).status == 431
+
+    silent, stalled, plain = [await server.connect() for _ in range(3)]
+    stalled.writer.write(b"\x16\x03\x01")
+    plain.send("/")
+    for each in (silent, stalled, plain):
+        assert b"HTTP" not in await each.reader.read()
+    assert await server.stop() == 0
+    assert " on https://" in server.log
+    assert not any(each in server.log for each in ("Traceback", "ERROR", "GET"))
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [(TLS, "--ssl-keyfile-password"), (TLS[2:], "needs --ssl-certfile")],
+)
+async def test_tls_files_that_cannot_be_used_get_one_line(launch, trust, arguments, message):
+    server = await launch(*arguments)
+    assert await server.exit_code() == 1
+    (line,) = server.log.splitlines()
+    assert message in line

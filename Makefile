@@ -22,7 +22,7 @@ test-ray: $(VENV)/.has-test-ray
 # venv that holds only uvicorn, and finds everything else in the main one.
 UVICORN_oldest := uvicorn==0.40.0
 UVICORN_newest := uvicorn
-UVICORN_TESTS := $(addprefix tests/serving/test_,drain.py limits.py settings.py startup.py)
+UVICORN_TESTS := $(addprefix tests/serving/,test_drain.py test_limits.py slow)
 SITE_PACKAGES := -c 'import sysconfig; print(sysconfig.get_path("purelib"))'
 
 test-uvicorn: test-uvicorn-oldest test-uvicorn-newest

@@ -49,6 +49,22 @@ class HttpConnection(HttpToolsProtocol):
     request whose head arrives in one piece, on a kept-alive connection, sets no timer of ours.
     """
 
+    # CPython's attribute access is slower past 30 entries in an instance's dict, and uvicorn's own
+    # nearly reach that.
+    __slots__ = (
+        "_body_bytes",
+        "_head_bytes",
+        "_head_is_counted",
+        "_hung_up",
+        "_in_head",
+        "_keep_alive",
+        "_limits",
+        "_refusal",
+        "_socket",
+        "_timer",
+        "_waiting_since",
+    )
+
     def __init__(
         self,
         client: socket.socket,
@@ -120,7 +136,7 @@ class HttpConnection(HttpToolsProtocol):
             self.cycle.disconnected = True
         self.hang_up()
 
-    # Called by the event loop.
+    # Called by the event loop. What runs for every request avoids `super()`, which is slow in 3.11.
 
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
         super().connection_made(transport)
@@ -139,7 +155,7 @@ class HttpConnection(HttpToolsProtocol):
             self._receive_in_parts(data)
             return
         self._head_bytes += len(data)
-        super().data_received(data)
+        HttpToolsProtocol.data_received(self, data)
         # Any byte stops uvicorn's keep-alive timer, even one that begins no request.
         if self._timer is None and not self._answering and self in self.connections:
             self._start_head_timer()
@@ -150,7 +166,7 @@ class HttpConnection(HttpToolsProtocol):
         self._in_head = True
         # The count was reset if another request ended earlier in the same data.
         self._head_is_counted = self._head_bytes > 0
-        super().on_message_begin()
+        HttpToolsProtocol.on_message_begin(self)
 
     def on_headers_complete(self) -> None:
         if self._refusal is not None:
@@ -166,7 +182,7 @@ class HttpConnection(HttpToolsProtocol):
             self._waiting_since = monotonic()
             if self._timer is not None:
                 self._cancel_timer()
-            super().on_headers_complete()
+            HttpToolsProtocol.on_headers_complete(self)
             if not self._keep_alive:
                 self.end_keep_alive()
 
@@ -179,17 +195,17 @@ class HttpConnection(HttpToolsProtocol):
         if (limit := self._limits.max_body_bytes) is not None and self._body_bytes > limit:
             self._refuse_body()
         else:
-            super().on_body(body)
+            HttpToolsProtocol.on_body(self, body)
 
     def on_message_complete(self) -> None:
         if self._refusal is None:
             self._head_bytes = 0
-            super().on_message_complete()
+            HttpToolsProtocol.on_message_complete(self)
 
     def on_response_complete(self) -> None:
         self._waiting_since = monotonic()
         was_last = not self.pipeline
-        super().on_response_complete()
+        HttpToolsProtocol.on_response_complete(self)
         if self._refusal is not None and was_last:
             self.cycle.disconnected = True  # it may be a request that was taken off the pipeline
             self._send_refusal(self._refusal)

@@ -20,7 +20,8 @@ class SharedPort:
     SO_REUSEPORT socket resets every connection in its queue.
     """
 
-    def __init__(self, host: str, number: int) -> None:
+    def __init__(self, host: str, number: int, scheme: str) -> None:
+        self._scheme = scheme
         with _as_serve_error(f"{host!r}, port {number}"):
             # First bind without SO_REUSEPORT, which fails if the port is in use. With that option,
             # a second Yatta would silently share the port.
@@ -30,7 +31,7 @@ class SharedPort:
 
     @property
     def url(self) -> str:
-        return url_of(*self._address)
+        return url_of(*self._address, self._scheme)
 
     def open(self, *, check_free: bool) -> socket.socket:
         """Return a listening socket for one slot.
@@ -54,9 +55,7 @@ class SharedPort:
             self._first.close()
 
     def _listen(self) -> socket.socket:
-        return socket.create_server(
-            self._address, family=self._family, backlog=BACKLOG, reuse_port=has_linux_extras()
-        )
+        return _create_listener(self._address, self._family, reuse_port=has_linux_extras())
 
 
 def open_admin_port(host: str, number: int) -> socket.socket:
@@ -70,8 +69,8 @@ def address_of(listener: socket.socket) -> tuple[str, int]:
     return host, number
 
 
-def url_of(host: str, number: int) -> str:
-    return f"http://[{host}]:{number}" if ":" in host else f"http://{host}:{number}"
+def url_of(host: str, number: int, scheme: str = "http") -> str:
+    return f"{scheme}://[{host}]:{number}" if ":" in host else f"{scheme}://{host}:{number}"
 
 
 def _listen_exclusively(host: str, number: int) -> socket.socket:
@@ -80,7 +79,15 @@ def _listen_exclusively(host: str, number: int) -> socket.socket:
         host, number, type=socket.SOCK_STREAM, flags=socket.AI_PASSIVE
     )
     ip, port, *_ = address
-    return socket.create_server((ip, port), family=family)
+    return _create_listener((str(ip), int(port)), family, reuse_port=False)
+
+
+def _create_listener(address: tuple[str, int], family: int, *, reuse_port: bool) -> socket.socket:
+    # "::" means every address, but Python would leave out those of IPv4.
+    dualstack = address[0] == "::" and socket.has_dualstack_ipv6()
+    return socket.create_server(
+        address, family=family, backlog=BACKLOG, reuse_port=reuse_port, dualstack_ipv6=dualstack
+    )
 
 
 @contextmanager

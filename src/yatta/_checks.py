@@ -31,6 +31,17 @@ def count(name: str, value: object, least: int, most: int | None = None) -> None
         raise ValueError(f"{name} must be {allowed}, not {value!r}")
 
 
+def priority(value: object) -> None:
+    count("priority", value, -100, 100)
+
+
+def megabytes(name: str, value: object) -> None:
+    if isinstance(value, bool) or not isinstance(value, int | float):
+        raise TypeError(f"{name} must be a number of megabytes, not {value!r}")
+    if not 0 < value < 2**40:
+        raise ValueError(f"{name} must be a number of megabytes, above 0, not {value!r}")
+
+
 def choice(name: str, value: object, allowed: Sequence[str]) -> None:
     if value not in allowed:
         raise ValueError(f"{name} must be one of {', '.join(map(repr, allowed))}, not {value!r}")

@@ -54,6 +54,15 @@ class WorkerCrashError(YattaError):
             self.add_note(stack)
 
 
+class MemoryLimitError(WorkerCrashError):
+    """The worker was killed because it held more than `hard_memory_limit_mb`."""
+
+    def __init__(self, message: str, *, limit_mb: int, used_mb: int, **crash: Any) -> None:
+        super().__init__(message, **crash)
+        self.limit_mb = limit_mb
+        self.used_mb = used_mb
+
+
 class TaskTimeoutError(YattaError):
     """The deadline passed.
 
@@ -100,7 +109,7 @@ class RemoteError(YattaError):
 
 
 class QueueFullError(YattaError):
-    """`max_queue` tasks are already waiting."""
+    """The call met a bound on waiting tasks, or its `queue_timeout_ms`. It never ran."""
 
 
 class RuntimeClosedError(YattaError):

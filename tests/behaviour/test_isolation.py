@@ -4,6 +4,7 @@ import gc
 import io
 import multiprocessing
 import tempfile
+from typing import NamedTuple
 
 import pytest
 
@@ -21,11 +22,24 @@ class Device:
         return self.handles["main"]
 
 
+class Port(NamedTuple):
+    number: int
+
+    def fileno(self):
+        return self.number
+
+
 async def test_a_descriptor_never_crosses_as_a_number(start):
     runtime = await start()
     ours, theirs = multiprocessing.Pipe()
     with ours, theirs:
-        for value in (theirs, {"ends": [theirs]}, (bytes(10**6), theirs), Device(ours.fileno())):
+        for value in (
+            theirs,
+            {"ends": [theirs]},
+            (bytes(10**6), theirs),
+            Device(ours.fileno()),
+            Port(ours.fileno()),
+        ):
             with pytest.raises(yatta.PayloadError, match="holds the file descriptor"):
                 await runtime.run(jobs.echo, value)
     with pytest.raises(yatta.PayloadError, match="holds the file descriptor"):

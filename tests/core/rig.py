@@ -49,12 +49,18 @@ class FakeLink:
 class Rig:
     """One pool with one subsystem, booted. It is also the core's host."""
 
-    def __init__(self, size=1, concurrency=1, max_queue=1000, **policy):
+    def __init__(self, size=1, concurrency=1, max_queue=1000, max_queue_bytes=None, **policy):
         self.now = 0.0
         self.wakes_at = inf
         self.spawned = []
         self.incidents = []
-        self.core = Core(self, max_queue=max_queue, mount_timeout_s=60, drain_timeout_s=10)
+        self.core = Core(
+            self,
+            max_queue=max_queue,
+            max_queue_bytes=max_queue_bytes,
+            mount_timeout_s=60,
+            drain_timeout_s=10,
+        )
         self.pool = Pool("w", "dedicated", None, size, concurrency)
         self.subsystem, mounted = self.add("jobs", **policy)
         self.boot()
@@ -108,11 +114,24 @@ class Rig:
     def quick(self, route=None):
         (route or self.route).cost_s = 1e-5
 
-    def call(self, route=None, timeout_ms=0, retries=0, timing=FROM_CALL, slot=None):
+    def call(
+        self,
+        route=None,
+        timeout_ms=0,
+        retries=0,
+        timing=FROM_CALL,
+        slot=None,
+        priority=None,
+        key=0,
+        queue_timeout_ms=0,
+        size_bytes=0,
+    ):
         future = Future()
         future.task = Task(route or self.route, b"", future, timeout_ms, retries)
         future.task.timing = timing
-        future.task.queue = future.task.route.subsystem.queues[slot]
+        future.task.queue = future.task.route.subsystem.queue(slot, priority)
+        future.task.key, future.task.size_bytes = key, size_bytes
+        future.task.queue_timeout_ms = queue_timeout_ms
         self.core.scheduler.accept(future.task, self.now)
         self.core.dispatch(self.now)
         return future

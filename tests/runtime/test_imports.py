@@ -162,3 +162,31 @@ async def test_what_an_import_sets_is_seen_by_later_tasks(start, write):
     runtime = await start()
     await runtime.run(jobs.import_and_get, "precise", "x")
     assert await runtime.run(tenants.enter, "acme") == (None, "west")
+
+
+async def test_a_lazy_import_is_not_cut_short_either(start, write, door):
+    write("lazy.py", f"from support import jobs; PID = jobs.hold({door.path!r})")
+    runtime = await start()
+    call, visitor = runtime.submit(jobs.import_lazily, "lazy"), await door.arrival()
+    call.cancel()
+    visitor.release()
+    assert await runtime.run(jobs.import_and_get, "lazy", "PID") == visitor.pid
+
+
+async def test_trying_an_optional_import_puts_off_no_kill(start, door):
+    runtime = await start(on_timeout="kill", kill_grace_ms=50)
+    call, visitor = runtime.submit(jobs.try_imports_for_ever, door.path), await door.arrival()
+    call.cancel()
+    assert await runtime.run(jobs.pid) != visitor.pid
+
+
+async def test_a_package_that_is_imported_anew_keeps_its_other_submodules(start, write):
+    write_app(write, "old")
+    write("shop/till.py", "import shop.tax\ndef rate(): import shop.tax; return shop.tax.RATE")
+    write("shop/tax.py", "RATE = 20")
+    shop = yatta.define_subsystem("shop", "shop.work")
+    runtime = await start(shop, yatta.define_subsystem("till", "shop.till"))
+    await runtime.unregister_subsystem("shop")
+    write("shop/__init__.py", "EDITED = True")
+    await runtime.register_subsystem(shop)
+    assert await runtime.execute("till", "rate") == 20

@@ -1,6 +1,7 @@
 """What must be true after every step, and once the faults have stopped."""
 
 from collections import Counter
+from math import inf
 
 from yatta._core.worker import READY, RETIRING
 from yatta._errors import MountError, QueueFullError, WorkPausedError
@@ -9,6 +10,7 @@ from yatta._errors import MountError, QueueFullError, WorkPausedError
 class Checks:
     def __init__(self, world):
         self.world = world
+        self.ever_sent = set()
 
     def on_begin(self, call, process):
         subsystem = call.task.route.subsystem
@@ -27,16 +29,69 @@ class Checks:
         assert len(call.outcomes) == 1, "each task has at most one outcome"
         if not isinstance(outcome, BaseException):
             assert outcome is call, "no call gets another's result"
-        elif getattr(outcome, "started", True) is False:
+        elif isinstance(outcome, QueueFullError) or getattr(outcome, "started", True) is False:
             assert not call.begins, "started=False is never a lie"
             call.promised_unstarted = True
 
-    def on_admission(self, error, waiting):
+    def on_send(self, worker, tasks):
         world = self.world
+        rivals = [
+            task
+            for task in world.waiting_tasks()
+            if task.route.subsystem.pool is worker.pool
+            and task.queue.slot in (None, worker.slot)
+            and task.route.subsystem.capacity
+        ]
+        for task in tasks:
+            queue = task.queue
+            assert not (task.attempt == 1 and _is_past_queue_timeout(task, world.now)), (
+                "no overdue task is sent"
+            )
+            for rival in rivals:
+                assert rival.queue.priority <= queue.priority, "a higher priority goes first"
+                if (
+                    rival.attempt > 1
+                    or task.attempt > 1
+                    or rival.route.subsystem is not queue.subsystem
+                ):
+                    continue  # a retry goes to the head of its queue
+                if (
+                    queue.slot is not None
+                    and rival.queue.slot is not None
+                    and rival.key == task.key
+                ):
+                    assert task.id < rival.id, "equal keys keep their order"
+                elif rival.queue is queue and queue.slot is None:
+                    self._check_order(task, rival)
+        self.ever_sent.update(tasks)
+
+    def _check_order(self, task, rival):
+        subsystem, now = task.route.subsystem, self.world.now
+        if subsystem.overloaded_until == -inf:
+            # A task that one of several workers gave back may be newer than one from another.
+            assert task.id < rival.id or rival in self.ever_sent, (
+                "without overload, the oldest goes first"
+            )
+        elif now < subsystem.overloaded_until:
+            assert subsystem.policy.order == "adaptive", "fifo passes nothing over"
+            assert rival.is_stale(now) or not task.is_stale(now), (
+                "a stale task waits for fresh ones"
+            )
+            is_in_turn = task.id < rival.id or rival in self.ever_sent
+            assert is_in_turn or rival.is_stale(now), "only a stale task is passed over"
+
+    def on_admission(self, task, error, waiting):
+        world, subsystem = self.world, task.route.subsystem
         if isinstance(error, WorkPausedError) or world.paused:
             assert isinstance(error, WorkPausedError) == world.paused, "a pause refuses every call"
         elif not isinstance(error, MountError):
-            is_full = waiting >= world.max_queue
+            own = sum(each.route.subsystem is subsystem for each in waiting)
+            size_bytes = sum(each.size_bytes for each in (task, *waiting))
+            is_full = own > 0 and (
+                len(waiting) >= world.max_queue
+                or own >= (subsystem.policy.max_queue or inf)
+                or size_bytes > (world.max_queue_bytes or inf)
+            )
             assert isinstance(error, QueueFullError) == is_full, "only a full queue refuses a call"
 
     def on_window(self, producer):
@@ -61,10 +116,13 @@ class Checks:
 
     def _check_pool(self, pool, waiting):
         assert pool.waiting == len(waiting), "the waiting count matches"
+        assert pool.waiting_bytes in (None, sum(t.size_bytes for t in waiting)), "the bytes match"
         held = Counter(t.route.subsystem for worker in pool.workers for t in worker.tasks.values())
         for subsystem in pool.subsystems:
             most = subsystem.policy.max_concurrency
             assert subsystem.capacity == most - held[subsystem], "the running count matches"
+            own = sum(task.route.subsystem is subsystem for task in waiting)
+            assert subsystem.waiting == own, "each subsystem's waiting count matches"
             assert subsystem.capacity >= 0, "max_concurrency holds"
         for slot in pool.slots:
             held_by_retirees = sum(
@@ -104,6 +162,10 @@ class Checks:
                 assert worker.link.mounted == set(pool.subsystems), "workers host what they should"
         living = {each for each in world.processes if each.exit is None}
         assert living == {w.link for p in world.core.pools for w in p.workers}, "nothing is left"
+
+
+def _is_past_queue_timeout(task, now):
+    return task.queue_timeout_ms and now >= task.accepted_at + task.queue_timeout_ms / 1000
 
 
 def _is_idle(worker, held_by_retirees):

@@ -31,6 +31,7 @@ class Process:
     # The core's link.
 
     def send(self, tasks):
+        self.world.checks.on_send(self.worker, tasks)
         self.unaccounted += len(tasks)
         self._post(self._receive_tasks, [task.future for task in tasks])
 
@@ -124,7 +125,7 @@ class Process:
             call.began_at = self.world.now
             self.running[call.task.id] = call
             if call.behaviour == "importing":
-                self._reply("import_began")
+                self._reply("import_began", call.task.id)
 
     def _on_ping(self, _):
         self._reply("pong")
@@ -159,7 +160,7 @@ class Process:
         else:
             del self.running[call.task.id]
             if call.behaviour == "importing":
-                self._reply("import_ended")
+                self._reply("import_ended", call.task.id)
             if world.injects("over_memory_limit"):
                 self._reply("over_memory_limit")
             self._reply("result", call, call.began_at, 1e-6 if call.quick else 0.01)

@@ -10,7 +10,16 @@ from yatta._core.admission import Window
 from yatta._core.core import Core
 from yatta._core.interface import Exit
 from yatta._core.pool import Pool
-from yatta._core.task import FROM_SEND, IN_SERIES, Policy, Route, SubsystemState, Task, Timing
+from yatta._core.task import (
+    FROM_CALL,
+    FROM_SEND,
+    IN_SERIES,
+    Policy,
+    Route,
+    SubsystemState,
+    Task,
+    Timing,
+)
 from yatta._errors import MountError, PayloadError, QueueFullError, WorkPausedError
 
 STEPS = 250
@@ -97,7 +106,15 @@ class World:
             },
         }  # fmt: skip
         self.max_queue, self.producer = random.choice([5, 1000]), None
-        self.core = Core(self, max_queue=self.max_queue, mount_timeout_s=5, drain_timeout_s=2)
+        self.max_queue_bytes = random.choice([None, None, 300])
+        self.priorities = random.choice([[0], [0, 0, 5, -5]])
+        self.core = Core(
+            self,
+            max_queue=self.max_queue,
+            max_queue_bytes=self.max_queue_bytes,
+            mount_timeout_s=5,
+            drain_timeout_s=2,
+        )
         self.shared = self._new_pool()
         self._add(self.shared, permanent=True)
 
@@ -180,16 +197,23 @@ class World:
         kind = LazyTask if timing is FROM_SEND else Task
         call.task = kind(own_route, b"", call, timeout_ms, call.retries)
         call.task.timing = timing
+        call.task.size_bytes = random.choice([0, 10, 200])
+        if timing is FROM_CALL:
+            call.task.queue_timeout_ms = random.choice([0, 0, 0, 4, 200])
+        slot, priority = None, random.choice([None, *self.priorities])
         if random.random() < 0.15:
-            call.task.queue = random.choice(list(route.subsystem.queues.values()))
-        waiting = len(self.waiting_tasks())
+            slots, call.task.key = route.subsystem.pool.slots, random.randrange(4)
+            slot = slots[call.task.key % len(slots)]
+        call.task.queue = route.subsystem.queue(slot, priority)
+        waiting = self.waiting_tasks()
+        self.open_calls.append(call)
         try:
             self.core.scheduler.accept(call.task, self.now)
         except (QueueFullError, MountError, WorkPausedError) as error:
-            self.checks.on_admission(error, waiting)
+            self.open_calls.pop()
+            self.checks.on_admission(call.task, error, waiting)
             return None
-        self.checks.on_admission(None, waiting)
-        self.open_calls.append(call)
+        self.checks.on_admission(call.task, None, waiting)
         return call
 
     def cancel(self):
@@ -291,9 +315,9 @@ class World:
             else:
                 core.scheduler.settle(subject.task, "ok", subject)
         elif kind == "import_began":
-            core.import_began(worker)
+            core.import_began(worker, subject, self.now)
         elif kind == "import_ended":
-            core.import_ended(worker, self.now)
+            core.import_ended(worker, subject, self.now)
         elif kind == "item":
             subject.task.retries = 0
             subject.items += 1
@@ -353,6 +377,9 @@ class World:
             kill_grace_ms=choice([0, 500]),
             on_crash=choice(["reject", "requeue"]),
             max_concurrency=choice([1, 2, 2**30, 2**30]),
+            order=choice(["adaptive", "adaptive", "fifo"]),
+            priority=choice(self.priorities),
+            max_queue=choice([None, None, 3]),
         )
         self.names += 1
         subsystem, done = SubsystemState(f"s{self.names}", policy, pool, not permanent), Future()

@@ -5,8 +5,9 @@ one connects to it once it has begun, so the test can wait for that instead of s
 """
 
 import asyncio
+import contextlib
 import ctypes
-import importlib
+import importlib.util
 import logging
 import multiprocessing
 import os
@@ -302,3 +303,32 @@ async def name_pool():
 
 def call_a_runtime():
     yatta.create_runtime().submit(abs, 1)
+
+
+def allocate_for_ever(how):
+    """It never returns to Python, or leaves that to a child."""
+    if how == "child":
+        subprocess.run(
+            [sys.executable, "-c", "list(map(b'x'.__mul__, [2**20] * 4000))"], check=False
+        )
+    else:
+        list(map(b"x".__mul__, [2**20] * 4000))
+
+
+def hoard_100_mb():
+    hoard(100 * 2**20)
+
+
+def try_imports_for_ever(door):
+    with _knock(door):
+        while True:
+            with contextlib.suppress(ImportError):
+                importlib.import_module("not_installed")
+
+
+def import_lazily(name):
+    spec = importlib.util.find_spec(name)
+    spec.loader = importlib.util.LazyLoader(spec.loader)
+    module = sys.modules[name] = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
+    return module.PID

@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+from collections import deque
+
 from yatta._core import messages
+from yatta._core.interface import Future
 from yatta._core.pool import Pool
 from yatta._core.task import Route, Task
-from yatta._errors import QueueFullError, WorkPausedError
+from yatta._errors import WorkPausedError
 
 _WINDOW_S = 0.02  # of queued work that a producer may keep for each worker
 _MAX_WINDOW_TASKS = 512  # for each worker, however quick they are
@@ -14,19 +17,20 @@ _MAX_UNREAD_WINDOWS = 4
 
 
 class Admission:
-    """Refuses a call, by raising, if work is paused, its pool is down or the queue is full."""
+    """Refuses a call, by raising, if work is paused, its pool is down or a queue is full."""
 
-    def __init__(self, pools: list[Pool], max_queue: int) -> None:
+    def __init__(self, pools: list[Pool], max_queue: int, max_queue_bytes: int | None) -> None:
         self._pools = pools
         self._max_queue = max_queue
-        self.paused = False
-        # With fewer active tasks than this, only an outage can refuse a call. So most calls
-        # make one comparison, and never come here.
-        self.check_from = max_queue
+        self.max_queue_bytes = max_queue_bytes
+        self.waiters: deque[Future] = deque()  # of producers, such as maps, that found no room
+        self.set_paused(False)
 
     def set_paused(self, paused: bool) -> None:
         self.paused = paused
-        self.check_from = 0 if paused else self._max_queue
+        # With fewer active tasks than this, only an outage or a subsystem's own bound can refuse a
+        # call. So most calls make one comparison, and never come here.
+        self.check_from = 0 if paused or self.max_queue_bytes else self._max_queue
 
     def check(self, task: Task, *, is_counted: bool = False) -> None:
         """`is_counted` says that the call's own thread has made it pass `check_queue_length`."""
@@ -35,18 +39,40 @@ class Admission:
         if outage := (task.queue.slot or route.subsystem.pool).outage:
             raise messages.outage(route, outage)
         if not is_counted:
-            self.check_queue_length(route, sum(pool.waiting for pool in self._pools))
+            self.check_room(route, task.size_bytes if self.max_queue_bytes else 0)
 
     def check_not_paused(self) -> None:
         if self.paused:
             raise WorkPausedError("Work is paused. Calls are accepted again after resume_work().")
 
+    def check_room(self, route: Route, size_bytes: int) -> None:
+        """A subsystem with nothing waiting always has room, so no flood elsewhere shuts it out."""
+        subsystem = route.subsystem
+        if not subsystem.waiting:
+            return
+        if (
+            subsystem.policy.max_queue is not None
+            and subsystem.waiting >= subsystem.policy.max_queue
+        ):
+            what = f"{subsystem.waiting} tasks of {subsystem.name} are already waiting"
+            raise messages.queue_full(route, what, "the subsystem's max_queue")
+        self.check_queue_length(route, sum(pool.waiting for pool in self._pools))
+        if self.max_queue_bytes:
+            total = size_bytes + sum(pool.waiting_bytes or 0 for pool in self._pools)
+            if total > self.max_queue_bytes:
+                what = f"the waiting arguments would pass {self.max_queue_bytes / 2**20:g} MB"
+                raise messages.queue_full(route, what, "max_queue_mb")
+
     def check_queue_length(self, route: Route | None, waiting: int) -> None:
         if waiting >= self._max_queue:
-            raise QueueFullError(
-                f"{route or 'A call'} was refused: {self._max_queue} tasks are already waiting. "
-                "Retry later, add workers or raise max_queue."
-            )
+            what = f"{self._max_queue} tasks are already waiting"
+            raise messages.queue_full(route, what, "max_queue")
+
+    def wake_producers(self) -> None:
+        """Tasks may have left the queues, so those who wait for room should try again."""
+        while self.waiters:
+            if not (waiter := self.waiters.popleft()).done():
+                waiter.set_result(None)
 
 
 class Window:

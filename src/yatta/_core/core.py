@@ -15,7 +15,7 @@ from yatta._core.stopper import TaskStopper
 from yatta._core.supervisor import WorkerSupervisor
 from yatta._core.task import SubsystemState, Task
 from yatta._core.timers import Timers
-from yatta._core.worker import CHANNEL_CLOSED, EXITED, READY, Worker
+from yatta._core.worker import CHANNEL_CLOSED, EXITED, READY, SLOW_IMPORT_S, Worker
 from yatta._errors import RuntimeClosedError
 
 # An interpreter may be slow to boot, however little time its subsystems are allowed for mounting.
@@ -26,10 +26,16 @@ MAX_IMPORT_TIMEOUT_S = 60.0
 
 class Core:
     def __init__(
-        self, host: Host, *, max_queue: int, mount_timeout_s: float, drain_timeout_s: float
+        self,
+        host: Host,
+        *,
+        max_queue: int,
+        mount_timeout_s: float,
+        drain_timeout_s: float,
+        max_queue_bytes: int | None = None,
     ) -> None:
         self.pools: list[Pool] = []
-        self.admission = Admission(self.pools, max_queue)
+        self.admission = Admission(self.pools, max_queue, max_queue_bytes)
         self._timers = timers = Timers(host)
         self.scheduler = scheduler = Scheduler(host, timers, self.pools, self.admission)
         boot_timeout_s = max(mount_timeout_s, MIN_BOOT_TIMEOUT_S)
@@ -47,6 +53,7 @@ class Core:
         pool = subsystem.pool
         if pool not in self.pools:
             self.pools.append(pool)
+            pool.waiting_bytes = 0 if self.admission.max_queue_bytes else None
             for slot in pool.slots:
                 self._supervisor.start(pool, slot, now)
         self._mounter.add(subsystem, done, now)
@@ -113,12 +120,12 @@ class Core:
             if task.worker is worker:
                 self._stopper.stop(worker, task, now)
 
-    def import_began(self, worker: Worker) -> None:
-        worker.stopping.imports += 1
+    def import_began(self, worker: Worker, task_id: int, now: float) -> None:
+        worker.stopping.imports.setdefault(task_id, now)
 
-    def import_ended(self, worker: Worker, now: float) -> None:
-        worker.stopping.imports = max(worker.stopping.imports - 1, 0)
-        worker.stopping.import_ended_at = now
+    def import_ended(self, worker: Worker, task_id: int, now: float) -> None:
+        if now - worker.stopping.imports.pop(task_id, now) >= SLOW_IMPORT_S:
+            worker.stopping.import_ended_at = now
 
     def over_memory_limit(self, worker: Worker, now: float) -> None:
         self._supervisor.retire(worker, now)
@@ -155,6 +162,7 @@ class Core:
     def dispatch(self, now: float) -> None:
         """Do all that is due. Deadlines come first, so that an expired task is never sent."""
         if now >= self._timers.wakes_at:
+            self.scheduler.reject_overdue(now)
             self._end_early(self._timers.expired(now), "timeout", messages.timeout, now)
             self._timers.run_alarms(now)
         if self._mounter.is_busy:
@@ -164,6 +172,8 @@ class Core:
             while pool.used_up:  # their last tasks may be long, so their successors start now
                 self._supervisor.retire(pool.used_up.pop(), now)
         self.scheduler.dispatch(now)
+        if self.admission.waiters:
+            self.admission.wake_producers()
 
     def _end_early(
         self,
@@ -177,7 +187,10 @@ class Core:
             holder = task.worker
             if holder is not None:
                 self.scheduler.revoke(holder, now)  # first, so that the error's `started` is exact
-            self.scheduler.reject(task, outcome, error(task), now)
+            if task.future is not None:  # else the revocation found it overdue
+                if outcome == "timeout":
+                    task.route.subsystem.note_timeout(task, now)
+                self.scheduler.reject(task, outcome, error(task), now)
             if task.worker is not None:
                 self._stopper.stop(task.worker, task, now)
             if holder is not None:

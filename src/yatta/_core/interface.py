@@ -83,6 +83,11 @@ class Usage(NamedTuple):
     cpu_s: float
 
 
+class MemoryExcess(NamedTuple):
+    limit_mb: int
+    used_mb: int
+
+
 @dataclass(frozen=True, slots=True)
 class Exit:
     """How a worker ended, as far as is known."""
@@ -91,6 +96,7 @@ class Exit:
     signal: int | None = None
     stack: str | None = None
     trouble: str | None = None  # what went wrong outside the process: "could not be started: ..."
+    memory: MemoryExcess | None = None  # if it was killed for passing `hard_memory_limit_mb`
 
 
 @dataclass(frozen=True, slots=True)

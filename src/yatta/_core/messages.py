@@ -2,21 +2,31 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+from functools import partial
 from signal import SIGKILL, Signals
 
-from yatta._core.interface import Exit
+from yatta._core.interface import Exit, MemoryExcess
 from yatta._core.task import Route, SubsystemState, Task
 from yatta._core.worker import Worker
-from yatta._errors import MountError, TaskTimeoutError, WorkerCrashError
+from yatta._errors import (
+    MemoryLimitError,
+    MountError,
+    QueueFullError,
+    TaskTimeoutError,
+    WorkerCrashError,
+)
 
 _SIGNALS = {member.value: member for member in Signals}
 
 
 def describe_exit(worker: Worker, exit: Exit, running: list[Task]) -> str:
     """One sentence for the log, and for the error of each call that the worker was running."""
-    if worker.life.kill_reason:
+    if worker.life.kill_reason and not exit.memory:
         return f"{worker} was killed by Yatta: {worker.life.kill_reason}."
-    if exit.trouble:
+    if exit.memory:
+        how = "was killed by Yatta"
+    elif exit.trouble:
         how = exit.trouble
     elif exit.signal is not None:
         name = _SIGNALS[exit.signal].name if exit.signal in _SIGNALS else f"signal {exit.signal}"
@@ -29,13 +39,18 @@ def describe_exit(worker: Worker, exit: Exit, running: list[Task]) -> str:
         how += f" while running {', '.join(dict.fromkeys(str(task.route) for task in running))}"
     elif worker.mounts.in_progress:
         how += f" while mounting {worker.mounts.in_progress.name}"
+    if exit.memory:
+        return f"{worker} {how}: {over_hard_limit(exit.memory)}."
     from_outside = exit.signal == SIGKILL and not exit.trouble
     advice = " Yatta did not send the signal; check the memory limit." if from_outside else ""
     return f"{worker} {how.rstrip(',')}.{advice}"
 
 
 def crash(worker: Worker, exit: Exit, cause: str, task: Task) -> WorkerCrashError:
-    return WorkerCrashError(
+    kind: Callable[..., WorkerCrashError] = (
+        partial(MemoryLimitError, **exit.memory._asdict()) if exit.memory else WorkerCrashError
+    )
+    return kind(
         cause if task.started else f"{cause} This call to {task.route} had not begun.",
         worker_id=worker.id,
         role=worker.pool.role,
@@ -60,6 +75,21 @@ def timeout(task: Task) -> TaskTimeoutError:
         timeout_ms=task.timeout_ms,
         started=task.started,
     )
+
+
+def queue_full(route: Route | None, what: str, option: str) -> QueueFullError:
+    return QueueFullError(
+        f"{route or 'A call'} was refused: {what}. Retry later, add workers or raise {option}."
+    )
+
+
+def overdue(task: Task) -> QueueFullError:
+    what = f"it waited {task.queue_timeout_ms:g} ms without beginning, and will not run"
+    return queue_full(task.route, what, "queue_timeout_ms")
+
+
+def over_hard_limit(memory: MemoryExcess) -> str:
+    return f"it held {memory.used_mb} MB, and hard_memory_limit_mb is {memory.limit_mb}"
 
 
 def failed_mount(

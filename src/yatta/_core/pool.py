@@ -3,12 +3,11 @@
 from __future__ import annotations
 
 import sys
-from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Literal
 
-from yatta._core.queue import TaskQueue
+from yatta._core.queue import KeyOrder, TaskQueue, Turns
 from yatta._core.task import FROM_CALL, PREFETCH_S, SubsystemState, Task
 from yatta._core.worker import READY, RETIRING, Worker
 
@@ -27,7 +26,7 @@ class WorkerSlot:
     name: str
     worker: Worker | None = None
     retirees: list[Worker] = field(default_factory=list)  # earlier workers that have yet to exit
-    turns: deque[TaskQueue] = field(default_factory=deque)  # queues with tasks for this slot alone
+    turns: Turns = field(default_factory=Turns)  # queues with tasks for this slot alone
     owes_turn: bool = False  # its last tasks were its own, so the shared queues come next
     outage: BaseException | None = None  # why its worker cannot be started
     was_ever_ready: bool = False
@@ -65,7 +64,9 @@ class Pool:
         self.outage: BaseException | None = None  # why no worker at all can be started
         self.closed = False
         self.waiting = 0  # tasks, in all of its queues
-        self.turns: deque[TaskQueue] = deque()  # queues with tasks for any worker
+        self.waiting_bytes: int | None = None  # of their arguments; counted only if it is bounded
+        self.turns = Turns()  # queues with tasks for any worker
+        self.has_priorities = False  # whether any queue has had a priority other than 0
         # These are ordered sets, so that finding a worker costs the same in a pool of any size.
         self.idle: dict[Worker, None] = {}
         self.has_capacity: dict[Worker, None] = {}  # busy, but able to take more
@@ -92,9 +93,9 @@ class Pool:
 
     def give_turn(self, queue: TaskQueue) -> None:
         """Let the queue compete for workers, if it has a task that could begin."""
-        if queue.tasks and not queue.has_turn and queue.subsystem.capacity:
+        if not queue.has_turn and (queue.tasks or queue.stale) and queue.subsystem.capacity:
             queue.has_turn = True
-            queue.turns.append(queue)
+            (queue.turns.join if self.has_priorities else queue.turns.append)(queue)
             if queue.slot is not None:
                 self.slots_with_tasks[queue.slot] = None
 
@@ -110,18 +111,43 @@ class Pool:
     def requeue(self, task: Task) -> None:
         """Take a task back from its worker, and put it at the head of its queue."""
         task.queue.tasks.appendleft(task)
-        self.waiting += 1
+        self._count(task, +1)
         self.release(task)
         self.give_turn(task.queue)
 
     def drop(self, task: Task) -> None:
         """Forget a task that was settled while it was queued."""
-        self.waiting -= 1
+        self._count(task, -1)
         task.queue.note_dropped()
+
+    def keep_key_order(self, task: Task) -> None:
+        """Before a task for one slot is queued, raise earlier ones of its key to its priority."""
+        queue, subsystem = task.queue, task.route.subsystem
+        if subsystem.key_order is None:
+            subsystem.key_order = KeyOrder(subsystem.tasks())
+        for earlier in subsystem.key_order.add(task):
+            old_queue, earlier.queue = earlier.queue, queue
+            if earlier.worker is None and earlier not in subsystem.loading:
+                queue.tasks.append(earlier)
+                old_queue.note_dropped()
 
     def queued(self, slot: WorkerSlot | None) -> list[Task]:
         """The tasks that wait for this slot alone or, given None, for any."""
-        return [task for each in self.subsystems for task in each.queues[slot].waiting()]
+        queues = (queue for each in self.subsystems for queue in each.queues.values())
+        return [task for queue in queues if queue.slot is slot for task in queue.waiting()]
+
+    def outranked_workers(self) -> list[Worker]:
+        """Those that hold prefetched tasks, while one of a higher priority waits for them."""
+        if self.multitask or (len(self.idle) >= self.waiting and not self.slots_with_tasks):
+            return []
+        outranked = []
+        for worker in self.workers:
+            heads = [turns[0].priority for turns in (self.turns, worker.slot.turns) if turns]
+            if len(worker.tasks) > 1 and heads and worker.state is READY:
+                _, *prefetched = worker.tasks.values()
+                if min(task.queue.priority for task in prefetched) < max(heads):
+                    outranked.append(worker)
+        return outranked
 
     def dispatch(self, now: float, prepare: Prepare) -> bool:
         """Share the waiting tasks out. Says whether any was prefetched behind another."""
@@ -131,7 +157,10 @@ class Pool:
         while self.turns and (idle or has_capacity):
             # The worker that fell idle last has the warmest caches. Busy ones take turns.
             worker = next(reversed(idle)) if idle else next(iter(has_capacity))
-            prefetched |= self._fill(worker, self.turns, share, now, prepare)
+            turns = self.turns
+            if self.has_priorities and worker.slot.turns.outranks(turns):
+                turns = worker.slot.turns
+            prefetched |= self._fill(worker, turns, share, now, prepare)
         if self.slots_with_tasks:
             prefetched |= self._dispatch_keyed(now, prepare, fair=False)
         return prefetched
@@ -147,51 +176,61 @@ class Pool:
             worker = slot.worker
             if worker is not None and (worker in self.idle or worker in self.has_capacity):
                 others_are_idle = len(self.idle) > (worker in self.idle)
-                if not fair or others_are_idle or not (slot.owes_turn and self.turns):
+                is_next = others_are_idle or not (slot.owes_turn and self.turns)
+                if (
+                    not fair
+                    or slot.turns.outranks(self.turns)
+                    or (is_next and not self.turns.outranks(slot.turns))
+                ):
                     prefetched |= self._fill(worker, slot.turns, self.waiting + 1, now, prepare)
             if not slot.turns:
                 del self.slots_with_tasks[slot]
         return prefetched
 
-    def _fill(
-        self, worker: Worker, turns: deque[TaskQueue], limit: int, now: float, prepare: Prepare
-    ) -> bool:
+    def _fill(self, worker: Worker, turns: Turns, limit: int, now: float, prepare: Prepare) -> bool:
         """Send the worker up to `limit` tasks in one write. Says whether any was prefetched."""
-        batch = self._take(worker, turns, limit, now, prepare)
+        rival = worker.slot.turns if turns is self.turns else self.turns
+        batch = self._take(worker, turns, rival, limit, now, prepare)
         if not batch:
-            if turns:
+            if turns and not rival.outranks(turns):
                 self._withhold(worker)  # it cannot take the next task; its next reply offers it
             return False
         worker.slot.owes_turn = turns is not self.turns
+        if self.waiting_bytes is not None:
+            self.waiting_bytes -= sum(task.size_bytes for task in batch)
         worker.link.send(batch)
         if self.multitask and not worker.tasks_left:
             self.used_up.append(worker)
         self.offer(worker)
         return len(worker.tasks) > 1 and not self.multitask
 
+    def _count(self, task: Task, sign: int) -> None:
+        self.waiting += sign
+        task.route.subsystem.waiting += sign
+        if self.waiting_bytes is not None:
+            self.waiting_bytes += sign * task.size_bytes
+
     def _withhold(self, worker: Worker) -> None:
         self.idle.pop(worker, None)
         self.has_capacity.pop(worker, None)
 
     def _take(
-        self, worker: Worker, turns: deque[TaskQueue], limit: int, now: float, prepare: Prepare
+        self, worker: Worker, turns: Turns, rival: Turns, limit: int, now: float, prepare: Prepare
     ) -> list[Task]:
-        """Move tasks from the queues to the worker, one from each queue in turn."""
-        held, serial = worker.tasks, not self.multitask
+        """Move tasks to the worker, one from each queue in turn, until `rival` outranks them."""
+        held, serial, has_priorities = worker.tasks, not self.multitask, self.has_priorities
         count = len(held)
         limit = count + min(limit, worker.tasks_left)
         if not serial:
             limit = min(limit, self.concurrency - worker.slot.held_by_retirees())
         last_cost_s = worker.last_cost_s
         batch = []
-        while turns and count < limit:
+        while turns and count < limit and not (has_priorities and rival.outranks(turns)):
             queue = turns[0]
-            tasks, subsystem = queue.tasks, queue.subsystem
-            task = tasks[0]
-            if task.future is None:
-                queue.dropped -= 1
-                tasks.popleft()
-            elif subsystem.capacity:
+            subsystem = queue.subsystem
+            is_in_order = not (queue.dropped or queue.stale or now < subsystem.overloaded_until)
+            task = queue.tasks[0] if is_in_order else queue.head(now)
+            if task is not None and subsystem.capacity:
                 cost_s = task.route.cost_s
                 # Only a quick task is prefetched, and only behind quick ones.
                 slower_s = cost_s if cost_s > last_cost_s else last_cost_s
@@ -203,13 +242,16 @@ class Pool:
                 task.worker = worker
                 task.sent_at = now
                 held[task.id] = task
-                batch.append(tasks.popleft())
+                batch.append(queue.tasks.popleft())
                 subsystem.capacity -= 1
+                subsystem.waiting -= 1
                 count += 1
-            if tasks and subsystem.capacity:
-                turns.rotate(-1)
-            else:
+            if not ((queue.tasks or queue.stale) and subsystem.capacity):
                 turns.popleft().has_turn = False
+            elif has_priorities:
+                turns.join(turns.popleft())
+            else:
+                turns.rotate(-1)
         worker.last_cost_s = last_cost_s
         worker.tasks_left -= len(batch)
         self.waiting -= len(batch)

@@ -1,7 +1,11 @@
 """The order in which waiting tasks begin.
 
-Within one queue, the oldest goes first. Queues that compete for the same workers take turns, one
-task at a time, so that a flood in one subsystem cannot starve another. `Pool._take` takes them.
+- A queue of higher priority goes first. Queues of equal priority take turns, one task at a time, so
+  that a flood in one subsystem cannot starve another.
+- Within a queue, the oldest goes first.
+- While a subsystem is overloaded, a task that has used half of its deadline is *stale*, and is
+  passed over. Otherwise each task would begin just before its deadline, and none would finish.
+- Tasks with equal keys keep their order, whatever their priorities.
 """
 
 from __future__ import annotations
@@ -13,33 +17,107 @@ if TYPE_CHECKING:
     from yatta._core.pool import WorkerSlot
     from yatta._core.task import SubsystemState, Task
 
+_MIN_KEYS_BETWEEN_SWEEPS = 1024
+
 
 class TaskQueue:
-    """The waiting tasks of one subsystem: those for any worker, or those for one slot alone."""
+    """The waiting tasks of one subsystem and one priority: for any worker, or for one slot alone.
 
-    __slots__ = ("dropped", "has_turn", "slot", "subsystem", "tasks", "turns")
+    Removing a task from the middle would take linear time. So one that has ended, or has moved to
+    another queue, stays where it is until it reaches the head or such tasks are half of the queue.
+    """
 
-    def __init__(self, subsystem: SubsystemState, slot: WorkerSlot | None) -> None:
+    __slots__ = ("dropped", "has_turn", "priority", "slot", "stale", "subsystem", "tasks", "turns")
+
+    def __init__(self, subsystem: SubsystemState, slot: WorkerSlot | None, priority: int) -> None:
         self.subsystem = subsystem
         self.slot = slot
+        self.priority = priority
         self.tasks: deque[Task] = deque()
-        self.dropped = 0  # how many of `tasks` are settled, and only wait to be removed
-        self.turns: deque[TaskQueue] = (slot or subsystem.pool).turns  # the rotation that it joins
+        self.stale: deque[Task] = deque()  # those that were passed over, oldest first
+        self.dropped = 0  # how many of all these only wait to be removed
+        self.turns: Turns = (slot or subsystem.pool).turns  # the rotation that it joins
         self.has_turn = False  # whether it is in `turns` now
 
     def waiting(self) -> list[Task]:
-        return [task for task in self.tasks if task.future is not None]
+        return [task for task in (*self.stale, *self.tasks) if self._holds(task)]
+
+    def head(self, now: float) -> Task | None:
+        """Bring the task that should begin next to the head of `tasks`, and return it."""
+        tasks, stale = self.tasks, self.stale
+        is_overloaded = self.slot is None and now < self.subsystem.overloaded_until
+        if stale and not is_overloaded:
+            tasks.extendleft(reversed(stale))
+            stale.clear()
+        while tasks:
+            if not self._holds(tasks[0]):
+                self.dropped -= 1
+                tasks.popleft()
+            elif is_overloaded and tasks[0].is_stale(now):
+                stale.append(tasks.popleft())
+            else:
+                return tasks[0]
+        while stale:  # nothing fresher waits, and the newest of these has the best chance
+            if self._holds(task := stale.pop()):
+                tasks.append(task)
+                return task
+            self.dropped -= 1
+        return None
 
     def note_dropped(self) -> None:
-        """One of the tasks was settled where it stood.
-
-        Removing it from the middle would take linear time. So settled tasks stay until they are
-        half of the queue, and then all go at once.
-        """
+        """One of its tasks has ended, or has moved to another queue."""
         self.dropped += 1
-        if self.dropped * 2 > len(self.tasks):
-            self.tasks = deque(self.waiting())
+        if self.dropped * 2 > len(self.tasks) + len(self.stale):
+            self.tasks = deque(filter(self._holds, self.tasks))
+            self.stale = deque(filter(self._holds, self.stale))
             self.dropped = 0
-            if self.has_turn and not self.tasks:
+            if self.has_turn and not (self.tasks or self.stale):
                 self.has_turn = False
                 self.turns.remove(self)
+
+    def _holds(self, task: Task) -> bool:
+        return task.future is not None and task.queue is self
+
+
+class Turns(deque[TaskQueue]):
+    """The queues that compete for the same workers, in the order in which they are served."""
+
+    def join(self, queue: TaskQueue) -> None:
+        """Put a queue behind all those of its priority or higher."""
+        place = len(self)
+        while place and self[place - 1].priority < queue.priority:
+            place -= 1
+        self.insert(place, queue)
+
+    def outranks(self, other: Turns) -> bool:
+        """Whether both have a task, and this one's has the higher priority."""
+        return bool(self and other) and self[0].priority > other[0].priority
+
+
+class KeyOrder:
+    """The active tasks of each key, oldest first. A subsystem needs it only to mix priorities."""
+
+    def __init__(self, tasks: list[Task]) -> None:
+        self._by_key: dict[int, list[Task]] = {}
+        self._index(sorted(tasks, key=lambda task: task.id))
+
+    def add(self, task: Task) -> list[Task]:
+        """Add a task, and return the earlier ones that it would overtake, oldest first."""
+        self._until_sweep -= 1
+        if not self._until_sweep:
+            self._index([each for line in self._by_key.values() for each in line])
+        line = self._by_key.setdefault(task.key, [])
+        # The caller raises those to this task's priority, so priorities never rise along a line.
+        start = len(line)
+        while start and line[start - 1].queue.priority < task.queue.priority:
+            start -= 1
+        line[start:] = overtaken = [each for each in line[start:] if each.future is not None]
+        line.append(task)
+        return overtaken
+
+    def _index(self, tasks: list[Task]) -> None:
+        active = [task for task in tasks if task.future is not None and task.queue.slot is not None]
+        self._until_sweep = 2 * len(active) + _MIN_KEYS_BETWEEN_SWEEPS
+        self._by_key = {}
+        for task in active:
+            self._by_key.setdefault(task.key, []).append(task)

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from functools import partial
 
+from yatta._core import messages
 from yatta._core.admission import Admission
 from yatta._core.interface import Host
 from yatta._core.pool import Pool
@@ -34,9 +35,16 @@ class Scheduler:
     def accept(self, task: Task, now: float, is_counted: bool = False) -> None:
         """Queue a task, or raise the error with which `Admission.check` refuses it."""
         queue = task.queue
-        pool = queue.subsystem.pool
-        if self.active >= self._admission.check_from or (queue.slot or pool).outage is not None:
+        subsystem = queue.subsystem
+        pool = subsystem.pool
+        if (
+            self.active >= self._admission.check_from
+            or (queue.slot or pool).outage is not None
+            or subsystem.policy.max_queue is not None
+        ):
             self._admission.check(task, is_counted=is_counted)
+            if pool.waiting_bytes is not None:
+                pool.waiting_bytes += task.size_bytes
         self.active += 1
         task.id = self._last_id = self._last_id + 1
         task.accepted_at = now
@@ -45,7 +53,12 @@ class Scheduler:
             self._timers.watch(task, self.active)
         else:
             task.deadline = None
+        if task.queue_timeout_ms:
+            self._timers.watch_wait(task, self.active)
+        if pool.has_priorities and queue.slot is not None:
+            pool.keep_key_order(task)
         queue.tasks.append(task)
+        subsystem.waiting += 1
         pool.waiting += 1
         if not queue.has_turn:
             pool.give_turn(queue)
@@ -55,7 +68,7 @@ class Scheduler:
             pass
         elif pool.idle and now < self._timers.wakes_at:
             self._dispatch(pool, now)
-        elif pool.has_capacity or pool.idle:
+        elif pool.has_capacity or pool.idle or pool.has_priorities:
             self.dispatch_soon()
 
     def finish(self, worker: Worker, task: Task, began_at: float, run_s: float) -> bool:
@@ -111,6 +124,14 @@ class Scheduler:
             task.route.stats.time(now - task.accepted_at)
             task.route.subsystem.pool.drop(task)
 
+    def reject_overdue(self, now: float) -> None:
+        """Fail the tasks that have not begun within their `queue_timeout_ms`."""
+        for task in self._timers.overdue(now):
+            if task.worker is not None:
+                self.revoke(task.worker, now)  # `take_back` rejects it, if it had not begun
+            elif task.is_overdue(now):
+                self.reject(task, "refused", messages.overdue(task), now)
+
     def revoke(self, worker: Worker, now: float) -> None:
         """Put back in the queue whatever the worker has not begun.
 
@@ -132,6 +153,8 @@ class Scheduler:
                 worker.pool.release(task)
             else:
                 worker.pool.requeue(task)
+                if task.is_overdue(now):
+                    self.reject(task, "refused", messages.overdue(task), now)
         worker.tasks_left += count
         if count and worker.alive:
             self.ping(worker, now)
@@ -159,6 +182,9 @@ class Scheduler:
                 self._dispatch(pool, now)
 
     def _dispatch(self, pool: Pool, now: float) -> None:
+        if pool.has_priorities:
+            for worker in pool.outranked_workers():
+                self.revoke(worker, now)
         if pool.dispatch(now, self._prepare) and pool not in self._timers.alarms:
             self._timers.set(pool, now + REBALANCE_S, partial(self._rebalance, pool))
         if pool.used_up:

@@ -55,7 +55,7 @@ class TaskStopper:
 
         if policy.on_timeout != "kill":
             worker.link.interrupt(task)
-        elif worker.stopping.imports and not worker.pool.closed:
+        elif task.id in worker.stopping.imports and not worker.pool.closed:
             pass  # otherwise every worker in turn could be killed in the same slow import
         elif worker.multitask:
             self._quarantine(worker, task, now)
@@ -113,8 +113,7 @@ class TaskStopper:
             return
         record, allowed_s = worker.stopping, _silence_allowed_s(task)
         give_up_at = first_due_at + self._drain_timeout_s
-        imported_at = now if record.imports else record.import_ended_at
-        wait_until = min(imported_at + allowed_s, first_due_at + self._import_timeout_s)
+        wait_until = min(record.imported_at(now) + allowed_s, first_due_at + self._import_timeout_s)
         if worker.multitask:
             wait_until = max(wait_until, min(record.task_ended_at + allowed_s, give_up_at))
         if wait_until > now:
@@ -129,11 +128,7 @@ class TaskStopper:
         """Kill the worker, unless it has other tasks that can still finish before `give_up_at`."""
         blocked_after_s = _silence_allowed_s(task)
         pinged_at = worker.awaited.pong_since
-        heard_at = (
-            now
-            if worker.stopping.imports
-            else max(worker.answered_at, worker.stopping.import_ended_at)
-        )
+        heard_at = max(worker.answered_at, worker.stopping.imported_at(now))
         blocked = pinged_at is not None and now - max(pinged_at, heard_at) >= blocked_after_s
         if not worker.multitask or blocked or now >= give_up_at:
             self._supervisor.kill(worker, _kill_reason(task), now)

@@ -88,6 +88,8 @@ class WorkerSupervisor:
         worker.tasks.clear()
         if worker in slot.retirees:
             slot.retirees.remove(worker)
+        if exit.memory:
+            life.kill_reason = messages.over_hard_limit(exit.memory)
         cause = messages.describe_exit(worker, exit, running)
         if running or not asked_to_stop or exit.code != 0:
             kind: Literal["kill", "crash"] = "kill" if life.kill_reason else "crash"

@@ -8,18 +8,19 @@ from enum import Enum, auto
 from math import inf
 from typing import TYPE_CHECKING, Literal
 
-from yatta._core.queue import TaskQueue
+from yatta._core.queue import KeyOrder, TaskQueue
 from yatta._core.stats import HandlerStats
 
 if TYPE_CHECKING:
     from yatta._core.interface import Future, TaskObserver
-    from yatta._core.pool import Pool
+    from yatta._core.pool import Pool, WorkerSlot
     from yatta._core.worker import Worker
     from yatta._wire.specs import MountSpec, Target
     from yatta._wire.values import Payload
 
 OnTimeout = Literal["interrupt", "kill", "abandon"]
 OnCrash = Literal["reject", "requeue"]
+Order = Literal["adaptive", "fifo"]
 
 # The most work that a one-task worker is sent before it needs it. This much hides a round trip.
 PREFETCH_S = 0.002
@@ -33,6 +34,10 @@ class Policy:
     on_timeout: OnTimeout = "interrupt"
     kill_grace_ms: float = 500
     on_crash: OnCrash = "reject"
+    order: Order = "adaptive"
+    queue_timeout_ms: float = 0
+    priority: int = 0
+    max_queue: int | None = None
     retries: int = 0
     max_concurrency: int = 2**30
 
@@ -41,16 +46,9 @@ class SubsystemState:
     """A subsystem while it is in a pool: its policy, its queues and its handlers."""
 
     __slots__ = (
-        "__weakref__",
-        "capacity",
-        "handlers",
-        "loading",
-        "name",
-        "policy",
-        "pool",
-        "queues",
-        "spec",
-    )
+        "__weakref__", "capacity", "handlers", "key_order", "loading", "name", "overloaded_until",
+        "policy", "pool", "queues", "spec", "waiting",
+    )  # fmt: skip
 
     def __init__(self, name: str, policy: Policy, pool: Pool, spec: MountSpec) -> None:
         self.name = name
@@ -58,11 +56,30 @@ class SubsystemState:
         self.pool = pool
         self.spec = spec
         self.handlers: tuple[str, ...] = ()  # as reported by a worker that mounted it
-        self.queues = {slot: TaskQueue(self, slot) for slot in (None, *pool.slots)}
+        self.queues: dict[tuple[WorkerSlot | None, int], TaskQueue] = {}  # by slot and priority
+        self.key_order: KeyOrder | None = None
+        self.waiting = 0  # tasks, in all of its queues
+        self.overloaded_until = -inf  # until then, its stale tasks are passed over
         # How many more of its tasks workers may hold, counting those that are only prefetched.
         self.capacity = policy.max_concurrency
         # Tasks that have run, and whose outcomes the host has yet to load. See `Scheduler.hold`.
         self.loading: dict[Task, Callable[[], object]] = {}
+
+    def queue(self, slot: WorkerSlot | None = None, priority: int | None = None) -> TaskQueue:
+        """The queue for one slot or for any, with this priority or else the subsystem's."""
+        if priority is None:
+            priority = self.policy.priority
+        if (queue := self.queues.get((slot, priority))) is None:
+            queue = self.queues[slot, priority] = TaskQueue(self, slot, priority)
+            self.pool.has_priorities |= priority != 0
+        return queue
+
+    def note_timeout(self, task: Task, now: float) -> None:
+        """A task that timed out after a long wait shows that more is offered than can be done."""
+        waited_until = now if task.worker is None else task.worker.began_at(task)
+        if self.policy.order == "adaptive" and task.is_stale(waited_until):
+            # Under a slight overload such timeouts are irregular, so one deadline is too short.
+            self.overloaded_until = max(self.overloaded_until, now + 2 * task.timeout_ms / 1000)
 
     def tasks(self) -> list[Task]:
         """Every task of this subsystem that a caller is waiting for."""
@@ -94,7 +111,7 @@ class Route:
         self.function = function  # pickled; None if a worker finds the handler by its name
         self.target: Target = subsystem.name, handler, function
         self.stats = stats or HandlerStats()
-        self.queue = subsystem.queues[None]
+        self.queue = subsystem.queue()
         self.cost_s = PREFETCH_S  # a moving average of run times, which starts out as "slow"
         self.sent_at = -inf  # when a task of a series last went to a worker
 
@@ -125,8 +142,9 @@ class Task:
     """
 
     __slots__ = (
-        "accepted_at", "attempt", "deadline", "future", "id", "observer", "payload", "queue",
-        "retries", "route", "sent_at", "timeout_ms", "timing", "worker",
+        "accepted_at", "attempt", "deadline", "future", "id", "key", "observer", "payload", "queue",
+        "queue_timeout_ms", "retries", "route", "sent_at", "size_bytes", "timeout_ms", "timing",
+        "worker",
     )  # fmt: skip
 
     # The core fills these in.
@@ -134,6 +152,9 @@ class Task:
     accepted_at: float
     deadline: float | None
     sent_at: float
+    # These are set only if they are needed.
+    key: int  # of a task for one slot
+    size_bytes: int  # of its arguments, under `max_queue_mb`
 
     def __init__(
         self, route: Route, payload: Payload, future: Future, timeout_ms: float, retries: int
@@ -144,6 +165,7 @@ class Task:
         self.observer: TaskObserver | None = None
         self.future: Future | None = future
         self.timeout_ms = timeout_ms
+        self.queue_timeout_ms: float = 0
         self.retries = retries
         self.timing = FROM_CALL
         self.attempt = 1
@@ -156,6 +178,16 @@ class Task:
         False if its caller has cancelled it, and raises `PayloadError` if it cannot be sent.
         """
         return True
+
+    def is_stale(self, now: float) -> bool:
+        """Whether it has used half of a deadline that runs from its call."""
+        is_timed = self.timing is FROM_CALL and self.timeout_ms > 0
+        return is_timed and now - self.accepted_at >= self.timeout_ms / 2000
+
+    def is_overdue(self, now: float) -> bool:
+        """Whether its `queue_timeout_ms` has passed, and it has never begun."""
+        wait_s = self.queue_timeout_ms / 1000
+        return wait_s > 0 and now >= self.accepted_at + wait_s and not self.started
 
     def extend_deadline(self, now: float) -> float | None:
         """The true deadline of a task that is not timed from its call, when an old one is due."""

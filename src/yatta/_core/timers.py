@@ -31,6 +31,7 @@ class Timers:
         self._in_order: deque[Task] = deque()
         self._latest = -inf  # the last deadline in `_in_order`
         self._heap: list[tuple[float, int, Task]] = []
+        self._queue_timeouts: list[tuple[float, int, Task]] = []  # another heap
         self._until_sweep = _MIN_TASKS_BETWEEN_SWEEPS
 
     def set(self, owner: Hashable, when: float, action: Callable[[float], None]) -> None:
@@ -55,10 +56,30 @@ class Timers:
         if not self._until_sweep:
             self._sweep(active)
 
+    def watch_wait(self, task: Task, active: int) -> None:
+        """Have `overdue` yield the task when its `queue_timeout_ms` has passed."""
+        when = task.accepted_at + task.queue_timeout_ms / 1000
+        heappush(self._queue_timeouts, (when, task.id, task))
+        self._wake_by(when)
+        self._until_sweep -= 1
+        if not self._until_sweep:
+            self._sweep(active)
+
+    def overdue(self, now: float) -> Iterator[Task]:
+        heap = self._queue_timeouts
+        while heap:
+            when, _, task = heap[0]
+            if when > now and task.future is not None:
+                break
+            heappop(heap)
+            if task.future is not None:
+                yield task
+
     def forget_deadlines(self) -> None:
         """Every task has been settled."""
         self._in_order.clear()
         self._heap.clear()
+        self._queue_timeouts.clear()
         self._latest = -inf
 
     def expired(self, now: float) -> Iterator[Task]:
@@ -104,13 +125,13 @@ class Timers:
     def _sweep(self, active: int) -> None:
         """Remove settled tasks. The gap between sweeps grows with the load, so the cost is flat."""
         self._until_sweep = 2 * active + _MIN_TASKS_BETWEEN_SWEEPS
-        if len(self._in_order) + len(self._heap) > 2 * active:
+        if len(self._in_order) + len(self._heap) + len(self._queue_timeouts) > 2 * active:
             self._in_order = deque(task for task in self._in_order if task.future is not None)
-            self._heap[:] = [(at, n, task) for at, n, task in self._heap if task.future is not None]
-            heapify(self._heap)
+            for heap in (self._heap, self._queue_timeouts):
+                heap[:] = [(at, n, task) for at, n, task in heap if task.future is not None]
+                heapify(heap)
 
     def _next_deadline(self) -> float:
-        soonest = inf
-        if self._heap:
-            soonest, _, _ = self._heap[0]
+        heaps = self._heap, self._queue_timeouts
+        soonest = min((when for heap in heaps for when, _, _ in heap[:1]), default=inf)
         return min(soonest, (self._in_order and self._in_order[0].deadline) or inf)

@@ -59,6 +59,9 @@ MOVES: dict[State, dict[Event, State]] = {
     GONE: {},
 }
 
+# A quicker import excuses nothing, or a loop that tries an optional one would never be stopped.
+SLOW_IMPORT_S = 0.02
+
 # The public API shows fewer states than the core tells apart.
 _SHOWN_AS = {QUARANTINED: RETIRING, EXITING: DYING}
 
@@ -88,9 +91,14 @@ class MountRecord:
 class StopRecord:
     """What tells the stopper that a worker is slow to stop a task, and not stuck."""
 
-    imports: int = 0  # in progress; they are never cut short
-    import_ended_at: float = -inf
+    imports: dict[int, float] = field(default_factory=dict)  # when they began, by task id
+    import_ended_at: float = -inf  # the last slow one
     task_ended_at: float = -inf  # the last task that ended after its call had
+
+    def imported_at(self, now: float) -> float:
+        """The last moment at which a slow import was in progress."""
+        is_importing = now - min(self.imports.values(), default=now) >= SLOW_IMPORT_S
+        return now if is_importing else self.import_ended_at
 
 
 @dataclass(slots=True)

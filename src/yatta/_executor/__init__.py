@@ -49,6 +49,7 @@ class Executor(concurrent.futures.Executor):
         max_tasks_per_child: int | None = None,
         task_timeout_ms: float = 0,
         max_queue: int | None = None,
+        hard_memory_limit_mb: int | None = None,
     ) -> None:
         for name, count in (
             ("max_workers", max_workers),
@@ -65,6 +66,7 @@ class Executor(concurrent.futures.Executor):
             mount_timeout_ms=check.MAX_MS,
             max_queue=max_queue or sys.maxsize,
             max_payload_bytes=2**62,
+            hard_memory_limit_mb=hard_memory_limit_mb,
             max_tasks_per_worker=max_tasks_per_child,
         )
         settings = control_of(runtime).settings

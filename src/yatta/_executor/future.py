@@ -8,18 +8,26 @@ from concurrent.futures._base import PENDING
 from concurrent.futures.process import BrokenProcessPool
 from typing import Any
 
-from yatta._errors import MountError, WorkerCrashError, rebuild
+from yatta._errors import MemoryLimitError, MountError, WorkerCrashError, rebuild
 
 
 class BrokenWorkerError(WorkerCrashError, BrokenProcessPool):
     """A crash, as code written for the standard pool catches it. This pool is not broken by one."""
 
 
+class BrokenMemoryError(MemoryLimitError, BrokenProcessPool):
+    """The same, for a worker that passed `hard_memory_limit_mb`."""
+
+
 class BrokenStartError(MountError, BrokenProcessPool):
     """Workers cannot be started, as when the initializer fails."""
 
 
-_BROKEN = {WorkerCrashError: BrokenWorkerError, MountError: BrokenStartError}
+_BROKEN = {
+    WorkerCrashError: BrokenWorkerError,
+    MemoryLimitError: BrokenMemoryError,
+    MountError: BrokenStartError,
+}
 
 
 def as_broken(error: BaseException) -> BaseException:

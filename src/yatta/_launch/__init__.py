@@ -5,6 +5,7 @@ local.py        the launcher for this machine, which keeps one fork server for e
 interpreter.py  finds the Python that runs a fork server, and makes its command line
 fork_server.py  the host's side of a fork server: starts it, asks it to fork, reads its events
 process.py      the host's side of one worker: its pipes, its signals and its exit
+memory.py       samples busy workers, and kills one that passes `hard_memory_limit_mb`
 pipes.py        pipes, the parent-death pipe, and a writer that never blocks
 
 It may import `_wire` and the leaf modules, such as `_errors` and `_platform`. It never imports

@@ -40,12 +40,18 @@ class Watcher(Protocol):
         """The worker's end of the reply pipe has closed, which usually means that it is dying."""
 
     def on_exit(
-        self, code: int | None, signal: int | None, stack: str | None, trouble: str | None
+        self,
+        code: int | None,
+        signal: int | None,
+        stack: str | None,
+        trouble: str | None,
+        used_mb: int | None = None,
     ) -> None:
         """Called once, last, and after every frame that the worker had finished writing.
 
         `stack` holds the worker's stack dumps. `trouble` says what went wrong if the exit status
-        cannot, as in "could not be started: ...".
+        cannot, as in "could not be started: ...". `used_mb` is given if it was killed for passing
+        its `hard_memory_limit_mb`.
         """
 
 

@@ -6,6 +6,7 @@ import asyncio
 import os
 from collections.abc import Hashable
 from contextlib import suppress
+from typing import TYPE_CHECKING
 from weakref import WeakSet
 
 from yatta._launch.fork_server import ForkServerClient
@@ -14,6 +15,9 @@ from yatta._launch.interpreter import Interpreter, find_interpreter
 from yatta._launch.process import FailedSpawn, LocalProcess
 from yatta._platform import fill_standard_streams
 from yatta._wire.specs import WorkerNeeds
+
+if TYPE_CHECKING:
+    from yatta._launch.memory import MemorySampler
 
 # The variables that limit the thread pools of numerical libraries. They default to one thread in a
 # worker, because each library would otherwise start a thread for every core, in every worker.
@@ -42,6 +46,7 @@ class LocalLauncher:
         self._interpreter: Interpreter | None = None
         self._fork_servers: dict[Env, ForkServerClient] = {}
         self._unreaped: set[ForkServerClient] = set()
+        self._sampler: MemorySampler | None = None
         self._processes: WeakSet[LocalProcess] = WeakSet()
 
     async def start(self) -> None:
@@ -56,7 +61,7 @@ class LocalLauncher:
         try:
             fill_standard_streams()
             fork_server = self._fork_server(frozenset(needs.env.items()))
-            process = LocalProcess(self._loop, watcher, self._origin.max_body_bytes)
+            process = self._make_process(watcher, needs.hard_memory_limit_mb)
         except Exception as error:  # the core expects every failure to be reported as an exit
             return FailedSpawn(self._loop, watcher, error)
         self._processes.add(process)
@@ -64,6 +69,8 @@ class LocalLauncher:
         return process
 
     async def close(self) -> None:
+        if self._sampler:
+            self._sampler.close()
         fork_servers, self._fork_servers = list(self._fork_servers.values()), {}
         for fork_server in fork_servers:
             fork_server.stop()
@@ -71,10 +78,21 @@ class LocalLauncher:
             await asyncio.wait([fork_server.reaped for fork_server in self._unreaped])
 
     def abandon(self) -> None:
+        if self._sampler:
+            self._sampler.close()
         for process in self._processes:
             process.abandon()
         for fork_server in self._unreaped:
             fork_server.abandon()
+
+    def _make_process(self, watcher: Watcher, limit_mb: int | None) -> LocalProcess:
+        arguments = self._loop, watcher, self._origin.max_body_bytes
+        if limit_mb is None:
+            return LocalProcess(*arguments)
+        from yatta._launch import memory  # imported late, because it imports psutil
+
+        self._sampler = self._sampler or memory.MemorySampler()
+        return memory.LimitedProcess(*arguments, limit_mb, self._sampler)
 
     def _fork_server(self, key: Env) -> ForkServerClient:
         """The fork server for this environment, which is started if there is none."""

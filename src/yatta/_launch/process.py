@@ -16,7 +16,7 @@ from yatta._launch import pipes
 from yatta._launch.interface import Watcher
 from yatta._platform import anonymous_file, has_linux_extras
 from yatta._wire import shared_buffers
-from yatta._wire.frames import INTERRUPT_SIGNAL, INTERRUPT_TARGET, STACK_SIGNAL, Decoder
+from yatta._wire.frames import INTERRUPT_SIGNAL, INTERRUPT_TARGET, STACK_SIGNAL, Decoder, Frame
 from yatta._wire.shared_buffers import SharedBuffer
 
 _READ_BYTES = 1 << 16
@@ -45,6 +45,7 @@ class LocalProcess:
     def __init__(self, loop: AbstractEventLoop, watcher: Watcher, max_body_bytes: int) -> None:
         self.pid: int | None = None
         self.ended = False
+        self.used_mb: int | None = None  # set if it is killed for the memory that it holds
         # Called if the fork server does not report the exit in time after a kill.
         self.on_stuck: Callable[[], None] | None = None
         self._loop = loop
@@ -201,6 +202,7 @@ class LocalProcess:
                 -code if code and signalled else None,
                 stack.decode(errors="replace").strip() or None,
                 trouble or self._trouble,
+                self.used_mb,
             )
         finally:
             # This comes last because the watcher calls `revoke`, which reads the claims pipe.
@@ -221,10 +223,13 @@ class LocalProcess:
         data = self._replies.read(_READ_BYTES)
         if data and self._decoder.error is None:
             if frames := self._decoder.feed(data):
-                self._watcher.on_frames(frames)
+                self._deliver(frames)
             if self._decoder.error is not None:
                 self._watcher.on_garbage(str(self._decoder.error))
         return data
+
+    def _deliver(self, received: list[Frame]) -> None:
+        self._watcher.on_frames(received)
 
     def _await_status(self) -> None:
         if self._timer is None:

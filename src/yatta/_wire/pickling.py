@@ -5,8 +5,10 @@ from __future__ import annotations
 import copyreg
 import pickle
 import sys
+import traceback
 from collections.abc import Callable, Iterable
 from io import BytesIO
+from types import ModuleType
 from typing import Any
 
 PROTOCOL = 5
@@ -14,6 +16,7 @@ PROTOCOL = 5
 _MAX_KNOWN_TYPES = 4096  # a program can make classes as it runs
 _MAX_STATE_DEPTH = 4
 _LAST_STANDARD_STREAM = 2
+_CLASS_GENERATORS = ("dataclasses", "attr._make")  # their `__setstate__` only copies fields
 
 
 class Pieces(list[Any]):
@@ -47,11 +50,25 @@ class ImportNeeded(BaseException):
     """
 
 
+def is_initializing(module: object) -> bool:
+    """Whether a module's import has begun and not ended. Asking does not load a lazy module."""
+    if not issubclass(type(module), ModuleType):
+        return False
+    spec = object.__getattribute__(module, "__dict__").get("__spec__")
+    return getattr(spec, "_initializing", False)
+
+
+def _is_running_here(module: ModuleType) -> bool:
+    """Whether this thread is the one importing it, as when it calls `asyncio.run` on import."""
+    frames = (frame for frame, _ in traceback.walk_stack(None))
+    return any(f.f_globals is vars(module) and f.f_code.co_name == "<module>" for f in frames)
+
+
 class _ImportFreeUnpickler(pickle.Unpickler):
     def find_class(self, module_name: str, name: str) -> Any:
         module = sys.modules.get(module_name)
         # Looking into a module that another thread is importing would wait for that thread.
-        if module is None or getattr(getattr(module, "__spec__", None), "_initializing", False):
+        if module is None or (is_initializing(module) and not _is_running_here(module)):
             raise ImportNeeded(module_name)
         return super().find_class(module_name, name)
 
@@ -112,7 +129,10 @@ def _may_hold_descriptor(kind: Any) -> bool:
     has_own_pickling = (
         kind.__reduce_ex__ is not object.__reduce_ex__
         or kind.__reduce__ is not object.__reduce__
-        or hasattr(kind, "__setstate__")
+        or (
+            hasattr(kind, "__setstate__")
+            and getattr(kind.__setstate__, "__module__", "") not in _CLASS_GENERATORS
+        )
         or kind in copyreg.dispatch_table
     )
     # Asking a `SpooledTemporaryFile` for its descriptor would move it from memory to disk.
@@ -130,7 +150,9 @@ def _refuse_descriptor(value: Any) -> Any:
     # program that has closed its own streams.
     if descriptor <= _LAST_STANDARD_STREAM and not hasattr(value, "recv_bytes"):
         return NotImplemented
-    if _contains(value.__getstate__(), descriptor, _MAX_STATE_DEPTH):
+    if _contains(
+        value if isinstance(value, tuple) else value.__getstate__(), descriptor, _MAX_STATE_DEPTH
+    ):
         raise TypeError(
             f"a {type(value).__name__} holds the file descriptor {descriptor}, and in another "
             "process that number is some other file"

@@ -63,10 +63,11 @@ class Script:
 
 @dataclass(frozen=True)
 class WorkerNeeds:
-    """The environment variables and cluster resources that a pool's workers must have."""
+    """What a launcher must give a pool's workers, and hold them to."""
 
     env: Mapping[str, str] = field(default_factory=dict)
     resources: Mapping[str, float] = field(default_factory=dict)
+    hard_memory_limit_mb: int | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -99,7 +100,7 @@ class MountRequest(NamedTuple):
     is_first: bool  # no worker has mounted this registration yet, so its code comes from disk
     # The modules that mounting this entrypoint has imported before, in the order in which their
     # imports ended. The worker imports them anew if its own copies are out of date.
-    modules: tuple[str, ...]
+    modules: dict[str, None]
 
 
 class ModuleCode(NamedTuple):

@@ -71,6 +71,13 @@ def pack_call(
     return pack((args, kwargs), max_bytes)
 
 
+def size_of(payload: Payload) -> int:
+    """How many bytes a call's arguments take."""
+    if isinstance(payload, tuple):
+        return sum(arg.__sizeof__() for arg in payload)
+    return 0 if payload is None else len(payload)
+
+
 def unpack(packed: Packed, load: Loader = loads) -> Any:
     if type(packed) is bytes and packed[0] == _PICKLE_START:
         return load(packed)

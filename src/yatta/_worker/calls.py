@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import importlib
 import inspect
 import pickle
 import sys
@@ -86,7 +85,8 @@ def restore_context(extras: Extras, target: Target) -> None:
     """
     try:
         for module, name, value in pickle.loads(extras.context) if extras.context else ():
-            getattr(importlib.import_module(module), name).set(value)
+            # Unlike `import_module`, this shows `imports` that the importer is Yatta.
+            getattr(__import__(module, fromlist=[name]), name).set(value)
     except BaseException as error:
         what = f"The context of {TargetView(*target).handler}"
         raise values.cannot_cross(what, "set in the worker", error) from error

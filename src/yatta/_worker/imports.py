@@ -7,22 +7,30 @@ never finish anywhere. So the interrupt waits, and the host is told to wait too.
 
 from __future__ import annotations
 
+import importlib.util
 import os
 import sys
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 from contextvars import copy_context
+from functools import partial
 from typing import Any
 
 from yatta._task_context import find_context, raise_if_interrupted
 from yatta._wire import frames
+from yatta._wire.pickling import is_initializing
 from yatta._worker.pins import pins
 from yatta._worker.variables import BaseVariables
 
 _bootstrap: Any = sys.modules["_frozen_importlib"]
-# Python calls this for every import of a module that is not loaded. No public hook spans an import.
-_original_find_and_load = _bootstrap._find_and_load
+# No public hook spans an import, so these are wrapped. Python calls them, in turn: to import a
+# module, to wait for another thread that is importing one, and to finish a `LazyLoader`'s.
+_ENTRY_POINTS = (
+    (_bootstrap, "_find_and_load"),
+    (_bootstrap, "_lock_unlock_module"),
+    (vars(importlib.util)["_LazyModule"], "__getattribute__"),
+)
 _importing_threads: set[int] = set()
 _variables: BaseVariables | None = None
 
@@ -31,14 +39,10 @@ def install(variables: BaseVariables) -> None:
     """Watch every import of this process. It must be a worker's own, and not a host."""
     global _variables
     _variables = variables
-    # Tracebacks and warnings leave out the frames that have this file name.
-    _find_and_load.__code__ = _find_and_load.__code__.replace(
-        co_filename=_original_find_and_load.__code__.co_filename
-    )
-    _bootstrap._find_and_load = _find_and_load
-    os.register_at_fork(
-        after_in_child=lambda: setattr(_bootstrap, "_find_and_load", _original_find_and_load)
-    )
+    for owner, name in _ENTRY_POINTS:
+        original = vars(owner)[name]
+        setattr(owner, name, _shielded(original))
+        os.register_at_fork(after_in_child=partial(setattr, owner, name, original))
     pins.install()
 
 
@@ -68,19 +72,25 @@ def uninterrupted(*, pinned: bool) -> Iterator[None]:
         _importing_threads.discard(threading.get_ident())
 
 
-def _find_and_load(name: str, import_: Any) -> Any:
-    if in_progress() or _is_loaded(name):
-        return _original_find_and_load(name, import_)
-    # If Yatta itself is the importer, it is unpickling a task's function or arguments.
-    importer = sys._getframe().f_back
-    is_ours = importer is not None and str(importer.f_globals.get("__name__")).startswith("yatta.")
-    try:
-        with uninterrupted(pinned=is_ours):
-            return _original_find_and_load(name, import_)
-    finally:
-        raise_if_interrupted()
+def _shielded(original: Callable[..., Any]) -> Callable[..., Any]:
+    def shielded(subject: Any, *args: Any) -> Any:
+        if in_progress() or (type(subject) is str and _is_loaded(subject)):
+            return original(subject, *args)
+        # If Yatta itself is the importer, it is unpickling a task's function or arguments.
+        importer = sys._getframe().f_back
+        is_ours = importer is not None and str(importer.f_globals.get("__name__")).startswith(
+            "yatta."
+        )
+        try:
+            with uninterrupted(pinned=is_ours):
+                return original(subject, *args)
+        finally:
+            raise_if_interrupted()
+
+    # Tracebacks and warnings leave out the frames that have this file name.
+    shielded.__code__ = shielded.__code__.replace(co_filename="<frozen importlib._bootstrap>")
+    return shielded
 
 
 def _is_loaded(name: str) -> bool:
-    spec = getattr(sys.modules.get(name), "__spec__", None)
-    return name in sys.modules and not getattr(spec, "_initializing", False)
+    return name in sys.modules and not is_initializing(sys.modules[name])

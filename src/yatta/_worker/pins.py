@@ -28,7 +28,11 @@ _INSTALL_FOLDERS = frozenset({"site-packages", "dist-packages"})
 
 
 class Pins:
-    """A finder on `sys.meta_path`. It acts only inside `for_mount` and `for_task`."""
+    """A finder on `sys.meta_path`. It notes every import, but applies pins only inside a scope.
+
+    The scopes are `for_mount` and `for_task`. A handler's own imports come from disk, because it may
+    have written those files itself.
+    """
 
     def __init__(self) -> None:
         self.max_code_bytes = frames.SLACK_BYTES  # a larger module would not fit in a frame
@@ -36,6 +40,8 @@ class Pins:
         self._pinned: dict[str, ModuleCode] = {}
         self._loaded: dict[str, ModuleCode] = {}
         self._unreported: dict[str, ModuleCode] = {}  # read from disk, in the order of their ends
+        self._left_by_failure: list[str] = []  # what the last mount imported, if it failed
+        self._submodules: dict[str, dict[str, ModuleType]] = {}  # those that outlived their package
         self._scopes = 0
         self._mounting: MountRequest | None = None
 
@@ -68,10 +74,13 @@ class Pins:
         """The same for a mount. `in_use` holds the entrypoints of the other subsystems."""
         self._mounting = request
         evicted = {} if request.spec.module in in_use else self._evict_outdated(request, in_use)
+        earlier = self._unreported.keys() - self._left_by_failure
         try:
             with self.for_task(send, 0):
                 yield
+            self._left_by_failure = []
         except BaseException:
+            self._left_by_failure = [name for name in self._unreported if name not in earlier]
             for name, (module, code) in evicted.items():
                 sys.modules[name], self._loaded[name] = module, code
                 self._unreported.pop(name, None)
@@ -81,16 +90,16 @@ class Pins:
             self._mounting = None
 
     def loader_for(self, name: str, file: str) -> SourceFileLoader:
-        if not (self._installed and self._scopes):
+        if not self._installed:
             return SourceFileLoader(name, file)
-        return PinningLoader(name, file, self._pin_of(name), self._on_loaded)
+        return PinningLoader(name, file, self._pin_of(name) if self._scopes else None, self)
 
     def find_spec(
         self, name: str, path: Sequence[str] | None, target: ModuleType | None = None
     ) -> ModuleSpec | None:
-        if not self._scopes or target is not None:  # a target means `importlib.reload`
+        if target is not None:  # a target means `importlib.reload`
             return None
-        if pin := self._pin_of(name):
+        if self._scopes and (pin := self._pin_of(name)):
             return spec_from_file_location(name, pin.file, loader=self.loader_for(name, pin.file))
         for finder in sys.meta_path[sys.meta_path.index(self) + 1 :]:
             if hasattr(finder, "find_spec") and (spec := finder.find_spec(name, path, target)):
@@ -101,7 +110,11 @@ class Pins:
         return None
 
     def _pin_of(self, name: str) -> ModuleCode | None:
-        return None if self._mounting and self._mounting.is_first else self._pinned.get(name)
+        """A new registration reads its own modules from disk. It shares the others as they are."""
+        request = self._mounting
+        if request and request.is_first and (name in request.modules):
+            return None
+        return self._pinned.get(name)
 
     def _is_the_apps(self, name: str, file: str) -> bool:
         """Libraries are left out, but an entrypoint's package counts wherever it is installed."""
@@ -111,7 +124,10 @@ class Pins:
         is_ours = file.startswith(tuple(folder + os.sep for folder in _NOT_THE_APP))
         return not is_ours and _INSTALL_FOLDERS.isdisjoint(file.split(os.sep))
 
-    def _on_loaded(self, module: ModuleCode, from_disk: bool) -> None:
+    def on_loading(self, module: ModuleType) -> None:
+        vars(module).update(self._submodules.pop(module.__name__, {}))
+
+    def on_loaded(self, module: ModuleCode, from_disk: bool) -> None:
         self._loaded[module.name] = module
         if from_disk:
             self._unreported[module.name] = module
@@ -120,8 +136,7 @@ class Pins:
         self, request: MountRequest, in_use: Container[str]
     ) -> dict[str, tuple[ModuleType, ModuleCode]]:
         """Forget the first module that has changed, and the later ones, which may refer to it."""
-        # The unreported ones were left behind by a mount that failed.
-        names = dict.fromkeys((*request.modules, *self._unreported))
+        names = dict.fromkeys((*request.modules, *self._left_by_failure))
         loaded = [name for name in names if name in self._loaded and name in sys.modules]
         evicted = {}
         for name in dropwhile(self._is_current, loaded):
@@ -129,12 +144,16 @@ class Pins:
                 evicted[name] = sys.modules.pop(name), self._loaded.pop(name)
                 self._unreported.pop(name, None)
                 _bind_to_parent(name, None)
+        for name in list(sys.modules) if evicted else ():
+            package, _, child = name.rpartition(".")
+            if package in evicted:
+                self._submodules.setdefault(package, {})[child] = sys.modules[name]
         return evicted
 
     def _is_current(self, name: str) -> bool:
         loaded, pin = self._loaded[name], self._pin_of(name)
         try:
-            wanted = PinningLoader(name, loaded.file, pin, self._on_loaded).get_code(name)
+            wanted = PinningLoader(name, loaded.file, pin, self).get_code(name)
         except (OSError, SyntaxError, ValueError):
             return False
         return bool(wanted == marshal.loads(loaded.code))
@@ -148,11 +167,11 @@ class PinningLoader(SourceFileLoader):
         name: str,
         file: str,
         pin: ModuleCode | None,
-        on_loaded: Callable[[ModuleCode, bool], None],
+        pins: Pins,
     ) -> None:
         super().__init__(name, file)
         self._pin = pin
-        self._on_loaded = on_loaded
+        self._pins = pins
 
     def get_code(self, fullname: str) -> CodeType | None:
         code = marshal.loads(self._pin.code) if self._pin else super().get_code(fullname)
@@ -160,8 +179,9 @@ class PinningLoader(SourceFileLoader):
         return code
 
     def exec_module(self, module: ModuleType) -> None:
+        self._pins.on_loading(module)
         super().exec_module(module)
-        self._on_loaded(self._ran, self._pin is None)
+        self._pins.on_loaded(self._ran, self._pin is None)
 
     # This keeps the frame out of tracebacks and warnings, as for importlib's own.
     exec_module.__code__ = exec_module.__code__.replace(

@@ -9,6 +9,7 @@ from contextvars import ContextVar
 
 from yatta.asgi._types import App, Message, Receive, Scope, Send
 from yatta.runtime import (
+    MemoryLimitError,
     MountError,
     QueueFullError,
     RuntimeClosedError,
@@ -24,6 +25,7 @@ _log = logging.getLogger("yatta")
 _ANSWERS: dict[type[BaseException], tuple[int, str]] = {
     TaskTimeoutError: (504, "The work took too long."),
     WorkerCrashError: (503, "A worker crashed."),
+    MemoryLimitError: (503, "A worker crashed."),
     QueueFullError: (503, "Too much work is waiting."),
     RuntimeClosedError: (503, "The service is stopping."),
     WorkPausedError: (503, "Work is paused."),

@@ -181,7 +181,7 @@ class Cluster:
             label_selector=_excluding(avoided),
             runtime_env=None if inherited else self._runtime_env,
             enable_task_events=False,
-        ).remote(self._origin, dict(needs.env))
+        ).remote(self._origin, WorkerNeeds(dict(needs.env), {}, needs.hard_memory_limit_mb))
 
 
 def summarize_error(error: BaseException) -> str:

@@ -94,11 +94,12 @@ class RemoteProcess:
         signal: int | None,
         stack: str | None,
         trouble: str | None,
+        used_mb: int | None = None,
     ) -> None:
         """`accounted` is how many tasks the worker started, or were reported as revoked."""
         self._unstarted = self._tasks_sent - accounted
         self._connection.forget(self._number)
-        self._watcher.on_exit(code, signal, stack, trouble)
+        self._watcher.on_exit(code, signal, stack, trouble, used_mb)
 
     def on_lost(self, trouble: str) -> None:
         """Report an exit for a worker that can no longer be reached.

@@ -10,7 +10,6 @@ from __future__ import annotations
 import asyncio
 import os
 import sys
-from collections.abc import Mapping
 from dataclasses import replace
 from time import monotonic
 from typing import Any
@@ -37,11 +36,11 @@ _FRAME_OVERHEAD_BYTES = 128  # the memory that a queued frame takes, besides its
 class Relay:
     """The actor's class. `Cluster` and `ActorConnection` call its methods through Ray."""
 
-    def __init__(self, origin: Origin, env: Mapping[str, str]) -> None:
+    def __init__(self, origin: Origin, needs: WorkerNeeds) -> None:
         # Workers get the actor's directory and import path, not the host's, because that is where
         # Ray has put the `runtime_env`.
         self._origin = replace(origin, cwd=os.getcwd(), path=tuple(sys.path))
-        self._needs = WorkerNeeds(env)
+        self._needs = needs
         self._workers: dict[int, _RelayedWorker] = {}
         self._events: list[Message] = []
         self._unfetched_bytes = 0
@@ -125,7 +124,7 @@ class _RelayedWorker:
             self.set_reading(False)
 
     def on_revoked(self, count: int) -> None:
-        raise AssertionError("a local process answers a recall at once")
+        raise AssertionError("a local process answers a revocation at once")
 
     def on_garbage(self, what: str) -> None:
         self._queue_event("on_garbage", what)
@@ -134,12 +133,17 @@ class _RelayedWorker:
         self._queue_event("on_channel_closed")
 
     def on_exit(
-        self, code: int | None, signal: int | None, stack: str | None, trouble: str | None
+        self,
+        code: int | None,
+        signal: int | None,
+        stack: str | None,
+        trouble: str | None,
+        used_mb: int | None = None,
     ) -> None:
         del self._relay._workers[self._number]
         # These are the tasks that the worker started, or that were already reported as revoked.
         accounted = self._tasks_received - self.process.revoke()
-        self._queue_event("on_exit", accounted, code, signal, stack, trouble)
+        self._queue_event("on_exit", accounted, code, signal, stack, trouble, used_mb)
 
     def _queue_event(self, name: str, *arguments: Any) -> None:
         """Queue an event, which calls this method of the worker's `RemoteProcess` in the host."""

@@ -8,6 +8,7 @@ It may import `_core`, `_launch`, `_wire` and `_task_context`.
 
 from yatta._errors import (
     HandlerNotFoundError,
+    MemoryLimitError,
     MountError,
     PayloadError,
     QueueFullError,
@@ -29,6 +30,7 @@ from yatta.runtime._submit.router import ref
 __all__ = [
     "HandlerNotFoundError",
     "Health",
+    "MemoryLimitError",
     "Metrics",
     "MountError",
     "PayloadError",

@@ -83,6 +83,12 @@ class RuntimeControl:
             self._refuse_closed()
         session.inbox.put(function, args, kwargs, future)
 
+    async def room(self) -> None:
+        """Wait until a producer that got `QueueFullError` should try again."""
+        session = self._running_session()
+        session.core.admission.waiters.append(waiter := session.loop.create_future())
+        await waiter
+
     def cancel_waiting_thread_calls(self) -> None:
         """Any thread: cancel each call from `call_from_thread` that no worker holds."""
         if session := self._session:

@@ -24,6 +24,8 @@ A = TypeVar("A")
 Async = Coroutine[Any, Any, T]
 Items = Iterable[A] | AsyncIterable[A]
 
+_OPTIONS = ("timeout_ms", "retries", "key", "on_progress", "priority", "queue_timeout_ms")
+
 
 class Caller:
     """Makes calls with one set of options."""
@@ -39,10 +41,16 @@ class Caller:
         retries: int | None = None,
         key: Hashable | None = None,
         on_progress: OnProgress | None = None,
+        priority: int | None = None,
+        queue_timeout_ms: float | None = None,
         **unknown: Never,
     ) -> Caller:
         """A view with the same call methods. Calls with equal keys reach the same worker slot."""
-        check.no_others("options", {**unknown}, ["timeout_ms", "retries", "key", "on_progress"])
+        check.no_others("options", {**unknown}, _OPTIONS)
+        if priority is not None:
+            check.priority(priority)
+        if queue_timeout_ms is not None:
+            check.duration("queue_timeout_ms", queue_timeout_ms)
         if timeout_ms is not None:
             check.duration("timeout_ms", timeout_ms)
         if retries is not None:
@@ -57,6 +65,8 @@ class Caller:
             old.retries if retries is None else retries,
             old.slot if key is None else _slot_number(key),
             old.on_progress if on_progress is None else on_progress,
+            old.priority if priority is None else priority,
+            old.queue_timeout_ms if queue_timeout_ms is None else queue_timeout_ms,
         )
         return Caller(self._control, options)
 
@@ -163,7 +173,7 @@ class Caller:
         def dispatch(item: object) -> Call:
             return self._control.call(function, (item,), {}, options)
 
-        return Reading(MapReader(dispatch, items, ordered, return_exceptions))
+        return Reading(MapReader(dispatch, self._control.room, items, ordered, return_exceptions))
 
     @overload
     async def broadcast(self, function: Ref, /, *args: Any, **kwargs: Any) -> list[Any]: ...

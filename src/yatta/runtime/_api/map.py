@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import asyncio
 from collections import deque
-from collections.abc import AsyncIterable, Callable, Iterable
+from collections.abc import AsyncIterable, Awaitable, Callable, Iterable
 from typing import Any, TypeVar
 
 from yatta._core.admission import Window
@@ -15,7 +15,7 @@ from yatta.runtime._submit.call import Call, discard
 T = TypeVar("T", covariant=True)
 
 # These refuse one item. Any other refusal would be the same for every item, and ends the map.
-_ITEM_REFUSALS = (PayloadError, QueueFullError, MountError, WorkPausedError)
+_ITEM_REFUSALS = (PayloadError, MountError, WorkPausedError)
 
 
 class MapReader(Reader[T]):
@@ -26,6 +26,7 @@ class MapReader(Reader[T]):
     def __init__(
         self,
         dispatch: Callable[[Any], Call],
+        room_in_queue: Callable[[], Awaitable[None]],
         items: Iterable[Any] | AsyncIterable[Any],
         ordered: bool,
         return_exceptions: bool,
@@ -33,6 +34,7 @@ class MapReader(Reader[T]):
         if not isinstance(items, Iterable | AsyncIterable):
             raise TypeError(f"map() needs an iterable of items, not {type(items).__name__}")
         self._dispatch = dispatch
+        self._room_in_queue = room_in_queue
         self._items = items
         self._ordered = ordered
         self._return_exceptions = return_exceptions
@@ -78,11 +80,15 @@ class MapReader(Reader[T]):
         try:
             if isinstance(self._items, AsyncIterable):
                 async for item in self._items:
-                    if self._start(item):
+                    while not self._start(item):
+                        await self._room_in_queue()
+                    if self._full():
                         await self._wait_for_room()
             else:
                 for item in self._items:
-                    if self._start(item):
+                    while not self._start(item):
+                        await self._room_in_queue()
+                    if self._full():
                         await self._wait_for_room()
         except Exception as error:
             self._failure = None if self._left else error
@@ -92,7 +98,7 @@ class MapReader(Reader[T]):
             raise
 
     def _start(self, item: object) -> bool:
-        """Make the item's call. Says whether that has filled the window."""
+        """Make the item's call. False means that a queue is full."""
         if self._left:  # the iterable swallowed the cancellation, as `wait_for` can
             raise asyncio.CancelledError
         future: asyncio.Future[Any]
@@ -101,6 +107,8 @@ class MapReader(Reader[T]):
             if self._window.route is None:
                 self._window.route = call.task.route
                 self._window.resize()
+        except QueueFullError:
+            return False
         except _ITEM_REFUSALS as error:
             future = asyncio.Future()
             future.set_exception(error)
@@ -108,7 +116,7 @@ class MapReader(Reader[T]):
         self._running.add(future)
         if self._ordered:
             self._unread.append(future)
-        return self._full()
+        return True
 
     def _full(self) -> bool:
         return self._window.is_full(len(self._running), len(self._unread))

@@ -7,7 +7,7 @@ from contextvars import ContextVar
 from typing import Any, Never, Self
 
 from yatta import _checks as check
-from yatta._core.task import OnCrash, OnTimeout
+from yatta._core.task import OnCrash, OnTimeout, Order
 from yatta._cores import our_cores
 from yatta._launch.interface import LauncherChoice
 from yatta.runtime._api.caller import Caller
@@ -31,10 +31,14 @@ def create_runtime(
     on_crash: OnCrash = "reject",
     mount_timeout_ms: float = 60_000,
     drain_timeout_ms: float = 10_000,
+    order: Order = "adaptive",
+    queue_timeout_ms: float | None = None,
     max_queue: int = 100_000,
+    max_queue_mb: float | None = None,
     max_payload_bytes: int = 2**30,
     max_tasks_per_worker: int | None = None,
     max_worker_memory_mb: int | None = None,
+    hard_memory_limit_mb: int | None = None,
     preload: Iterable[str] = (),
     context: Iterable[ContextVar[Any]] = (),
     tracing: bool = False,
@@ -55,7 +59,11 @@ def create_runtime(
         on_crash=on_crash,
         mount_timeout_ms=mount_timeout_ms,
         drain_timeout_ms=drain_timeout_ms,
+        order=order,
+        queue_timeout_ms=queue_timeout_ms,
         max_queue=max_queue,
+        max_queue_mb=max_queue_mb,
+        hard_memory_limit_mb=hard_memory_limit_mb,
         max_payload_bytes=max_payload_bytes,
         max_tasks_per_worker=max_tasks_per_worker,
         max_worker_memory_mb=max_worker_memory_mb,

@@ -8,7 +8,7 @@ from dataclasses import dataclass, fields, replace
 from typing import Any, get_args
 
 from yatta import _checks as check
-from yatta._core.task import OnCrash, OnTimeout, Policy
+from yatta._core.task import OnCrash, OnTimeout, Order, Policy
 from yatta._launch.interface import LauncherChoice
 from yatta.runtime._config.subsystem import Subsystem
 
@@ -25,10 +25,14 @@ class Settings:
     on_crash: OnCrash
     mount_timeout_ms: float
     drain_timeout_ms: float
+    order: Order
+    queue_timeout_ms: float | None
     max_queue: int
+    max_queue_mb: float | None
     max_payload_bytes: int
     max_tasks_per_worker: int | None
     max_worker_memory_mb: int | None
+    hard_memory_limit_mb: int | None
     preload: tuple[str, ...]
     context: tuple[ContextVar[Any], ...]
     tracing: bool
@@ -49,7 +53,14 @@ class Settings:
         check.choice("on_crash", self.on_crash, get_args(OnCrash))
         check.duration("mount_timeout_ms", self.mount_timeout_ms, zero=False)
         check.duration("drain_timeout_ms", self.drain_timeout_ms)
+        check.choice("order", self.order, get_args(Order))
+        if self.queue_timeout_ms is not None:
+            check.duration("queue_timeout_ms", self.queue_timeout_ms)
         check.count("max_queue", self.max_queue, 1)
+        if self.max_queue_mb is not None:
+            check.megabytes("max_queue_mb", self.max_queue_mb)
+        if self.hard_memory_limit_mb is not None:
+            check.count("hard_memory_limit_mb", self.hard_memory_limit_mb, 1)
         check.count("max_payload_bytes", self.max_payload_bytes, 1)
         if self.max_tasks_per_worker is not None:
             check.count("max_tasks_per_worker", self.max_tasks_per_worker, 1)
@@ -88,6 +99,13 @@ class Settings:
 
     def policy(self, subsystem: Subsystem | None = None) -> Policy:
         """The runtime's policy, overridden by whatever the subsystem sets."""
-        policy = Policy(self.task_timeout_ms, self.on_timeout, self.kill_grace_ms, self.on_crash)
+        policy = Policy(
+            self.task_timeout_ms,
+            self.on_timeout,
+            self.kill_grace_ms,
+            self.on_crash,
+            self.order,
+            self.queue_timeout_ms or 0,
+        )
         own = {each.name: getattr(subsystem, each.name, None) for each in fields(Policy)}
         return replace(policy, **{name: value for name, value in own.items() if value is not None})

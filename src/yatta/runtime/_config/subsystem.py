@@ -10,7 +10,7 @@ from types import MappingProxyType, ModuleType
 from typing import Literal, Never, get_args
 
 from yatta import _checks as check
-from yatta._core.task import OnCrash, OnTimeout
+from yatta._core.task import OnCrash, OnTimeout, Order
 
 Workload = Literal["cpu", "io", "dedicated"]
 Entrypoint = str | os.PathLike[str] | ModuleType
@@ -28,12 +28,17 @@ class Subsystem:
     env: Mapping[str, str] = field(repr=False, hash=False)  # it may hold secrets
     resources: Mapping[str, float] = field(hash=False)
     max_tasks_per_worker: int | None
+    hard_memory_limit_mb: int | None
     timeout_ms: float | None
     on_timeout: OnTimeout | None
     kill_grace_ms: float | None
     on_crash: OnCrash | None
     retries: int
     max_concurrency: int | None
+    priority: int
+    order: Order | None
+    queue_timeout_ms: float | None
+    max_queue: int | None
     setup: str | None
     teardown: str | None
 
@@ -48,12 +53,17 @@ def define_subsystem(
     env: Mapping[str, str] | None = None,
     resources: Mapping[str, float] | None = None,
     max_tasks_per_worker: int | None = None,
+    hard_memory_limit_mb: int | None = None,
     timeout_ms: float | None = None,
     on_timeout: OnTimeout | None = None,
     kill_grace_ms: float | None = None,
     on_crash: OnCrash | None = None,
     retries: int = 0,
     max_concurrency: int | None = None,
+    priority: int = 0,
+    order: Order | None = None,
+    queue_timeout_ms: float | None = None,
+    max_queue: int | None = None,
     setup: str | None = None,
     teardown: str | None = None,
     **unknown: Never,
@@ -61,8 +71,8 @@ def define_subsystem(
     """Describe a module of handlers. Nothing is imported until a runtime mounts it.
 
     `entrypoint` is a dotted module name, a module, or the path of a file. `workers`, `concurrency`,
-    `env`, `resources` and `max_tasks_per_worker` are for `workload="dedicated"`. What is left as
-    None is inherited from the runtime.
+    `env`, `resources`, `max_tasks_per_worker` and `hard_memory_limit_mb` are for
+    `workload="dedicated"`. What is left as None is inherited from the runtime.
     """
     check.no_others("define_subsystem", {**unknown}, [each.name for each in fields(Subsystem)])
     check.text("name", name, "the subsystem's name")
@@ -82,10 +92,19 @@ def define_subsystem(
         check.duration("kill_grace_ms", kill_grace_ms)
     if on_crash is not None:
         check.choice("on_crash", on_crash, get_args(OnCrash))
-    if max_concurrency is not None:
-        check.count("max_concurrency", max_concurrency, 1)
-    if max_tasks_per_worker is not None:
-        check.count("max_tasks_per_worker", max_tasks_per_worker, 1)
+    check.priority(priority)
+    if order is not None:
+        check.choice("order", order, get_args(Order))
+    if queue_timeout_ms is not None:
+        check.duration("queue_timeout_ms", queue_timeout_ms)
+    for option, limit in (
+        ("max_concurrency", max_concurrency),
+        ("max_queue", max_queue),
+        ("max_tasks_per_worker", max_tasks_per_worker),
+        ("hard_memory_limit_mb", hard_memory_limit_mb),
+    ):
+        if limit is not None:
+            check.count(option, limit, 1)
     for option, hook in (("setup", setup), ("teardown", teardown)):
         if hook is not None:
             check.text(option, hook, "the name of a function in the module")
@@ -95,6 +114,7 @@ def define_subsystem(
         "env": bool(env),
         "resources": bool(resources),
         "max_tasks_per_worker": max_tasks_per_worker is not None,
+        "hard_memory_limit_mb": hard_memory_limit_mb is not None,
     }
     for option, given in dedicated_only.items():
         if given and workload != "dedicated":
@@ -116,6 +136,11 @@ def define_subsystem(
         on_crash=on_crash,
         retries=retries,
         max_concurrency=max_concurrency,
+        priority=priority,
+        order=order,
+        queue_timeout_ms=queue_timeout_ms,
+        max_queue=max_queue,
+        hard_memory_limit_mb=hard_memory_limit_mb,
         setup=setup,
         teardown=teardown,
     )

@@ -12,7 +12,7 @@ from pickle import dumps, loads
 from time import monotonic
 
 from yatta._core.core import Core
-from yatta._core.interface import Exit, Usage
+from yatta._core.interface import Exit, MemoryExcess, Usage
 from yatta._core.task import SubsystemState, Task
 from yatta._core.worker import Worker
 from yatta._launch.interface import Process
@@ -242,9 +242,9 @@ class WorkerLink:
                 _log.info("%s has passed max_worker_memory_mb, and retires.", worker)
             core.over_memory_limit(worker, monotonic())
         elif kind == frames.IMPORT_BEGAN:
-            core.import_began(worker)
+            core.import_began(worker, task_id, monotonic())
         elif kind == frames.IMPORT_ENDED:
-            core.import_ended(worker, monotonic())
+            core.import_ended(worker, task_id, monotonic())
         elif kind == frames.MODULE_CODE:
             return self._on_module_code(body, is_from_mount=not task_id)
         elif kind in (frames.MOUNTED, frames.MOUNT_FAILED):
@@ -302,13 +302,20 @@ class WorkerLink:
         self._core.channel_closed(self._worker, monotonic())
 
     def on_exit(
-        self, code: int | None, signal: int | None, stack: str | None, trouble: str | None
+        self,
+        code: int | None,
+        signal: int | None,
+        stack: str | None,
+        trouble: str | None,
+        used_mb: int | None = None,
     ) -> None:
         worker = self._worker
         for task in worker.tasks.values():
             if task.observer is not None:
                 task.observer.on_release(worker.began_at(task))
-        self._core.exited(worker, Exit(code, signal, stack, trouble), monotonic())
+        limit_mb = worker.pool.needs.hard_memory_limit_mb
+        memory = MemoryExcess(limit_mb, used_mb) if limit_mb and used_mb else None
+        self._core.exited(worker, Exit(code, signal, stack, trouble, memory), monotonic())
         self._on_gone()
 
 

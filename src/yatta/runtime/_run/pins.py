@@ -26,7 +26,7 @@ class PinLog:
 
     def request(self, subsystem: SubsystemState) -> tuple[MountRequest, int]:
         """How to mount the subsystem, and how much of `modules` a worker must have by then."""
-        names = tuple(self._by_entrypoint.get(subsystem.spec.module, ()))
+        names = self._by_entrypoint.get(subsystem.spec.module, {})
         request = MountRequest(subsystem.spec, subsystem not in self._ends, names)
         return request, self._ends.get(subsystem, len(self.modules))
 

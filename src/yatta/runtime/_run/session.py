@@ -150,10 +150,11 @@ class Session:
     def _begin_mounts(self, definitions: Iterable[Subsystem]) -> list[asyncio.Future[object]]:
         """Start the pools. Each shared one has a default subsystem, for functions of no other."""
         settings, max_tasks = self._settings, self._settings.max_tasks_per_worker
-        one_cpu, nothing = WorkerNeeds(resources={"CPU": 1}), WorkerNeeds()
+        plain = WorkerNeeds(hard_memory_limit_mb=settings.hard_memory_limit_mb)
+        one_cpu = replace(plain, resources={"CPU": 1})
         for pool in (
             Pool("cpu", "cpu-pool", one_cpu, settings.cpu_workers, 1, max_tasks),
-            Pool("io", "io-pool", nothing, settings.io_workers, settings.io_concurrency, max_tasks),
+            Pool("io", "io-pool", plain, settings.io_workers, settings.io_concurrency, max_tasks),
         ):
             if pool.slots:
                 spec = MountSpec(
@@ -207,7 +208,8 @@ class Session:
             max_tasks = definition.max_tasks_per_worker or self._settings.max_tasks_per_worker
             if self._settings.inline:
                 size, max_tasks = 1, None
-            needs = WorkerNeeds(definition.env, definition.resources)
+            limit_mb = definition.hard_memory_limit_mb or self._settings.hard_memory_limit_mb
+            needs = WorkerNeeds(definition.env, definition.resources, limit_mb)
             pool = Pool(definition.name, "dedicated", needs, size, concurrency, max_tasks)
         else:
             pool = self.router.defaults[f"{definition.workload}-pool"].pool

@@ -32,6 +32,8 @@ class Options:
     retries: int | None = None
     slot: int | None = None  # any number: it is taken modulo the pool's size
     on_progress: OnProgress | None = None
+    priority: int | None = None
+    queue_timeout_ms: float | None = None
     stream: ItemSink | None = None
     timing: Timing = FROM_CALL
 

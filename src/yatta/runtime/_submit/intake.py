@@ -9,8 +9,8 @@ from time import monotonic
 from typing import TYPE_CHECKING
 
 from yatta._core.core import Core
-from yatta._core.task import Route, Task
-from yatta._errors import PayloadError, YattaError
+from yatta._core.task import FROM_CALL, IN_SERIES, Route, Task
+from yatta._errors import PayloadError, QueueFullError, YattaError
 from yatta._task_context import NO_CALLS_FROM_HANDLERS, in_a_handler
 from yatta._wire import values
 from yatta._wire.shared_buffers import TooLargeError
@@ -31,6 +31,7 @@ class Intake:
         self._loop = asyncio.get_running_loop()
         self._core = core
         self._admission = core.admission
+        self._scheduler = core.scheduler
         self._accept = core.scheduler.accept
         self._router = router
         self._routes = router.known
@@ -40,7 +41,8 @@ class Intake:
         self._always_observed = bool(settings.context or settings.tracing)
         self._no_deadlines = settings.inline
         # A call whose options are this very object needs nothing from `_apply`.
-        self._plain = None if self._always_observed or self._no_deadlines else DEFAULTS
+        is_plain = not (self._always_observed or self._no_deadlines or settings.max_queue_mb)
+        self._plain = DEFAULTS if is_plain else None
 
     def check_loop(self) -> None:
         if _get_running_loop() is not self._loop:
@@ -62,22 +64,24 @@ class Intake:
             route = None
         if route is None:
             route, args = self._router.find(function, args)
+        policy = route.subsystem.policy
+        if self._scheduler.active >= self._admission.check_from or policy.max_queue is not None:
+            self._refuse_if_full(route, options)
         try:
             payload = pack_call(args, kwargs, self._max_bytes)
         except Exception as error:
             route.stats.outcomes["refused"] += 1
             raise explain_packing(route, args, kwargs, error, self._max_bytes) from error
 
-        policy = route.subsystem.policy
         call = Call(loop=loop)
         call.core = self._core
         call.task = task = Task(route, payload, call, policy.timeout_ms, policy.retries)
         try:
-            if options is not self._plain:
+            if options is not self._plain or policy.queue_timeout_ms:
                 self._apply(options, call)
             self._accept(task, monotonic())
         except YattaError as error:
-            route.stats.outcomes["refused"] += 1
+            _count_refusal(route, options, error)
             if task.observer is not None:
                 call.set_exception(error)  # this ends its span, if it has one
                 call.exception()
@@ -95,6 +99,14 @@ class Intake:
             self._router.stats_of(function).outcomes["refused"] += 1
             raise
 
+    def _refuse_if_full(self, route: Route, options: Options) -> None:
+        """Ask before pickling, so that a flood of large calls is refused cheaply."""
+        try:
+            self._admission.check_room(route, 0)
+        except QueueFullError as error:
+            _count_refusal(route, options, error)
+            raise
+
     def _apply(self, options: Options, call: Call) -> None:
         task = call.task
         route, subsystem = task.route, task.route.subsystem
@@ -105,9 +117,19 @@ class Intake:
         task.timing = options.timing
         if options.retries is not None:
             task.retries = options.retries
+        if options.timing is FROM_CALL and not self._no_deadlines:
+            wait_ms = options.queue_timeout_ms
+            task.queue_timeout_ms = (
+                subsystem.policy.queue_timeout_ms if wait_ms is None else wait_ms
+            )
         if options.slot is not None:
             slots = subsystem.pool.slots
-            task.queue = subsystem.queues[slots[options.slot % len(slots)]]
+            task.queue = subsystem.queue(slots[options.slot % len(slots)], options.priority)
+            task.key = options.slot
+        elif options.priority is not None:
+            task.queue = subsystem.queue(None, options.priority)
+        if self._admission.max_queue_bytes:
+            task.size_bytes = values.size_of(task.payload)
         if options.stream is not None:
             # A stream gets a route of its own. A new route counts as slow, so no task is
             # prefetched behind a generator that may run for a long time.
@@ -125,6 +147,11 @@ class Intake:
             )
             if self._tracer:
                 observer.extras = extras._replace(trace=self._tracer.begin(call, observer))
+
+
+def _count_refusal(route: Route, options: Options, error: YattaError) -> None:
+    if options.timing is not IN_SERIES or not isinstance(error, QueueFullError):  # a map waits
+        route.stats.outcomes["refused"] += 1
 
 
 def explain_packing(

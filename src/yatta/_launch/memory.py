@@ -1,0 +1,157 @@
+"""Enforces `hard_memory_limit_mb`, by sampling the workers that have work.
+
+It runs on a thread, so that it works while the loop is blocked, and does not block the loop. The
+kernel's own limits will not do: RLIMIT_AS counts address space that is never used, and a cgroup
+needs privileges.
+"""
+
+from __future__ import annotations
+
+import os
+import signal
+import threading
+from asyncio import AbstractEventLoop
+from contextlib import suppress
+from math import ceil
+from time import monotonic
+
+import psutil
+
+from yatta._launch.interface import Watcher
+from yatta._launch.process import LocalProcess
+from yatta._wire import frames
+from yatta._wire.frames import Frame
+
+_MB = 2**20
+_SAMPLE_EVERY_S = 0.02  # a process can take about 50 MB of new pages in this time
+# An exact measurement walks the page tables. Unless the resident size calls for one sooner, the
+# pause after it is this many times as long as it took.
+_PAUSE_FACTOR = 20
+_REQUESTS = frozenset({frames.MOUNT, frames.UNMOUNT})
+_ANSWERS = frozenset({frames.RESULT, frames.RAISED, frames.MOUNTED, frames.MOUNT_FAILED})
+
+
+class MemorySampler:
+    """The thread. It sleeps, with no timer, while no worker has work."""
+
+    def __init__(self) -> None:
+        self._busy: set[LimitedProcess] = set()
+        self._has_work = threading.Event()
+        self._closed = threading.Event()
+        threading.Thread(target=self._run, name="yatta-memory", daemon=True).start()
+
+    def watch(self, process: LimitedProcess) -> None:
+        """Sample this worker until it is found idle."""
+        if process not in self._busy:
+            self._busy.add(process)
+            self._has_work.set()
+
+    def close(self) -> None:
+        self._closed.set()
+        self._has_work.set()
+
+    def _run(self) -> None:
+        while self._has_work.wait() and not self._closed.wait(_SAMPLE_EVERY_S):
+            self._has_work.clear()
+            groups = _process_groups()
+            for process in self._busy.copy():
+                self._busy.discard(process)  # first, so that a task sent meanwhile puts it back
+                if process.unanswered and not process.ended:
+                    self._busy.add(process)
+                process.enforce_limit(groups)
+            if self._busy or self._closed.is_set():
+                self._has_work.set()
+
+
+class LimitedProcess(LocalProcess):
+    """A worker that is killed, with its process group, when they hold too much between them."""
+
+    def __init__(
+        self,
+        loop: AbstractEventLoop,
+        watcher: Watcher,
+        max_body_bytes: int,
+        limit_mb: int,
+        sampler: MemorySampler,
+    ) -> None:
+        super().__init__(loop, watcher, max_body_bytes)
+        self.unanswered = 0  # tasks and mounts
+        self._limit_bytes = limit_mb * _MB
+        self._sampler = sampler
+        self._shared_bytes = 0  # how much of the resident size did not count, when last measured
+        self._measure_at = 0.0
+
+    def send(self, frame: bytes, tasks: int = 0) -> None:
+        self.unanswered += tasks + (frames.kind_of(frame) in _REQUESTS)
+        self._sampler.watch(self)
+        super().send(frame, tasks)
+
+    def revoke(self) -> int:
+        count = super().revoke()
+        self.unanswered -= count
+        return count
+
+    def enforce_limit(self, groups: dict[int, list[int]]) -> None:
+        if self.pid is None or self.ended or self.used_mb is not None:
+            return
+        members = groups.get(self.pid, [])
+        resident = sum(map(_resident_bytes, members))
+        if resident <= self._limit_bytes:
+            return
+        began = monotonic()
+        if resident - self._shared_bytes <= self._limit_bytes and began < self._measure_at:
+            return
+        used = sum(_own_bytes(pid, is_worker=pid == self.pid) for pid in members)
+        self._shared_bytes = max(resident - used, 0)
+        self._measure_at = began + _PAUSE_FACTOR * (monotonic() - began)
+        if used > self._limit_bytes and not self.ended:
+            self.used_mb = ceil(used / _MB)
+            with suppress(ProcessLookupError, PermissionError):
+                os.killpg(self.pid, signal.SIGKILL)
+
+    def _deliver(self, received: list[Frame]) -> None:
+        kinds = [kind for kind, *_ in received]
+        self.unanswered -= sum(kind in _ANSWERS for kind in kinds)
+        if frames.MOUNTED in kinds:
+            # A `setup` can pass the limit between two samples, and must not count as mounted.
+            self.enforce_limit(_process_groups())
+            if self.used_mb is not None:
+                received = received[: kinds.index(frames.MOUNTED)]
+        super()._deliver(received)
+
+
+def _process_groups() -> dict[int, list[int]]:
+    groups: dict[int, list[int]] = {}
+    with suppress(OSError):
+        for pid in psutil.pids():
+            with suppress(OSError):
+                groups.setdefault(os.getpgid(pid), []).append(pid)
+    return groups
+
+
+def _resident_bytes(pid: int) -> int:
+    with suppress(psutil.Error, OSError):
+        return psutil.Process(pid).memory_info().rss
+    return 0
+
+
+def _own_bytes(pid: int, *, is_worker: bool) -> int:
+    """What the process holds, less what is backed by files or shared with the fork server."""
+    with suppress(psutil.Error, OSError):
+        process = psutil.Process(pid)
+        if not psutil.LINUX:
+            return process.memory_full_info().uss
+        private = anonymous = 0
+        for area in process.memory_maps(grouped=True):
+            is_in_memory = area.path.startswith(("/dev/zero", "/dev/shm/", "/memfd:", "/SYSV"))
+            if is_in_memory and not area.path.startswith("/memfd:yatta-"):
+                private += area.pss
+            else:
+                private += min(area.private_dirty, area.anonymous) + area.swap
+                anonymous += area.anonymous
+        if is_worker and (fork_server := process.parent()):
+            # Pages that it shares with its own forks are private to none of them.
+            inherited = fork_server.memory_info()
+            return int(max(private, anonymous - (inherited.rss - inherited.shared)))
+        return private
+    return 0

@@ -1,0 +1,3 @@
+"""A module to preload, which holds 150 MB."""
+
+TABLE = b"x" * 150 * 2**20

@@ -8,11 +8,19 @@ PYTEST := $(BIN)/python -m pytest -q -n 3
 # Without cached bytecode, every fork server would compile Yatta again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: test test-page test-ray test-uvicorn lint format demo bench bench-ray faults soak fuzz
+.PHONY: test test-portable test-hosts test-page test-ray test-uvicorn
+.PHONY: lint format demo bench bench-overload bench-ray faults soak fuzz
 
 test: $(VENV)/.has-dev
 	$(PYTEST)
+
+# The runtime's tests again, over the fallbacks for systems other than Linux.
+test-portable: $(VENV)/.has-dev
 	_YATTA_PORTABLE=1 $(PYTEST) tests/runtime tests/behaviour
+
+# Inside uWSGI, which is compiled as it is installed, and inside a PyInstaller bundle.
+test-hosts: $(VENV)/.has-hosts
+	$(BIN)/python -m pytest -q tests/hosts
 
 # Ray contacts outside addresses by default, so it runs only where there is nothing but loopback.
 test-ray: $(VENV)/.has-test-ray
@@ -71,6 +79,9 @@ demo: $(VENV)/.has-demo
 # make bench ARGS="burst --pools yatta --rounds 5"
 bench: $(VENV)/.has-bench
 	@$(BIN)/python -m benchmarks $(ARGS)
+
+bench-overload: $(VENV)/.has-bench
+	@$(BIN)/python -m benchmarks.overload $(ARGS)
 
 faults: $(VENV)/.has-bench
 	@$(BIN)/python -m benchmarks.faults $(ARGS)

@@ -30,8 +30,8 @@ _INSTALL_FOLDERS = frozenset({"site-packages", "dist-packages"})
 class Pins:
     """A finder on `sys.meta_path`. It notes every import, but applies pins only inside a scope.
 
-    The scopes are `for_mount` and `for_task`. A handler's own imports come from disk, because it may
-    have written those files itself.
+    The scopes are `for_mount` and `for_task`. A handler's own imports come from disk, because it
+    may have written those files itself.
     """
 
     def __init__(self) -> None:

@@ -91,7 +91,7 @@ def plot(samples: Samples, pools: list[str]) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.overload", description=__doc__)
-    parser.add_argument("--seconds", type=float, default=20, help="of each sample (default: 20)")
+    parser.add_argument("--seconds", type=float, default=30, help="of each sample (default: 30)")
     parser.add_argument("--no-peers", action="store_true")
     parser.add_argument("--publish", action="store_true", help="rewrite the page and its plot")
     options = parser.parse_args()

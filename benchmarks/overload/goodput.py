@@ -85,8 +85,8 @@ async def _open(pool: str, kind: str) -> AsyncIterator[Call]:
     if kind == "io":
         options = {"cpu_workers": 0, "io_workers": 1, "io_concurrency": IO_CONCURRENCY}
     elif kind == "stuck":
-        # With no grace, every task that is cut off costs its worker, and a new `setup`.
-        subsystem = yatta.define_subsystem("tasks", tasks, setup="slow_setup", kill_grace_ms=0)
+        # Every task that is cut off costs its worker, and a new `setup`.
+        subsystem = yatta.define_subsystem("tasks", tasks, setup="slow_setup", on_timeout="kill")
         options["subsystems"] = [subsystem]
     async with yatta.create_runtime(task_timeout_ms=DEADLINE_S * 1000, **options) as runtime:
         yield lambda run_s: runtime.run(function, run_s)

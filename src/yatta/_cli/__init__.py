@@ -19,6 +19,7 @@ import click
 from yatta._cli.init import init
 from yatta._cli.status import status
 from yatta._cores import usable_cores
+from yatta._platform import fill_standard_streams
 from yatta._server.config import ServeConfig, ServeError
 
 _MAX_PROCESSES = 1024
@@ -30,6 +31,7 @@ _FILE = click.Path(exists=True, dir_okay=False)
 @click.version_option(package_name="yatta-runtime", prog_name="yatta")
 def main() -> None:
     """Supervised workers for Python services."""
+    fill_standard_streams()
 
 
 def _process_count(context: click.Context, option: click.Parameter, value: str) -> int:

@@ -12,7 +12,7 @@ import yatta
 from yatta.runtime import _control
 
 PACKAGE = Path(yatta.__file__).parent
-LEAVES = {"_checks", "_cores", "_errors", "_platform"}
+LEAVES = {"_checks", "_cores", "_errors", "_platform", "_polling"}
 MAY_IMPORT = {
     "__init__": {"runtime", "asgi", "db", "prometheus", "ray", "testing", "_executor"},
     "_executor": {"runtime", "_wire", "_worker"},
@@ -35,6 +35,7 @@ MAY_IMPORT = {
     "_cores": set(),
     "_errors": set(),
     "_platform": set(),
+    "_polling": set(),
 }
 
 

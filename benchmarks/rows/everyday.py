@@ -5,6 +5,7 @@ from concurrent.futures import Executor, ProcessPoolExecutor
 from functools import partial
 from multiprocessing import Pool
 from time import perf_counter
+from typing import Literal
 
 from benchmarks import tasks
 from benchmarks.pools import SUBJECT
@@ -22,12 +23,12 @@ async def stream(items: int) -> Sample:
         return {"items/s": items / (perf_counter() - began)}
 
 
-async def runtime_map(items: int) -> Sample:
+async def runtime_map(chunksize: int | Literal["auto"], items: int) -> Sample:
     import yatta
 
     async with yatta.create_runtime(cpu_workers=WORKERS, io_workers=0) as runtime:
         began, total = perf_counter(), 0
-        async with runtime.map(tasks.increment, range(items)) as results:
+        async with runtime.map(tasks.increment, range(items), chunksize=chunksize) as results:
             async for result in results:
                 total += result
         return _items_per_second(items, total, began)
@@ -76,7 +77,8 @@ ROWS = {
         "a map over {size:,} trivial items",
         1_000_000,
         {
-            SUBJECT: runtime_map,
+            SUBJECT: partial(runtime_map, "auto"),
+            "yatta, one by one": partial(runtime_map, 1),
             "yatta.Executor, chunks of 10000": partial(executor_map, 10_000),
             **{f"imap, chunks of {size}": partial(imap, size) for size in (1, 1_000, 10_000)},
         },

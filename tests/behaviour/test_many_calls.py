@@ -117,3 +117,20 @@ async def test_an_iterable_that_is_cancelled_does_not_pass_for_complete(start):
 
     with pytest.raises(RuntimeError, match="cancelled before its end"):
         await read((await start()).map(jobs.echo, cancelled()))
+
+
+@pytest.mark.parametrize("last", ["slow", "crash"])
+async def test_a_finished_result_waits_for_no_later_task_of_its_batch(start, door, last):
+    runtime = await start(on_crash="requeue")
+    for ahead in (1, 2, 30):
+        await asyncio.gather(*(runtime.submit(jobs.mostly_quick, n) for n in range(300)))
+        calls = [runtime.submit(jobs.mostly_quick, n) for n in range(1, ahead + 2)]
+        culprit = runtime.submit(jobs.mostly_quick, 1, door.path if last == "slow" else last)
+        behind = runtime.submit(jobs.mostly_quick, 2)
+        assert await asyncio.gather(*calls) == [n if n % 3 else [n] for n in range(1, ahead + 2)]
+        if last == "slow":
+            (await door.arrival()).release()
+        (outcome,) = await asyncio.gather(culprit, return_exceptions=True)
+        assert type(outcome) is (int if last == "slow" else yatta.WorkerCrashError)
+        assert await behind == 2
+    assert all(each.outcomes["error"] == 0 for each in runtime.get_metrics().handlers)

@@ -1,11 +1,14 @@
 """Bounds, priorities and the hard memory limit, with real workers."""
 
 import asyncio
+import functools
+import operator
 
 import pytest
 
 import yatta
 from support import jobs
+from support.door import until
 
 
 def mounted(**options):
@@ -105,3 +108,18 @@ def test_a_wrong_option_is_named(option):
         yatta.create_runtime(**option)
     with pytest.raises(ValueError, match="priority must be from -100 to 100"):
         yatta.create_runtime().options(priority=101)
+
+
+async def test_a_burst_that_workers_can_take_and_a_whole_broadcast_are_admitted(start, door):
+    runtime = await start(
+        mounted(workload="io", max_queue=2), cpu_workers=3, io_workers=1, max_queue=2
+    )
+    assert await asyncio.gather(*(runtime.submit(jobs.echo, n) for n in range(50))) == [*range(50)]
+    for _ in range(3):
+        runtime.submit(functools.partial(operator.call, jobs.hold), door.path)
+    visitors = [await door.arrival() for _ in range(3)]
+    everywhere = asyncio.create_task(runtime.broadcast(abs, -1))
+    await until(lambda: runtime.get_metrics().queued or everywhere.done())
+    for visitor in visitors:
+        visitor.release()
+    assert await everywhere == [1] * 3

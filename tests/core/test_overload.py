@@ -132,3 +132,13 @@ def test_bounds_refuse_only_a_subsystem_that_has_tasks_waiting():
     with pytest.raises(QueueFullError, match="4 tasks are already waiting"):
         rig.call()
     assert not rig.call(other, size_bytes=500).done()
+
+
+def test_under_max_concurrency_no_key_starves_another():
+    rig = Rig(size=2, max_concurrency=1)
+    one, two = rig.pool.slots
+    calls = [rig.call(slot=one), rig.call(slot=one), rig.call(slot=two, key=1), rig.call(slot=one)]
+    calls.insert(1, rig.call(slot=two, key=2, priority=1))
+    for call in calls:
+        assert call.task.worker is not None
+        rig.finish(rig.begin(call.task.worker))

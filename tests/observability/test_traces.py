@@ -8,7 +8,7 @@ TELEMETRY = """
 import os
 
 from opentelemetry import trace
-from opentelemetry.sdk.trace import TracerProvider
+from opentelemetry.sdk.trace import SpanProcessor, TracerProvider
 from opentelemetry.sdk.trace.export import ConsoleSpanExporter, SimpleSpanProcessor
 
 exporter = ConsoleSpanExporter(
@@ -16,6 +16,9 @@ exporter = ConsoleSpanExporter(
 )
 provider = TracerProvider()
 provider.add_span_processor(SimpleSpanProcessor(exporter))
+started = []
+provider.add_span_processor(watcher := SpanProcessor())
+watcher.on_start = lambda span, parent_context: started.append(span)
 trace.set_tracer_provider(provider)
 tracer = trace.get_tracer("shop")
 
@@ -31,7 +34,7 @@ def fail(payload):
 
 TRACED = """
 import asyncio, contextlib, os, yatta
-from telemetry import fail, in_cpu, in_io, tracer
+from telemetry import fail, in_cpu, in_io, started, tracer
 
 async def request(runtime, name):
     with tracer.start_as_current_span(name):
@@ -48,7 +51,7 @@ async def main():
             while True:
                 calls.append(runtime.submit(os.getpid))
         await asyncio.gather(*calls)
-        print(len(calls))
+    print(len(calls), sum(span.is_recording() for span in started))
 
 if __name__ == "__main__":
     asyncio.run(main())
@@ -80,8 +83,8 @@ def test_a_handlers_spans_join_its_callers_trace(tmp_path):
     spans = [json.loads(line) for line in text.splitlines()]
     by_id = {each["context"]["span_id"]: each for each in spans}
     by_name = {each["name"]: each for each in spans}
-    assert len(spans) == 11 + int(result.stdout) + 1
-    assert [each["attributes"].get("error.type") for each in spans].count("QueueFullError") == 1
+    accepted, left_open = map(int, result.stdout.split())
+    assert (len(spans), left_open) == (11 + accepted, 0)
     for request in ("one", "two"):
         for pool in ("cpu", "io"):
             inner = by_name[f"{request} {pool}"]

@@ -309,7 +309,9 @@ def allocate_for_ever(how):
     """It never returns to Python, or leaves that to a child."""
     if how == "child":
         subprocess.run(
-            [sys.executable, "-c", "list(map(b'x'.__mul__, [2**20] * 4000))"], check=False
+            [sys.executable, "-c", "list(map(b'x'.__mul__, [2**20] * 4000))"],
+            check=False,
+            start_new_session=True,
         )
     else:
         list(map(b"x".__mul__, [2**20] * 4000))
@@ -332,3 +334,12 @@ def import_lazily(name):
     module = sys.modules[name] = importlib.util.module_from_spec(spec)
     spec.loader.exec_module(module)
     return module.PID
+
+
+def mostly_quick(number, door=None):
+    """It becomes known as quick, and is then prefetched, whatever it goes on to do."""
+    if door == "crash":
+        os._exit(1)
+    if door:
+        hold(door)
+    return number if number % 3 else [number]

@@ -13,7 +13,14 @@ from yatta._wire import frames
 
 KINDS = sorted(frames.KINDS)
 # No call depends on these kinds of frame, so the host just drops a body that it cannot read.
-EVENTS = {frames.PROGRESS, frames.LOG, frames.PONG, frames.OVER_MEMORY_LIMIT}
+EVENTS = {
+    frames.PROGRESS,
+    frames.LOG,
+    frames.PONG,
+    frames.OVER_MEMORY_LIMIT,
+    frames.IMPORT_BEGAN,
+    frames.IMPORT_ENDED,
+}
 
 
 @pytest.fixture(params=["cpu", "io"])

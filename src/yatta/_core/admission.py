@@ -33,7 +33,7 @@ class Admission:
         self.check_from = 0 if paused or self.max_queue_bytes else self._max_queue
 
     def check(self, task: Task, *, is_counted: bool = False) -> None:
-        """`is_counted` says that the call's own thread has made it pass `check_queue_length`."""
+        """`is_counted` says that the call has been found room already."""
         self.check_not_paused()
         route = task.route
         if outage := (task.queue.slot or route.subsystem.pool).outage:

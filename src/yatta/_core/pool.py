@@ -102,10 +102,13 @@ class Pool:
     def release(self, task: Task) -> None:
         """The task, already out of `worker.tasks`, no longer counts against `max_concurrency`."""
         task.worker = None
-        subsystem = task.route.subsystem
-        subsystem.capacity += 1
-        if subsystem.capacity == 1:
-            for queue in subsystem.queues.values():
+        self.add_capacity(task.route.subsystem, 1)
+
+    def add_capacity(self, subsystem: SubsystemState, count: int) -> None:
+        subsystem.capacity += count
+        if subsystem.capacity == count:
+            # Oldest first, or under `max_concurrency` one slot's tasks could starve another's.
+            for queue in sorted(subsystem.queues.values(), key=TaskQueue.oldest_id):
                 self.give_turn(queue)
 
     def requeue(self, task: Task) -> None:
@@ -172,7 +175,10 @@ class Pool:
         another worker is idle. That way neither kind of task starves the other.
         """
         prefetched = False
-        for slot in list(self.slots_with_tasks):
+        slots = list(self.slots_with_tasks)
+        if self.has_priorities:  # they may be competing for a subsystem's `max_concurrency`
+            slots.sort(key=lambda slot: -slot.turns[0].priority if slot.turns else 0)
+        for slot in slots:
             worker = slot.worker
             if worker is not None and (worker in self.idle or worker in self.has_capacity):
                 others_are_idle = len(self.idle) > (worker in self.idle)

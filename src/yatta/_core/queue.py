@@ -42,6 +42,9 @@ class TaskQueue:
     def waiting(self) -> list[Task]:
         return [task for task in (*self.stale, *self.tasks) if self._holds(task)]
 
+    def oldest_id(self) -> int:
+        return self.tasks[0].id if self.tasks else 0
+
     def head(self, now: float) -> Task | None:
         """Bring the task that should begin next to the head of `tasks`, and return it."""
         tasks, stale = self.tasks, self.stale

@@ -2,23 +2,27 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
+from itertools import groupby
+from operator import attrgetter, sub
 
 from yatta._core import messages
 from yatta._core.admission import Admission
 from yatta._core.interface import Host
 from yatta._core.pool import Pool
 from yatta._core.stats import Outcome
-from yatta._core.task import FROM_SEND, PREFETCH_S, Task
+from yatta._core.task import FROM_SEND, PREFETCH_S, Route, Task
 from yatta._core.timers import Timers
 from yatta._core.worker import GONE, Worker
-from yatta._errors import PayloadError
+from yatta._errors import PayloadError, QueueFullError
 
 # A prefetched task is revoked, and given to another worker, after between one and two of these.
 REBALANCE_S = 0.006
 # What any task costs a worker beyond the run time that it reports. It caps prefetching at 256.
 OVERHEAD_S = PREFETCH_S / 256
+
+_accepted_at, _route = attrgetter("accepted_at"), attrgetter("route")
 
 
 class Scheduler:
@@ -85,6 +89,32 @@ class Scheduler:
             worker.stopping.task_ended_at = worker.answered_at
             return False
         return True
+
+    def finish_all(
+        self,
+        worker: Worker,
+        tasks: list[Task],
+        began_ats: Sequence[float],
+        run_times: Sequence[float],
+    ) -> None:
+        """Like `finish`, for a one-task worker's first few tasks, and much cheaper for each."""
+        held, start = worker.tasks, 0
+        for task in tasks:
+            del held[task.id]
+            task.worker = None
+            if task.future is None:
+                self._timers.clear(task)
+        worker.answered_at = began_ats[-1] + run_times[-1]
+        waits = list(map(sub, began_ats, map(_accepted_at, tasks)))
+        if min(waits) < 0.0:  # another machine's clock is known only roughly
+            waits = [max(wait, 0.0) for wait in waits]
+        for route, group in groupby(tasks, _route):
+            count = len(list(group))
+            ran = run_times[start : start + count]
+            route.cost_s += (sum(ran) / count + OVERHEAD_S - route.cost_s) * (1 - 0.75**count)
+            route.stats.time_all(waits[start : start + count], ran)
+            worker.pool.add_capacity(route.subsystem, count)
+            start += count
 
     def hold(self, task: Task, on_ended_early: Callable[[], object]) -> None:
         """Keep a finished task active while the host loads its outcome, until `settle_held`."""
@@ -174,6 +204,19 @@ class Scheduler:
         if not self._deferred:
             self._deferred = True
             self._host.defer()
+
+    def make_room(self, route: Route, size_bytes: int, now: float) -> None:
+        """Raise if a call would not fit, even without the tasks that wait only for `dispatch`."""
+        try:
+            self._admission.check_room(route, size_bytes)
+        except QueueFullError:
+            pool = route.subsystem.pool
+            if not ((pool.idle or pool.has_capacity) and now < self._timers.wakes_at):
+                raise
+        else:
+            return
+        self._dispatch(pool, now)
+        self._admission.check_room(route, size_bytes)
 
     def dispatch(self, now: float) -> None:
         self._deferred = False

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from bisect import bisect_right
+from collections.abc import Sequence
 from math import inf
 from typing import Literal, NamedTuple, get_args
 
@@ -47,6 +48,12 @@ class HandlerStats:
         if ran_s is not None:
             self.ran.samples.append(ran_s)
         if len(waits) >= MAX_SAMPLES:
+            self.queued, self.ran = self.queued.folded(), self.ran.folded()
+
+    def time_all(self, queued_s: Sequence[float], ran_s: Sequence[float]) -> None:
+        self.queued.samples.extend(queued_s)
+        self.ran.samples.extend(ran_s)
+        if len(self.queued.samples) >= MAX_SAMPLES:
             self.queued, self.ran = self.queued.folded(), self.ran.folded()
 
 

@@ -96,7 +96,8 @@ class Route:
     """One handler of one subsystem, and how long it has been taking."""
 
     __slots__ = (
-        "cost_s", "function", "handler", "queue", "sent_at", "stats", "subsystem", "target",
+        "_for_chunks", "cost_s", "function", "handler", "queue", "sent_at", "stats", "subsystem",
+        "target",
     )  # fmt: skip
 
     def __init__(
@@ -114,6 +115,13 @@ class Route:
         self.queue = subsystem.queue()
         self.cost_s = PREFETCH_S  # a moving average of run times, which starts out as "slow"
         self.sent_at = -inf  # when a task of a series last went to a worker
+        self._for_chunks: Route | None = None
+
+    def for_chunks(self) -> Route:
+        """The same handler, timed apart, since a chunk of a map takes longer than one call."""
+        if self._for_chunks is None:
+            self._for_chunks = Route(self.subsystem, self.handler, self.function, self.stats)
+        return self._for_chunks
 
     def __str__(self) -> str:
         if self.subsystem.name == self.subsystem.pool.role:

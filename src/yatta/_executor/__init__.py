@@ -16,7 +16,7 @@ from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future
 from dataclasses import replace
 from functools import partial
-from itertools import chain, islice
+from itertools import islice
 from multiprocessing import current_process
 from typing import Any, ParamSpec, TypeVar
 
@@ -99,10 +99,11 @@ class Executor(concurrent.futures.Executor):
         check.count("chunksize", chunksize, 1)
         if chunksize == 1:
             return super().map(fn, *iterables, timeout=timeout, **options)
-        calls = zip(*iterables, strict=False)
-        chunks = iter(lambda: list(islice(calls, chunksize)), [])
-        results = super().map(partial(invoke_each, fn), chunks, timeout=timeout, **options)
-        return (result for result in chain.from_iterable(results))
+        spread = len(iterables) != 1
+        items = zip(*iterables, strict=False) if spread else iter(*iterables)
+        chunks = iter(lambda: list(islice(items, chunksize)), [])
+        run_chunk = partial(invoke_each, fn, spread=spread)
+        return _flatten(super().map(run_chunk, chunks, timeout=timeout, **options))
 
     def shutdown(self, wait: bool = True, *, cancel_futures: bool = False) -> None:
         with self._lock:
@@ -113,6 +114,12 @@ class Executor(concurrent.futures.Executor):
             thread.stop()
             if wait:
                 thread.join()
+
+
+def _flatten(chunks: Iterator[list[T]]) -> Iterator[T]:
+    """A generator, as the standard `map` returns, so that closing it cancels the rest."""
+    for chunk in chunks:
+        yield from chunk
 
 
 def _pickled(initializer: Callable[..., object] | None, args: Iterable[Any]) -> bytes:

@@ -64,6 +64,9 @@ class Process(Protocol):
     def send(self, frame: bytes, tasks: int = 0) -> None:
         """Send a frame, and let the worker claim this many more tasks."""
 
+    def expect_reply(self) -> None:
+        """A reply should come within microseconds, so it is worth polling for."""
+
     def send_buffer(self, shared_buffer: SharedBuffer) -> bool:
         """Send a shared buffer, before the frame that refers to it.
 

@@ -12,6 +12,7 @@ import signal
 import threading
 from asyncio import AbstractEventLoop
 from contextlib import suppress
+from io import FileIO
 from math import ceil
 from time import monotonic
 
@@ -28,7 +29,7 @@ _SAMPLE_EVERY_S = 0.02  # a process can take about 50 MB of new pages in this ti
 # pause after it is this many times as long as it took.
 _PAUSE_FACTOR = 20
 _REQUESTS = frozenset({frames.MOUNT, frames.UNMOUNT})
-_ANSWERS = frozenset({frames.RESULT, frames.RAISED, frames.MOUNTED, frames.MOUNT_FAILED})
+_ANSWERS = frozenset({frames.MOUNTED, frames.MOUNT_FAILED})
 
 
 class MemorySampler:
@@ -56,7 +57,7 @@ class MemorySampler:
             groups = _process_groups()
             for process in self._busy.copy():
                 self._busy.discard(process)  # first, so that a task sent meanwhile puts it back
-                if process.unanswered and not process.ended:
+                if process.has_work and not process.ended:
                     self._busy.add(process)
                 process.enforce_limit(groups)
             if self._busy or self._closed.is_set():
@@ -64,7 +65,7 @@ class MemorySampler:
 
 
 class LimitedProcess(LocalProcess):
-    """A worker that is killed, with its process group, when they hold too much between them."""
+    """A worker that is killed, with the processes that it started, when they hold too much."""
 
     def __init__(
         self,
@@ -75,26 +76,25 @@ class LimitedProcess(LocalProcess):
         sampler: MemorySampler,
     ) -> None:
         super().__init__(loop, watcher, max_body_bytes)
-        self.unanswered = 0  # tasks and mounts
+        self._mounts = 0  # in progress
         self._limit_bytes = limit_mb * _MB
         self._sampler = sampler
         self._shared_bytes = 0  # how much of the resident size did not count, when last measured
         self._measure_at = 0.0
 
-    def send(self, frame: bytes, tasks: int = 0) -> None:
-        self.unanswered += tasks + (frames.kind_of(frame) in _REQUESTS)
-        self._sampler.watch(self)
-        super().send(frame, tasks)
+    @property
+    def has_work(self) -> bool:
+        return bool(self._mounts or self._journal.unanswered)
 
-    def revoke(self) -> int:
-        count = super().revoke()
-        self.unanswered -= count
-        return count
+    def send(self, frame: bytes, tasks: int = 0) -> None:
+        self._mounts += frames.kind_of(frame) in _REQUESTS
+        super().send(frame, tasks)
+        self._sampler.watch(self)
 
     def enforce_limit(self, groups: dict[int, list[int]]) -> None:
         if self.pid is None or self.ended or self.used_mb is not None:
             return
-        members = groups.get(self.pid, [])
+        members = {*groups.get(self.pid, ()), *_descendants(self.pid)}
         resident = sum(map(_resident_bytes, members))
         if resident <= self._limit_bytes:
             return
@@ -108,10 +108,13 @@ class LimitedProcess(LocalProcess):
             self.used_mb = ceil(used / _MB)
             with suppress(ProcessLookupError, PermissionError):
                 os.killpg(self.pid, signal.SIGKILL)
+            for pid in members.difference(groups.get(self.pid, ())):
+                with suppress(ProcessLookupError, PermissionError):
+                    os.kill(pid, signal.SIGKILL)
 
     def _deliver(self, received: list[Frame]) -> None:
         kinds = [kind for kind, *_ in received]
-        self.unanswered -= sum(kind in _ANSWERS for kind in kinds)
+        self._mounts -= sum(kind in _ANSWERS for kind in kinds)
         if frames.MOUNTED in kinds:
             # A `setup` can pass the limit between two samples, and must not count as mounted.
             self.enforce_limit(_process_groups())
@@ -127,6 +130,16 @@ def _process_groups() -> dict[int, list[int]]:
             with suppress(OSError):
                 groups.setdefault(os.getpgid(pid), []).append(pid)
     return groups
+
+
+def _descendants(pid: int) -> list[int]:
+    """Linux lists each thread's children. They are wanted in case some have left the group."""
+    children: list[int] = []
+    with suppress(OSError):
+        for thread in os.listdir(f"/proc/{pid}/task"):
+            with suppress(OSError), FileIO(f"/proc/{pid}/task/{thread}/children") as file:
+                children += map(int, file.readall().split())
+    return [each for child in children for each in (child, *_descendants(child))]
 
 
 def _resident_bytes(pid: int) -> int:

@@ -11,11 +11,14 @@ from asyncio import AbstractEventLoop, TimerHandle
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from io import FileIO
+from time import monotonic
 
 from yatta._launch import pipes
 from yatta._launch.interface import Watcher
+from yatta._launch.journal import JournalReader
 from yatta._platform import anonymous_file, has_linux_extras
-from yatta._wire import shared_buffers
+from yatta._polling import BusyPoll
+from yatta._wire import journal, shared_buffers
 from yatta._wire.frames import INTERRUPT_SIGNAL, INTERRUPT_TARGET, STACK_SIGNAL, Decoder, Frame
 from yatta._wire.shared_buffers import SharedBuffer
 
@@ -25,6 +28,7 @@ _READ_BYTES = 1 << 16
 _STATUS_WAIT_S = 0.25
 _KILL_WAIT_S = 0.5  # how long to wait for the exit status after SIGKILL
 _MAX_STACK_BYTES = 1 << 15
+_STACKS_OFFSET = journal.OFFSET + journal.SIZE
 
 
 class LocalProcess:
@@ -34,7 +38,7 @@ class LocalProcess:
     - the claims pipe, with one byte for each task sent. The worker reads a byte before it starts a
       task, and the host revokes tasks by reading the remaining bytes itself;
     - the descriptor socket, which carries the descriptors of shared buffers;
-    - the control file, which holds the id of the task to interrupt, and then stack dumps;
+    - the control file, which holds the id of the task to interrupt, the journal and stack dumps;
     - the parent-death pipe, whose closing kills the worker.
 
     It is made before the worker is forked. `descriptors` lists the worker's ends, in that order.
@@ -66,7 +70,8 @@ class LocalProcess:
             self._descriptor_socket, their_socket = map(owner.enter_context, socket.socketpair())
             self._control_file = owner.enter_context(anonymous_file("control_file"))
             their_parent_death_pipe = pipes.parent_death_pipe(owner)
-            self._control_file.write(INTERRUPT_TARGET.pack(0))
+            self._control_file.truncate(_STACKS_OFFSET)
+            self._control_file.seek(_STACKS_OFFSET)  # the worker shares this position
             for pipe in (self._replies, self._unclaimed, self._claims, self._descriptor_socket):
                 os.set_blocking(pipe.fileno(), False)
             self._requests = pipes.PipeWriter(loop, requests)
@@ -76,6 +81,10 @@ class LocalProcess:
             self.descriptors = [each.fileno() for each in theirs]
             self._owner = owner.pop_all()
         self._watched: list[FileIO] = []
+        self._busy_poll = BusyPoll(self._replies.fileno())
+        self._journal = JournalReader(
+            loop, self._control_file, self._unclaimed, self._drain, watcher.on_frames
+        )
 
     # Called by the runtime, or by the Ray relay. `interface.Process` describes most of these.
 
@@ -85,6 +94,10 @@ class LocalProcess:
                 # The claim bytes go first. A worker that found none would skip the tasks.
                 self._claims.write(bytes(tasks))
             self._requests.write(frame)
+            self._journal.on_sent(tasks)
+
+    def expect_reply(self) -> None:
+        self._loop.call_soon(self._poll_busily)
 
     def send_buffer(self, shared_buffer: SharedBuffer) -> bool:
         return shared_buffer.send(self._descriptor_socket)
@@ -93,7 +106,9 @@ class LocalProcess:
         return shared_buffers.receive(self._descriptor_socket)
 
     def revoke(self) -> int:
-        return 0 if self._unclaimed.closed else len(self._unclaimed.read(_READ_BYTES) or b"")
+        count = 0 if self._unclaimed.closed else len(self._unclaimed.read(_READ_BYTES) or b"")
+        self._journal.unanswered -= count
+        return count
 
     def usage(self) -> tuple[int, float] | None:
         try:
@@ -109,17 +124,15 @@ class LocalProcess:
         return None
 
     def poll(self) -> None:
-        if not self.ended and self._read() == b"":
-            self._unwatch(self._replies)
-            self._watcher.on_channel_closed()
-            self._await_status()
+        self._on_readable()
+        self._journal.recover()
 
     def set_reading(self, enabled: bool) -> None:
         """Pause or resume reading replies. While paused, the worker blocks on a full pipe."""
         if not enabled:
             self._unwatch(self._replies)
         elif self._forked and not (self.ended or self._timer or self._replies in self._watched):
-            self._watch(self._replies, self.poll)
+            self._watch(self._replies, self._on_readable)
 
     def interrupt(self, task_id: int) -> None:
         if self.ended:
@@ -182,13 +195,11 @@ class LocalProcess:
             return
         if status is None:
             self._kill_group()
-        # Drain the reply pipe. 32 reads take more than a pipe holds; there is a limit because a
-        # stray fork of the worker may still be writing.
-        for _ in range(32):
-            if not self._read():
-                break
+        self._drain()
+        self._journal.recover()
+        self._journal.close()
         self.ended = True
-        stack = os.pread(self._control_file.fileno(), _MAX_STACK_BYTES, INTERRUPT_TARGET.size)
+        stack = os.pread(self._control_file.fileno(), _MAX_STACK_BYTES, _STACKS_OFFSET)
         code = None if status is None else os.waitstatus_to_exitcode(status)
         signalled = code is not None and code < 0
         if self._timer:
@@ -211,8 +222,25 @@ class LocalProcess:
     def abandon(self) -> None:
         """Kill the worker and close every descriptor, without the loop or the watcher."""
         self._kill_group()
+        self._journal.close()
         self.ended = True
         self._owner.close()
+
+    def _on_readable(self) -> None:
+        if not self.ended and self._read() == b"":
+            self._unwatch(self._replies)
+            self._watcher.on_channel_closed()
+            self._await_status()
+
+    def _poll_busily(self) -> None:
+        if not self.ended and self._journal.unanswered and self._busy_poll.wait(monotonic()):
+            self._on_readable()
+
+    def _drain(self) -> None:
+        # 32 reads take more than a pipe holds. There is a limit because it may be filling too.
+        for _ in range(32):
+            if not self._read():
+                break
 
     def _read(self) -> bytes | None:
         """Read once, and deliver any frames. Return b"" at end of file, None if it is idle."""
@@ -223,6 +251,7 @@ class LocalProcess:
         data = self._replies.read(_READ_BYTES)
         if data and self._decoder.error is None:
             if frames := self._decoder.feed(data):
+                self._journal.on_frames(frames)
                 self._deliver(frames)
             if self._decoder.error is not None:
                 self._watcher.on_garbage(str(self._decoder.error))
@@ -309,6 +338,7 @@ class FailedSpawn:
     def receive_buffer(self) -> SharedBuffer | None: ...
     def usage(self) -> tuple[int, float] | None: ...
     def poll(self) -> None: ...
+    def expect_reply(self) -> None: ...
     def interrupt(self, task_id: int) -> None: ...
     def request_stack(self) -> None: ...
     def kill(self) -> None: ...

@@ -43,9 +43,10 @@ OVER_MEMORY_LIMIT: Final = 18  # empty; the worker has passed `max_worker_memory
 IMPORT_BEGAN: Final = 20  # empty; a task is importing a module, and cannot be stopped meanwhile
 IMPORT_ENDED: Final = 21  # empty
 MODULE_CODE: Final = 22  # a pickled ModuleCode; the task id is 0 if a mount imported the module
+RESULTS: Final = 23  # entries from the journal; the task id field counts them
 KINDS_FROM_WORKER = frozenset({
     RESULT, RAISED, ITEM, PROGRESS, LOG, PONG, MOUNTED, MOUNT_FAILED, OVER_MEMORY_LIMIT,
-    IMPORT_BEGAN, IMPORT_ENDED, MODULE_CODE,
+    IMPORT_BEGAN, IMPORT_ENDED, MODULE_CODE, RESULTS,
 })  # fmt: skip
 
 KINDS = KINDS_TO_WORKER | KINDS_FROM_WORKER
@@ -61,7 +62,7 @@ MIN_ITEM_BYTES = 1 << 12
 INTERRUPT_SIGNAL = signal.SIGURG
 STACK_SIGNAL = signal.SIGWINCH
 # Each worker shares a control file with the host. It starts with this field, the id of the task
-# that INTERRUPT_SIGNAL is meant for. The worker's stack dumps follow.
+# that INTERRUPT_SIGNAL is meant for. The journal follows, and then the worker's stack dumps.
 INTERRUPT_TARGET = Struct("<Q")
 
 # What the fork server reports to the host: (FORKED, pid or minus errno, whether `memfd_create` is

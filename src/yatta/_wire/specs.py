@@ -29,6 +29,7 @@ class Extras(NamedTuple):
     """The parts of a request that few tasks need. Other tasks send None, and pay nothing."""
 
     streams: bool
+    is_chunk: bool  # the last argument is a list of items, for each of which to call the function
     reports_progress: bool
     context: bytes | None  # a pickled list of (module, name, value), one for each `ContextVar`
     trace: dict[str, str] | None  # the caller's span, as W3C headers

@@ -24,7 +24,7 @@ _PICKLE_START = pickle.PROTO[0]
 _NUMBERS = frozenset({int, float, bool, type(None)})
 # The types that may be inline arguments. `bytes` is left out because the calls in a batch would
 # share one object, and native code does write into `bytes`.
-_SCALARS = _NUMBERS | {str}
+SCALARS = _NUMBERS | {str}
 _MAX_INLINE_BYTES = 1 << 10
 _ADVICE = "Pass plain data, or objects whose classes can be imported by name."
 
@@ -61,7 +61,7 @@ def pack_call(
     if not kwargs:
         size = 0
         for arg in args:
-            if type(arg) not in _SCALARS:
+            if type(arg) not in SCALARS:
                 break
             size += arg.__sizeof__()
         else:

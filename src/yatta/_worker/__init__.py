@@ -7,6 +7,8 @@ open_files.py         finds and flushes the files that are still open at that po
 serial.py             the main loop of a one-task worker
 multitask.py          the main loop of a many-task worker
 channel.py            the worker's ends of its pipes: receives and sends frames
+replies.py            lets a one-task worker send several small results in one frame
+chunks.py             runs the items of one chunk of a map
 calls.py              turns a request into a call, and its outcome into a reply
 mounts.py             mounts and unmounts subsystems, and looks up their handlers
 variables.py          gives each task context variables of its own

@@ -6,10 +6,10 @@ import inspect
 import pickle
 import sys
 from collections.abc import Iterable
-from types import FrameType
-from typing import Any
+from types import CodeType, FrameType
+from typing import Any, TypeVar
 
-from yatta._errors import HandlerNotFoundError, MountError, PayloadError
+from yatta._errors import HandlerNotFoundError, MountError, PayloadError, TaskInterrupted
 from yatta._wire import exceptions, values
 from yatta._wire.frames import RAISED, RESULT
 from yatta._wire.shared_buffers import SharedBuffer, TooLargeError
@@ -18,6 +18,7 @@ from yatta._wire.values import Payload, pack, unpack
 from yatta._worker.mounts import Function, FunctionCache
 from yatta._worker.script import ScriptError
 
+F = TypeVar("F", bound=Function)
 Reply = tuple[int, bytes | SharedBuffer]  # a frame's kind and its body
 
 # A pickled exception may exceed the payload limit by this much. Otherwise a small limit would turn
@@ -26,25 +27,38 @@ _ERROR_SLACK_BYTES = 1 << 16
 _PACKED_NONE = pickle.dumps(None)
 
 
-def invoke(function: Function, args: Any, kwargs: dict[str, Any]) -> Any:
-    """Call a handler. The caller must catch every exception, `BaseException` included.
+_boundaries: set[CodeType] = set()
 
-    This function's stack frame marks where Yatta's code ends and the handler's begins.
+
+def handler_boundary(function: F) -> F:
+    """Mark a function whose stack frame is where Yatta's code ends and a handler's begins.
+
+    An interrupt can be raised at any point in it, so its caller must catch every exception.
     """
+    _boundaries.add(function.__code__)
+    return function
+
+
+@handler_boundary
+def invoke(function: Function, args: Any, kwargs: dict[str, Any]) -> Any:
     return function(*args, **kwargs)
 
 
-def invoke_each(function: Function, chunk: Iterable[tuple[Any, ...]]) -> list[Any]:
-    """Call a function for each tuple of arguments in one chunk of an executor's `map`."""
-    return [invoke(function, args, {}) for args in chunk]
+@handler_boundary
+def invoke_each(function: Function, chunk: Iterable[Any], spread: bool) -> list[Any]:
+    """Run one chunk of an executor's `map`. With `spread`, each item is a tuple of arguments."""
+    results = []
+    for item in chunk:  # a comprehension would have a frame of its own
+        results.append(function(*item) if spread else function(item))
+    return results
 
 
 def in_handler(frame: FrameType | None) -> bool:
     """Whether it is safe to raise an interrupt in this frame.
 
-    It is if the frame was reached through `invoke`, with none of Yatta's own code in between.
+    It is if the frame was reached through a boundary, with none of Yatta's own code in between.
     """
-    while frame is not None and frame.f_code is not invoke.__code__:
+    while frame is not None and frame.f_code not in _boundaries:
         if _is_ours(frame):
             return False
         frame = frame.f_back
@@ -54,7 +68,7 @@ def in_handler(frame: FrameType | None) -> bool:
 def called_from_handler() -> bool:
     """Whether it is safe for the code of Yatta's that is running now to raise an interrupt."""
     frame: FrameType | None = sys._getframe()
-    while frame is not None and frame.f_code is not invoke.__code__ and _is_ours(frame):
+    while frame is not None and frame.f_code not in _boundaries and _is_ours(frame):
         frame = frame.f_back
     return in_handler(frame)
 
@@ -119,10 +133,21 @@ class Codec:
             raise values.cannot_cross(what, "unpickled in the worker", error) from error
         return function, args, kwargs
 
+    def load_item(self, target: Target, packed: bytes) -> Any:
+        try:
+            return unpack(packed)
+        except TaskInterrupted:
+            raise
+        except BaseException as error:
+            what = f"An argument of {TargetView(*target).handler}"
+            raise values.cannot_cross(what, "unpickled in the worker", error) from error
+
     def pack(self, value: Any, what: str, target: Target) -> bytes | SharedBuffer:
         """Pack a value, or raise a `PayloadError` that calls it `what`."""
         try:
             return pack(value, self._limit)
+        except TaskInterrupted:
+            raise
         except BaseException as error:
             raise self._explain(value, f"{what} of {TargetView(*target).handler}", error) from None
 

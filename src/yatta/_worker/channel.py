@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import mmap
 import os
 import pickle
 import socket
@@ -9,7 +10,7 @@ import sys
 import threading
 from io import FileIO
 
-from yatta._wire import shared_buffers
+from yatta._wire import journal, shared_buffers
 from yatta._wire.frames import HEADER, TRAILER, Decoder, Frame, FrameHeader
 from yatta._wire.shared_buffers import SharedBuffer
 from yatta._wire.specs import Request
@@ -23,7 +24,11 @@ class Channel:
     The arguments are the descriptors that `LocalProcess`, in _launch/process.py, describes.
     """
 
-    def __init__(self, requests: int, replies: int, claims: int, descriptor_socket: int) -> None:
+    def __init__(
+        self, requests: int, replies: int, claims: int, descriptor_socket: int, control_file: int
+    ) -> None:
+        self.control_file = FileIO(control_file, "r+")
+        self._journal: mmap.mmap | None = None
         self.requests = FileIO(requests, "r")
         self._replies = FileIO(replies, "w")
         self._claims = FileIO(claims, "r")
@@ -38,6 +43,10 @@ class Channel:
         # each task that it sends, and revokes tasks by reading the bytes back. A read from a pipe
         # is atomic, so whoever gets the byte owns the task.
         self.claim = self._claims.read
+
+    def open_journal(self) -> mmap.mmap:
+        self._journal = journal.create(self.control_file.fileno())
+        return self._journal
 
     def receive_first(self) -> bytes:
         """Read the first frame and return its body, leaving all later frames in the pipe."""
@@ -91,6 +100,9 @@ class Channel:
     def close(self) -> None:
         for pipe in (self.requests, self._replies, self._claims, self._descriptor_socket):
             pipe.close()
+        self.control_file.close()
+        if self._journal is not None:
+            self._journal.close()
 
     def _read_exactly(self, size: int) -> bytes:
         data = b""

@@ -29,10 +29,12 @@ def run_worker(descriptors: list[int]) -> NoReturn:
     faulthandler.enable(control_file)
     faulthandler.register(STACK_SIGNAL, control_file)
 
-    channel = Channel(requests, replies, claims, descriptor_socket)
+    channel = Channel(requests, replies, claims, descriptor_socket, control_file)
     # A process that a handler forks is an ordinary one: signals stop it as usual, and it cannot
     # use the worker's pipes.
     os.register_at_fork(after_in_child=parent_death.restore_stop_signals)
+    os.register_at_fork(after_in_child=faulthandler.disable)
+    os.register_at_fork(after_in_child=lambda: faulthandler.unregister(STACK_SIGNAL))
     os.register_at_fork(after_in_child=channel.close)
 
     spec: WorkerSpec = pickle.loads(channel.receive_first())
@@ -42,7 +44,7 @@ def run_worker(descriptors: list[int]) -> NoReturn:
     logs.forward_to_host()
     worker: SerialWorker | MultitaskWorker
     if spec.concurrency is None:
-        worker = SerialWorker(spec, channel, control_file)
+        worker = SerialWorker(spec, channel)
         signal.signal(INTERRUPT_SIGNAL, worker.on_interrupt)
     else:
         worker = MultitaskWorker(spec, channel)

@@ -23,6 +23,7 @@ from yatta._wire.specs import Request, RequestView, Target, WorkerSpec
 from yatta._worker import logs
 from yatta._worker.calls import Codec, invoke, restore_context
 from yatta._worker.channel import Channel
+from yatta._worker.chunks import run_chunk
 from yatta._worker.memory import MemoryLimit
 from yatta._worker.mounts import Function, MountManager
 from yatta._worker.pins import pins
@@ -154,6 +155,8 @@ class MultitaskWorker:
                 is_async = inspect.iscoroutinefunction(function)
             if extras is not None:
                 restore_context(extras, target)
+                if extras.is_chunk:
+                    function, args, is_async = run_chunk, (codec, target, function, args, {}), False
             if extras is not None and extras.streams:
                 result, error = None, await self._stream(request, function, args, kwargs)
             elif is_async:

@@ -20,17 +20,22 @@ from typing import Any
 import uvloop
 
 from yatta._errors import TaskInterrupted
+from yatta._polling import BACK_TO_BACK_S, BusyPoll
 from yatta._task_context import TaskContext, current_context
 from yatta._wire import frames
-from yatta._wire.frames import Frame
+from yatta._wire.frames import RESULT, RESULTS, Frame
+from yatta._wire.journal import MAX_RESULT_BYTES
 from yatta._wire.specs import Extras, Request, WorkerSpec
+from yatta._wire.values import SCALARS
 from yatta._worker import imports, logs
 from yatta._worker.calls import Codec, called_from_handler, in_handler, invoke, restore_context
 from yatta._worker.channel import Channel
 from yatta._worker.child_processes import MIN_SPAWN_S, ChildProcesses
+from yatta._worker.chunks import run_chunk
 from yatta._worker.memory import MemoryLimit
 from yatta._worker.mounts import Function, MountManager
 from yatta._worker.pins import pins
+from yatta._worker.replies import ResultBuffer
 from yatta._worker.scheduling_policy import SchedulingPolicy
 from yatta._worker.streams import StreamWriter
 from yatta._worker.variables import BaseVariables
@@ -46,9 +51,14 @@ class SerialWorker:
     of those does.
     """
 
-    def __init__(self, spec: WorkerSpec, channel: Channel, control_file: int) -> None:
+    def __init__(self, spec: WorkerSpec, channel: Channel) -> None:
         self._channel = channel
-        self._control_file = control_file
+        self._control_file = channel.control_file.fileno()
+        self._results = ResultBuffer(channel)
+        self._busy_poll = BusyPoll(channel.requests.fileno())
+        self._is_back_to_back = False  # whether the last request came right after the last reply
+        # A string can take twice the space in UTF-8.
+        self._max_scalar_bytes = min(MAX_RESULT_BYTES, spec.max_payload_bytes) // 2
         self._codec = Codec(spec.max_payload_bytes)
         self._memory_limit = spec.max_memory_bytes and MemoryLimit(spec.max_memory_bytes)
         self._children = ChildProcesses()
@@ -86,8 +96,8 @@ class SerialWorker:
     def _handle_frames(self) -> None:
         channel, inbox = self._channel, self._inbox
         while True:
-            while not inbox:
-                inbox += channel.receive()
+            if not inbox:
+                self._await_frames()
             # The middle fields are named for what they hold in a RUN frame.
             kind, buffer_count, skew_s, _, body = inbox.popleft()
             if kind == frames.RUN:
@@ -105,10 +115,21 @@ class SerialWorker:
             elif kind == frames.STOP:
                 return
 
+    def _await_frames(self) -> None:
+        idle_since = monotonic()
+        if self._is_back_to_back:
+            self._busy_poll.wait(idle_since)
+        while not self._inbox:
+            self._inbox += self._channel.receive()
+        self._is_back_to_back = monotonic() - idle_since < BACK_TO_BACK_S
+
     def _run_batch(self, requests: list[Request], skew_s: float) -> None:
-        """Run a batch of tasks, and reply to each as it ends. This is the per-task path."""
+        """Run a batch of tasks, and reply to each. This is the per-task path."""
         claim, send = self._channel.claim, self._channel.send
         codec, task_context, variables = self._codec, self.task_context, self.variables
+        results, max_scalar_bytes = self._results, self._max_scalar_bytes
+        is_batch = len(requests) > 1
+        body: Any
         task_context.skew_s = skew_s
         self._scheduling_policy.adjust(len(requests))
         for task_context.request in requests:
@@ -129,7 +150,18 @@ class SerialWorker:
             except BaseException as error:
                 kind, body = codec.error(error)
             else:
-                kind, body = codec.result(target, result)
+                if (
+                    is_batch
+                    and extras is None
+                    and type(result) in SCALARS
+                    and result.__sizeof__() < max_scalar_bytes
+                ):
+                    kind, body = RESULTS, result
+                else:
+                    kind, body = codec.result(target, result)
+                    is_small = type(body) is bytes and len(body) < MAX_RESULT_BYTES
+                    if is_batch and extras is None and kind == RESULT and is_small:
+                        kind = RESULTS
             self._current_id = 0
             seconds = monotonic() - began
             if self._stop_requested_id == task_id:
@@ -142,7 +174,12 @@ class SerialWorker:
                 if self._memory_limit.exceeded():
                     # This goes before the reply, or the host would answer that with another task.
                     send(frames.OVER_MEMORY_LIMIT)
-            send(kind, body, task_id, began - skew_s, seconds)
+            if kind == RESULTS:
+                results.add(task_id, began - skew_s, seconds, body)
+            else:
+                results.flush()
+                send(kind, body, task_id, began - skew_s, seconds)
+        results.flush()
         self._current_id, task_context.request = 0, None
 
     def _run_with_extras(
@@ -151,7 +188,7 @@ class SerialWorker:
         """Run a task that has extras: the caller's context, a trace, progress or a stream."""
         _, target, _, _, _, _ = request
         restore_context(extras, target)
-        result = invoke(*call)
+        result = run_chunk(self._codec, target, *call) if extras.is_chunk else invoke(*call)
         if not extras.streams:
             return self._await(result) if type(result) is CoroutineType else result
         self._writer = writer = StreamWriter(request, self._channel, self._codec)

@@ -58,6 +58,9 @@ class RemoteProcess:
     def poll(self) -> None:
         pass
 
+    def expect_reply(self) -> None:
+        pass
+
     def interrupt(self, task_id: int) -> None:
         self._request("interrupt", task_id)
 

@@ -34,7 +34,7 @@ class ThreadProcess(LocalProcess):
     """A worker on a thread. It has no pid to signal, so `kill` only stops waiting for it."""
 
     def start(self) -> None:
-        channel = Channel(*map(os.dup, self.descriptors[:4]))
+        channel = Channel(*map(os.dup, self.descriptors[:5]))
         self.handed_over()
         self.forked(None)
         threading.Thread(
@@ -88,7 +88,7 @@ def _run_worker(channel: Channel) -> None:
         with suppress(BrokenPipeError):
             spec: WorkerSpec = pickle.loads(channel.receive_first())
             if spec.concurrency is None:
-                SerialWorker(spec, channel, control_file=-1).serve()
+                SerialWorker(spec, channel).serve()
             else:
                 MultitaskWorker(spec, channel).serve()
     finally:

@@ -1,5 +1,6 @@
 """Step 1 of a call: the objects that a program holds.
 
 `runtime` has `Runtime` and `create_runtime`, and `caller` the call methods that it inherits.
-`stream` and `map` are the two iterators, which share `reader`. All of them drive `_control`.
+`stream` and `map` are the two iterators, which share `reader`; `chunked_map` extends `map`.
+All of them drive `_control`.
 """

@@ -10,6 +10,7 @@ from typing import Any, Literal, Never, ParamSpec, TypeVar, overload
 
 from yatta import _checks as check
 from yatta._core.task import IN_SERIES
+from yatta.runtime._api.chunked_map import ChunkedMapReader, ChunkSize
 from yatta.runtime._api.map import MapReader
 from yatta.runtime._api.reader import Reading
 from yatta.runtime._api.stream import StreamReader
@@ -122,6 +123,7 @@ class Caller:
         /,
         *,
         ordered: bool = ...,
+        chunksize: ChunkSize = ...,
         return_exceptions: bool = ...,
     ) -> Reading[Any]: ...
     @overload
@@ -132,6 +134,7 @@ class Caller:
         /,
         *,
         ordered: bool = ...,
+        chunksize: ChunkSize = ...,
         return_exceptions: Literal[False] = ...,
     ) -> Reading[T]: ...
     @overload
@@ -142,6 +145,7 @@ class Caller:
         /,
         *,
         ordered: bool = ...,
+        chunksize: ChunkSize = ...,
         return_exceptions: Literal[False] = ...,
     ) -> Reading[T]: ...
     @overload
@@ -152,6 +156,7 @@ class Caller:
         /,
         *,
         ordered: bool = ...,
+        chunksize: ChunkSize = ...,
         return_exceptions: bool,
     ) -> Reading[T | Exception]: ...
     @overload
@@ -162,18 +167,35 @@ class Caller:
         /,
         *,
         ordered: bool = ...,
+        chunksize: ChunkSize = ...,
         return_exceptions: bool,
     ) -> Reading[T | Exception]: ...
     def map(
-        self, function: Any, items: Any, /, *, ordered: bool = True, return_exceptions: bool = False
+        self,
+        function: Any,
+        items: Any,
+        /,
+        *,
+        ordered: bool = True,
+        return_exceptions: bool = False,
+        chunksize: ChunkSize = 1,
     ) -> Reading[Any]:
         """Call a function on each item, lazily: `async with map(...) as results`."""
-        options = replace(self._options, timing=IN_SERIES)
+        if isinstance(chunksize, str):
+            check.choice("chunksize", chunksize, ["auto"])
+        else:
+            check.count("chunksize", chunksize, 1)
+        options = replace(self._options, timing=IN_SERIES, is_chunk=chunksize != 1)
 
         def dispatch(item: object) -> Call:
             return self._control.call(function, (item,), {}, options)
 
-        return Reading(MapReader(dispatch, self._control.room, items, ordered, return_exceptions))
+        arguments = dispatch, self._control.room, items, ordered, return_exceptions
+        if chunksize == 1:
+            return Reading(MapReader(*arguments))
+        return Reading(
+            ChunkedMapReader(chunksize, self._control.settings.max_payload_bytes, *arguments)
+        )
 
     @overload
     async def broadcast(self, function: Ref, /, *args: Any, **kwargs: Any) -> list[Any]: ...
@@ -191,7 +213,7 @@ class Caller:
         try:
             # Only the first call reveals which pool the function belongs to, and so its size.
             while not calls or len(calls) < len(calls[0].task.route.subsystem.pool.slots):
-                options = replace(self._options, slot=len(calls))
+                options = replace(self._options, slot=len(calls), is_counted=bool(calls))
                 calls.append(self._control.call(function, args, kwargs, options))
             await asyncio.wait(calls)
         finally:

@@ -33,6 +33,7 @@ class MapReader(Reader[T]):
     ) -> None:
         if not isinstance(items, Iterable | AsyncIterable):
             raise TypeError(f"map() needs an iterable of items, not {type(items).__name__}")
+        super().__init__()
         self._dispatch = dispatch
         self._room_in_queue = room_in_queue
         self._items = items
@@ -64,32 +65,24 @@ class MapReader(Reader[T]):
         self._failure = None
 
     async def next(self) -> T:
+        future = await self._next_done()
+        error = future.exception() if self._return_exceptions else None
+        result: Any = future.result() if error is None else error
+        return result  # type: ignore[no-any-return]
+
+    async def _next_done(self) -> asyncio.Future[Any]:
         unread = self._unread
         while not (unread and unread[0].done()):
             if self._entered and self._feeder.done() and not self._running:
                 failure, self._failure = self._failure, None
                 raise StopAsyncIteration if failure is None else failure
             await self._wait()
-        future = unread.popleft()
         self._room.set()
-        error = future.exception() if self._return_exceptions else None
-        result: Any = future.result() if error is None else error
-        return result  # type: ignore[no-any-return]
+        return unread.popleft()
 
     async def _feed(self) -> None:
         try:
-            if isinstance(self._items, AsyncIterable):
-                async for item in self._items:
-                    while not self._start(item):
-                        await self._room_in_queue()
-                    if self._full():
-                        await self._wait_for_room()
-            else:
-                for item in self._items:
-                    while not self._start(item):
-                        await self._room_in_queue()
-                    if self._full():
-                        await self._wait_for_room()
+            await self._start_all()
         except Exception as error:
             self._failure = None if self._left else error
         except asyncio.CancelledError:
@@ -97,8 +90,22 @@ class MapReader(Reader[T]):
                 self._failure = RuntimeError("The iterable of map() was cancelled before its end.")
             raise
 
-    def _start(self, item: object) -> bool:
-        """Make the item's call. False means that a queue is full."""
+    async def _start_all(self) -> None:
+        if isinstance(self._items, AsyncIterable):
+            async for item in self._items:
+                await self._start_in_turn(item)
+        else:
+            for item in self._items:
+                await self._start_in_turn(item)
+
+    async def _start_in_turn(self, item: object) -> None:
+        while self._start(item) is None:
+            await self._room_in_queue()
+        if self._full():
+            await self._wait_for_room()
+
+    def _start(self, item: object) -> asyncio.Future[Any] | None:
+        """Make the item's call. None means that a queue is full."""
         if self._left:  # the iterable swallowed the cancellation, as `wait_for` can
             raise asyncio.CancelledError
         future: asyncio.Future[Any]
@@ -108,7 +115,7 @@ class MapReader(Reader[T]):
                 self._window.route = call.task.route
                 self._window.resize()
         except QueueFullError:
-            return False
+            return None
         except _ITEM_REFUSALS as error:
             future = asyncio.Future()
             future.set_exception(error)
@@ -116,7 +123,7 @@ class MapReader(Reader[T]):
         self._running.add(future)
         if self._ordered:
             self._unread.append(future)
-        return True
+        return future
 
     def _full(self) -> bool:
         return self._window.is_full(len(self._running), len(self._unread))

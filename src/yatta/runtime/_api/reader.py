@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 from abc import ABC, abstractmethod
+from collections import deque
 from contextlib import suppress
 from contextvars import ContextVar
 from typing import Generic, Self, TypeVar
@@ -39,10 +40,11 @@ class Reading(Generic[T]):
     it frees it, and that stops the work.
     """
 
-    __slots__ = ("__weakref__", "_loop", "_reader")
+    __slots__ = ("__weakref__", "_loop", "_reader", "_ready")
 
     def __init__(self, reader: Reader[T]) -> None:
         self._reader = reader
+        self._ready = reader.ready
         self._loop: asyncio.AbstractEventLoop | None = None  # set only while it is entered
 
     async def __aenter__(self) -> Self:
@@ -58,7 +60,7 @@ class Reading(Generic[T]):
         return self
 
     async def __anext__(self) -> T:
-        return await self._reader.next()
+        return self._ready.popleft() if self._ready else await self._reader.next()
 
     def __del__(self) -> None:
         # The collector can run on any thread, and in the middle of the runtime's own code.
@@ -75,6 +77,9 @@ class Reader(ABC, Generic[T]):
     _owner: asyncio.Task[object] | None = None  # the task that entered it
     _scope: set[Reader[object]] | None = None
     _waiter: asyncio.Future[None] | None = None
+
+    def __init__(self) -> None:
+        self.ready: deque[T] = deque()  # what comes next, and can be read with no further ado
 
     @abstractmethod
     def open(self) -> None: ...
@@ -97,6 +102,7 @@ class Reader(ABC, Generic[T]):
         self._left, self._owner = True, None
         if self._scope is not None:
             self._scope.discard(self)
+        self.ready.clear()
         self._stop_work()
         self._wake()
 

@@ -29,6 +29,7 @@ class StreamReader(Reader[T]):
     _over = True  # whether there is nothing more to wait for
 
     def __init__(self, dispatch: Callable[[StreamReader[Any]], Call]) -> None:
+        super().__init__()
         self._dispatch = dispatch
         self._items: deque[Packed] = deque()
         self._taken = 0  # the weight of items that the worker does not yet know were read

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import asyncio
 import logging
-from collections import deque
 from collections.abc import Callable, Sequence
 from functools import partial
 from itertools import islice
@@ -16,8 +15,9 @@ from yatta._core.interface import Exit, MemoryExcess, Usage
 from yatta._core.task import SubsystemState, Task
 from yatta._core.worker import Worker
 from yatta._launch.interface import Process
-from yatta._wire import exceptions, frames, records, values
-from yatta._wire.frames import RAISED, RESULT, Frame, encode
+from yatta._polling import BACK_TO_BACK_S, POLL_S
+from yatta._wire import exceptions, frames, journal, records, values
+from yatta._wire.frames import RAISED, RESULT, RESULTS, Frame, encode
 from yatta._wire.pickling import PROTOCOL, ImportNeeded, Loader, loads_without_importing
 from yatta._wire.shared_buffers import SharedBuffer
 from yatta._wire.specs import Levels, ModuleCode
@@ -86,6 +86,10 @@ class WorkerLink:
         ]
         frame = encode(frames.RUN, dumps(requests, PROTOCOL), self._buffers_sent)
         self.process.send(frame, len(requests))
+        if self._core.scheduler.active == 1:  # else the loop has other replies to wait for
+            (task, *_), answered_at = tasks, self._worker.answered_at
+            if task.route.cost_s < POLL_S / 2 and task.sent_at - answered_at < BACK_TO_BACK_S:
+                self.process.expect_reply()
 
     def revoke(self) -> int | None:
         return self.process.revoke()
@@ -148,55 +152,91 @@ class WorkerLink:
     # From the worker to the core.
 
     def on_frames(self, received: list[Frame]) -> None:
-        """Results and exceptions are handled here, and every other kind in `_on_other_frame`."""
         if not self._trusted:
             return
-        worker, scheduler = self._worker, self._core.scheduler
-        held, finish, settle = worker.tasks.get, scheduler.finish, scheduler.settle
-        # A one-task worker must answer in the order in which it was asked.
-        due = None if worker.multitask else deque(islice(worker.tasks, len(received)))
-        error: BaseException | None
+        worker, core = self._worker, self._core
+        held_before = len(worker.tasks)
         for kind, task_id, began_at, seconds, body in received:
-            task = held(task_id)
-            if task is None or (kind != RESULT and kind != RAISED):
-                if not self._on_other_frame(kind, task_id, task, body):
-                    self.on_garbage(f"a frame that makes no sense (kind {kind}, task {task_id})")
-                    return
-                continue
-            if due is not None and not (due and due.popleft() == task_id):
-                self.on_garbage(f"a reply for task {task_id}, out of turn")
-                return
-            # Unpickling can run any code, even a `cancel`, so it comes before any bookkeeping.
-            result, error, missing = None, None, None
-            packed = body or self.process.receive_buffer()
-            try:
-                if task.future is None:
-                    pass  # nobody is waiting for it any more
-                elif kind == RESULT:
-                    result = unpack(packed, loads_without_importing)
-                else:
-                    error = exceptions.unpack(body, loads_without_importing)
-            except ImportNeeded as needed:
-                (missing,) = needed.args
-            except KeyboardInterrupt:
-                raise
-            except BaseException as cause:
-                error = _cannot_load(task, cause)
-            if task.worker is not worker:  # that code revoked it, so it had never been claimed
-                self.on_garbage(f"a reply for task {task_id}, which it had not begun")
-                return
-            if not finish(worker, task, began_at, seconds):
-                pass
-            elif missing is None:
-                settle(task, "ok" if error is None else "error", result, error)
+            if kind in (RESULT, RAISED):
+                makes_sense = self._on_reply(kind, task_id, began_at, seconds, body)
+            elif kind == RESULTS:
+                makes_sense = self._on_results(task_id, body)
             else:
-                self._settle_after_importing(task, missing, kind, packed)
-            if task.observer is not None:
-                task.observer.on_release(began_at)
-        self._core.after_replies(worker, monotonic())
+                makes_sense = self._on_other_frame(kind, task_id, worker.tasks.get(task_id), body)
+            if not makes_sense:
+                self.on_garbage(f"a frame that makes no sense (kind {kind}, task {task_id})")
+                return
+        has_many_callers = held_before - len(worker.tasks) >= _MANY_REPLIES
+        core.after_replies(worker, monotonic())
         self._dispatch()
-        if len(received) >= _MANY_REPLIES:
-            scheduler.dispatch_soon()  # so that the callers' next calls share one write
+        if has_many_callers:
+            core.scheduler.dispatch_soon()  # so that the callers' next calls share one write
+
+    def _on_reply(
+        self, kind: int, task_id: int, began_at: float, seconds: float, body: bytes
+    ) -> bool:
+        """Settle one task. Like each method that takes a frame, it says whether that made sense."""
+        worker, scheduler = self._worker, self._core.scheduler
+        task = worker.tasks.get(task_id)
+        # A one-task worker must answer in the order in which it was asked.
+        if task is None or not (worker.multitask or task_id == next(iter(worker.tasks))):
+            return False
+        # Unpickling can run any code, even a `cancel`, so it comes before any bookkeeping.
+        result, missing = None, None
+        error: BaseException | None = None
+        packed = body or self.process.receive_buffer()
+        try:
+            if task.future is None:
+                pass  # nobody is waiting for it any more
+            elif kind == RESULT:
+                result = unpack(packed, loads_without_importing)
+            else:
+                error = exceptions.unpack(body, loads_without_importing)
+        except ImportNeeded as needed:
+            (missing,) = needed.args
+        except KeyboardInterrupt:
+            raise
+        except BaseException as cause:
+            error = _cannot_load(task, cause)
+        if task.worker is not worker:  # that code revoked it, so it had never been claimed
+            return False
+        if not scheduler.finish(worker, task, began_at, seconds):
+            pass
+        elif missing is None:
+            scheduler.settle(task, "ok" if error is None else "error", result, error)
+        else:
+            self._settle_after_importing(task, missing, kind, packed)
+        if task.observer is not None:
+            task.observer.on_release(began_at)
+        return True
+
+    def _on_results(self, count: int, body: bytes) -> bool:
+        worker, scheduler = self._worker, self._core.scheduler
+        try:
+            entries = journal.decode(body, min(count, len(body)))
+            # The first few may have been recovered from the journal already.
+            while entries and entries[0][0] not in worker.tasks:
+                del entries[0]
+            if not entries:
+                return count > 0
+            task_ids, began_ats, run_times, results = zip(*entries, strict=True)
+        except (EOFError, TypeError, ValueError):
+            return False
+        if bytes in map(type, results):  # a pickle can fail, or need an import
+            return all(
+                self._on_reply(
+                    RESULT, task_id, at, run_s, result if type(result) is bytes else dumps(result)
+                )
+                for task_id, at, run_s, result in entries
+            )
+        if worker.multitask or task_ids != tuple(islice(worker.tasks, len(task_ids))):
+            return False
+        tasks, settle = list(islice(worker.tasks.values(), len(task_ids))), scheduler.settle
+        scheduler.finish_all(worker, tasks, began_ats, run_times)
+        for task, result in zip(tasks, results, strict=True):
+            if task.future is not None:
+                settle(task, "ok", result)
+        return True
 
     def _settle_after_importing(self, task: Task, module: str, kind: int, packed: Packed) -> None:
         """Meanwhile the call can still time out, or be cancelled."""
@@ -222,7 +262,6 @@ class WorkerLink:
         scheduler.hold(task, on_ended_early=loading.cancel)
 
     def _on_other_frame(self, kind: int, task_id: int, task: Task | None, body: bytes) -> bool:
-        """Says whether the frame made sense."""
         core, worker = self._core, self._worker
         observer = task and task.observer
         if kind == frames.ITEM and task and observer and observer.extras.streams:

@@ -36,6 +36,8 @@ class Options:
     queue_timeout_ms: float | None = None
     stream: ItemSink | None = None
     timing: Timing = FROM_CALL
+    is_chunk: bool = False
+    is_counted: bool = False  # it is part of a broadcast that has been found room already
 
 
 DEFAULTS = Options()

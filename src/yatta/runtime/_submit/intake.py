@@ -79,9 +79,9 @@ class Intake:
         try:
             if options is not self._plain or policy.queue_timeout_ms:
                 self._apply(options, call)
-            self._accept(task, monotonic())
+            self._accept(task, monotonic(), True)
         except YattaError as error:
-            _count_refusal(route, options, error)
+            route.stats.outcomes["refused"] += 1
             if task.observer is not None:
                 call.set_exception(error)  # this ends its span, if it has one
                 call.exception()
@@ -102,9 +102,11 @@ class Intake:
     def _refuse_if_full(self, route: Route, options: Options) -> None:
         """Ask before pickling, so that a flood of large calls is refused cheaply."""
         try:
-            self._admission.check_room(route, 0)
-        except QueueFullError as error:
-            _count_refusal(route, options, error)
+            if not options.is_counted:
+                self._scheduler.make_room(route, 0, monotonic())
+        except QueueFullError:
+            if options.timing is not IN_SERIES:  # a map waits, and asks again
+                route.stats.outcomes["refused"] += 1
             raise
 
     def _apply(self, options: Options, call: Call) -> None:
@@ -130,14 +132,25 @@ class Intake:
             task.queue = subsystem.queue(None, options.priority)
         if self._admission.max_queue_bytes:
             task.size_bytes = values.size_of(task.payload)
+            # A map's item may pass the bound. Otherwise a large one could wait for ever.
+            if not (options.is_counted or options.timing is IN_SERIES):
+                self._scheduler.make_room(route, task.size_bytes, monotonic())
         if options.stream is not None:
             # A stream gets a route of its own. A new route counts as slow, so no task is
             # prefetched behind a generator that may run for a long time.
             task.route = Route(subsystem, route.handler, route.function, route.stats)
-        if self._always_observed or options.on_progress is not None or options.stream is not None:
+        elif options.is_chunk:
+            task.route = route.for_chunks()
+        if (
+            self._always_observed
+            or options.is_chunk
+            or options.on_progress is not None
+            or options.stream is not None
+        ):
             context = copy_context()
             extras = Extras(
                 streams=options.stream is not None,
+                is_chunk=options.is_chunk,
                 reports_progress=options.on_progress is not None,
                 context=self._context.pack(context),
                 trace=None,
@@ -147,11 +160,6 @@ class Intake:
             )
             if self._tracer:
                 observer.extras = extras._replace(trace=self._tracer.begin(call, observer))
-
-
-def _count_refusal(route: Route, options: Options, error: YattaError) -> None:
-    if options.timing is not IN_SERIES or not isinstance(error, QueueFullError):  # a map waits
-        route.stats.outcomes["refused"] += 1
 
 
 def explain_packing(

@@ -1,0 +1,36 @@
+"""Waits for a pipe without sleeping, when what is awaited should come within microseconds.
+
+To be woken by the kernel costs several times as much as a whole trivial call.
+"""
+
+from __future__ import annotations
+
+import os
+import select
+from time import monotonic
+
+POLL_S = 200e-6  # the longest that one wait polls
+# A round trip in which both sides sleep can take this long, and would be short if they polled.
+BACK_TO_BACK_S = 300e-6
+_LOST_CORE_S = 0.001
+_PAUSE_FACTOR = 100
+
+
+class BusyPoll:
+    def __init__(self, descriptor: int) -> None:
+        self._poll = select.poll()
+        self._poll.register(descriptor, select.POLLIN)
+        self._paused_until = 0.0
+
+    def wait(self, now: float) -> bool:
+        """Say whether the pipe became readable. Any other process that wants the core gets it."""
+        if now < self._paused_until:
+            return False
+        poll, began = self._poll.poll, now
+        while not (is_readable := bool(poll(0))) and now - began < POLL_S:
+            os.sched_yield()
+            now = monotonic()
+        if now - began > _LOST_CORE_S:
+            # The core has other work. A sleeper would have been let back in as soon as it woke.
+            self._paused_until = now + min(_PAUSE_FACTOR * (now - began), 1.0)
+        return is_readable

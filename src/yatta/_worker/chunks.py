@@ -1,0 +1,90 @@
+"""Runs the items of one chunk of a map, in order, and keeps each one's outcome apart."""
+
+from __future__ import annotations
+
+import asyncio
+from collections.abc import Coroutine
+from functools import partial
+from time import monotonic
+from types import CoroutineType
+from typing import Any
+
+from yatta._errors import TaskInterrupted
+from yatta._wire.chunks import ChunkResult, Failed
+from yatta._wire.specs import Target
+from yatta._wire.values import SCALARS
+from yatta._worker.calls import Codec, handler_boundary
+from yatta._worker.mounts import Function
+
+
+def run_chunk(
+    codec: Codec, target: Target, function: Function, args: Any, _: object
+) -> ChunkResult | Coroutine[Any, Any, ChunkResult]:
+    """Returns a coroutine, which finishes the chunk, if the function turns out to be async."""
+    *leading, items = args
+    chunk = Chunk(codec, target, partial(function, *leading) if leading else function, items)
+    return chunk.result() if (pending := chunk.advance()) is None else chunk.finish(pending)
+
+
+class Chunk:
+    def __init__(self, codec: Codec, target: Target, function: Function, items: list[Any]) -> None:
+        self._codec = codec
+        self._target = target
+        self._function = function
+        self._items = iter(items)
+        self._entries: list[object] = []
+        self._is_plain = True
+        self._began = monotonic()
+
+    def advance(self) -> Coroutine[Any, Any, Any] | None:
+        """Run items until the end, or until one returns a coroutine, which this then returns."""
+        while True:
+            try:
+                return self._run_items()
+            except TaskInterrupted:
+                raise
+            except BaseException as error:
+                self._fail(error)
+
+    async def finish(self, pending: Coroutine[Any, Any, Any] | None) -> ChunkResult:
+        while pending is not None:
+            try:
+                self._add(await pending)
+            except BaseException as error:
+                if (task := asyncio.current_task()) and task.cancelling():
+                    raise
+                self._fail(error)
+            pending = self.advance()
+        return self.result()
+
+    def result(self) -> ChunkResult:
+        return ChunkResult(self._entries, self._is_plain, monotonic() - self._began)
+
+    @handler_boundary
+    def _run_items(self) -> Coroutine[Any, Any, Any] | None:
+        function, entries = self._function, self._entries
+        for item in self._items:
+            if type(item) not in SCALARS:
+                if type(item) is Failed:
+                    self._is_plain = False
+                    entries.append(item)
+                    continue
+                item = self._codec.load_item(self._target, item)  # noqa: PLW2901
+            if type(result := function(item)) in SCALARS:
+                entries.append(result)
+            elif type(result) is CoroutineType:
+                return result
+            else:
+                self._add(result)
+        return None
+
+    def _add(self, result: object) -> None:
+        if type(result) not in SCALARS:
+            self._is_plain = False
+            result = bytes(self._codec.pack(result, "The result", self._target))
+        self._entries.append(result)
+
+    def _fail(self, error: BaseException) -> None:
+        _, packed = self._codec.error(error)
+        self._is_plain = False
+        self._entries.append(Failed(bytes(packed)))

@@ -3,6 +3,8 @@
 import asyncio
 from collections.abc import Callable
 from functools import partial
+from importlib import import_module
+from importlib.util import find_spec
 from time import perf_counter
 from typing import Any
 
@@ -40,6 +42,14 @@ def an_array(size: int) -> Any:
     return numpy.arange(size // 8, dtype=float)
 
 
+def a_tensor(size: int) -> Any:
+    return import_module("torch").from_numpy(an_array(size))
+
+
+def memory_of(value: Any) -> memoryview:
+    return memoryview(value.numpy() if hasattr(value, "numpy") else value).cast("B")
+
+
 def some_bytes(size: int) -> bytes:
     return b"\1" * size
 
@@ -62,11 +72,11 @@ async def large(make: Callable[[int], Any], open_pool: OpenPool, megabytes: int)
         await asyncio.sleep(0.01)
         began = perf_counter()
         echoed = await submit(tasks.echo, value)
-        memoryview(echoed).cast("B")[::4096].tobytes()  # a page that is mapped lazily costs now
+        memory_of(echoed)[::4096].tobytes()  # a page that is mapped lazily costs now
         elapsed = perf_counter() - began
         await asyncio.sleep(0.01)
         watcher.cancel()
-    verify(bytes(echoed) == bytes(value))
+    verify(bytes(memory_of(echoed)) == bytes(memory_of(value)))
     return {"ms": elapsed * 1000, "longest stall, ms": stall_s * 1000}
 
 
@@ -76,6 +86,12 @@ ROWS = {
         "a {size} MB NumPy array, there and back",
         64,
         on_pools(partial(large, an_array)),
+        higher_is_better=False,
+    ),
+    "tensor": Row(
+        "a {size} MB PyTorch tensor, there and back",
+        64,
+        on_pools(partial(large, a_tensor)) if find_spec("torch") else {},  # none skips the row
         higher_is_better=False,
     ),
     "bytes": Row(

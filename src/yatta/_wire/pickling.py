@@ -11,6 +11,8 @@ from io import BytesIO
 from types import ModuleType
 from typing import Any
 
+from yatta._wire import arrays
+
 PROTOCOL = 5
 
 _MAX_KNOWN_TYPES = 4096  # a program can make classes as it runs
@@ -107,21 +109,14 @@ _reducers: dict[type, Reducer | None] = {}
 
 
 def _choose_reducer(kind: type) -> Reducer | None:
-    reducer: Reducer | None = None
-    if kind is getattr(sys.modules.get("numpy"), "ndarray", None):
-        reducer = _reduce_array
-    elif _may_hold_descriptor(kind):
+    reducer = arrays.reducer_for(kind, PROTOCOL)
+    if reducer is None and _may_hold_descriptor(kind):
         reducer = _refuse_descriptor
     if len(_reducers) >= _MAX_KNOWN_TYPES:
         _reducers.clear()
     if type(kind).__hash__ is not None:
         _reducers[kind] = reducer
     return reducer
-
-
-def _reduce_array(array: Any) -> Any:
-    """Pickle a read-only NumPy array so that the receiver gets a writable one."""
-    return NotImplemented if array.flags.writeable else array.copy("K").__reduce_ex__(PROTOCOL)
 
 
 def _may_hold_descriptor(kind: Any) -> bool:

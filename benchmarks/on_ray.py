@@ -1,6 +1,8 @@
-"""A burst of trivial calls on a Ray cluster: Yatta beside plain actors. Run by `make bench-ray`."""
+"""Trivial calls and large values on Ray: Yatta beside plain actors. Run by `make bench-ray`."""
 
 import asyncio
+from collections.abc import Awaitable, Callable
+from functools import partial
 from time import perf_counter, process_time
 from typing import Any
 
@@ -17,11 +19,16 @@ from cluster.nodes import Nodes
 
 CALLS = 10_000
 ROUNDS = 5
+PAYLOADS_KB = (200, 4_000, 32_000)
+ECHOES = 10
 
 
 class Plain:
     def increment(self, number: int) -> int:
         return number + 1
+
+    def echo(self, value: bytes) -> bytes:
+        return value
 
 
 async def with_yatta() -> Sample:
@@ -51,13 +58,46 @@ def _sample(seconds: float, cpu_s: float) -> Sample:
     }
 
 
-async def main() -> None:
+async def time_echoes(echo: Callable[[bytes], Awaitable[bytes]], kilobytes: int) -> Sample:
+    value = b"\1" * (kilobytes * 1000)
+    verify(await echo(value) == value)
+    began = perf_counter()
+    for _ in range(ECHOES):
+        await echo(value)
+    return {"ms": (perf_counter() - began) / ECHOES * 1000}
+
+
+async def compare_payloads() -> None:
+    launcher = yatta.ray.Launcher()
+    async with yatta.create_runtime(launcher=launcher, cpu_workers=1, io_workers=0) as runtime:
+        actor_class: Any = ray.remote(num_cpus=1, enable_task_events=False)(Plain)
+        actor = actor_class.remote()
+        for size in PAYLOADS_KB:
+            measures = {
+                "yatta": partial(time_echoes, partial(runtime.run, tasks.echo), size),
+                "plain actor": partial(time_echoes, actor.echo.remote, size),
+                "(plain actor, no payload)": partial(time_echoes, actor.echo.remote, 0),
+            }
+            samples: dict[str, list[Sample]] = {name: [] for name in measures}
+            for _ in range(ROUNDS):
+                for name, measure in measures.items():
+                    samples[name].append(await measure())
+            row = Row("{size:,} KB there and back on Ray", size, {}, higher_is_better=False)
+            Console().print(tabulate(summarize(row, size, samples)))
+
+
+async def compare_bursts() -> None:
     samples: dict[str, list[Sample]] = {"yatta": [], "plain actors": []}
     for _ in range(ROUNDS):
         samples["yatta"].append(await with_yatta())
         samples["plain actors"].append(await asyncio.to_thread(with_actors))
     row = Row("a burst of {size:,} trivial calls on Ray", CALLS, {})
     Console().print(tabulate(summarize(row, CALLS, samples)))
+
+
+async def main() -> None:
+    await compare_bursts()
+    await compare_payloads()
 
 
 if __name__ == "__main__":

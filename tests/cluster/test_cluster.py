@@ -1,6 +1,7 @@
 """What is particular to a cluster. The tests in `behaviour` run on one too."""
 
 import asyncio
+import os
 import shutil
 import signal
 import subprocess
@@ -58,6 +59,20 @@ async def test_a_large_array_goes_through_the_object_store(start):
     array, before = numpy.arange(4_000_000.0), touched_in_store()
     assert (await runtime.run(jobs.echo, array) == array).all()
     assert touched_in_store() - before > array.nbytes / 2
+
+
+async def test_values_of_up_to_ten_megabytes_bypass_the_object_store(start):
+    runtime, before = await start(), touched_in_store()
+    for size in (99_800, 100_000, 102_400, 200_000, 1_000_000, 9_990_000):
+        value = os.urandom(size)
+        assert await runtime.run(jobs.echo, value) == value
+    assert touched_in_store() <= before
+
+
+async def test_large_and_small_values_in_flight_together_keep_their_calls(start):
+    runtime = await start()
+    sent = [os.urandom(size) for size in (10, 150_000, 60_000, 60_000, 3_000_000) * 8]
+    assert await asyncio.gather(*(runtime.submit(jobs.echo, each) for each in sent)) == sent
 
 
 @pytest.mark.parametrize("harm", [signal.SIGKILL, signal.SIGSTOP], ids=["killed", "frozen"])

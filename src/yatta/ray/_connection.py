@@ -11,8 +11,8 @@ from typing import Any
 from yatta._launch.interface import Watcher
 from yatta._wire.specs import WorkerNeeds
 from yatta.ray._cluster import Cluster, PlacementError, summarize_error
+from yatta.ray._pieces import Message, join, split
 from yatta.ray._process import RemoteProcess
-from yatta.ray._relay import Message
 
 _HEARTBEATS_PER_TIMEOUT = 8
 
@@ -111,13 +111,20 @@ class ActorConnection:
         while await self._has_requests.wait():
             self._has_requests.clear()
             requests, self._requests = self._requests, []
-            done = actor.push.remote(requests, monotonic())
-            del requests  # free them now: they may be large, and the next batch may be far off
+            pieces = split(requests)
+            done = actor.push.remote(monotonic(), *pieces)
+            del requests, pieces  # they may be large, and the next batch may be far off
             await done
 
     async def _pull(self, actor: Any) -> None:
         while True:
-            self._deliver(await actor.pull.remote())
+            self._deliver(await self._fetch_events(actor))
+
+    async def _fetch_events(self, actor: Any) -> list[Message]:
+        answer = await actor.pull.remote()
+        if isinstance(answer, bytes):
+            return join([answer])
+        return join(await asyncio.gather(*actor.pull_pieces.options(num_returns=answer).remote()))
 
     def _deliver(self, events: list[Message]) -> None:
         """For each event, call the method of `RemoteProcess` that it names."""

@@ -39,7 +39,7 @@ class RemoteProcess:
         self._request("send", frame, tasks)
 
     def send_buffer(self, shared_buffer: SharedBuffer) -> bool:
-        # The contents go in the frame, which Ray moves through its object store if it is large.
+        # The contents go in the frame, since a descriptor cannot leave this node.
         return False
 
     def receive_buffer(self) -> None:

@@ -21,10 +21,8 @@ from yatta._launch.local import LocalLauncher
 from yatta._launch.process import FailedSpawn, LocalProcess
 from yatta._wire.frames import ITEM, RESULT, RUN, Frame, kind_of, with_clock_skew
 from yatta._wire.specs import WorkerNeeds
+from yatta.ray._pieces import Message, join, split
 
-# A worker's number, the name of a method, and its arguments. A request from the host names a method
-# of `LocalProcess`, or "spawn". An event for the host names a method of `RemoteProcess`.
-Message = tuple[Any, ...]
 Usage = tuple[int, float] | None  # resident bytes and seconds of CPU
 
 # Once this much is waiting for the host to fetch it, the relay stops reading from its workers. They
@@ -43,6 +41,7 @@ class Relay:
         self._needs = needs
         self._workers: dict[int, _RelayedWorker] = {}
         self._events: list[Message] = []
+        self._pieces: list[bytes] = []
         self._unfetched_bytes = 0
         self._has_events = asyncio.Event()
 
@@ -51,27 +50,40 @@ class Relay:
         self._launcher = LocalLauncher(self._origin)
         return str(ray.get_runtime_context().get_node_id())
 
-    async def push(self, requests: list[Message], host_time: float) -> None:
+    async def push(self, host_time: float, *pieces: bytes) -> None:
         """Carry out a batch of requests. `host_time` is the host's clock when it sent them.
 
         Ray does not keep calls to an async actor in order, so the host makes one at a time.
         """
         skew_s = monotonic() - host_time
-        for number, name, *arguments in requests:
+        for number, name, *arguments in join(pieces):
             if name == "spawn":
                 self._workers[number] = spawned = _RelayedWorker(self, number)
                 spawned.process = self._launcher.spawn(self._needs, spawned, number)
             elif worker := self._workers.get(number):
                 worker.handle_request(name, arguments, skew_s)
 
-    async def pull(self) -> list[Message]:
-        """Wait for events and return them all. Workers that were paused are read again."""
+    async def pull(self) -> bytes | int:
+        """Wait for events and return them all. Workers that were paused are read again.
+
+        If they take several pieces, return how many: Ray must be told the number of a call's
+        results in advance. The host then calls `pull_pieces`.
+        """
         await self._has_events.wait()
         self._has_events.clear()
         events, self._events, self._unfetched_bytes = self._events, [], 0
         for worker in self._workers.values():
             worker.set_reading(True)
-        return events
+        pieces = split(events)
+        if len(pieces) == 1:
+            return pieces[0]
+        self._pieces = pieces
+        return len(pieces)
+
+    async def pull_pieces(self) -> list[bytes]:
+        """Return the pieces that the last `pull` counted."""
+        pieces, self._pieces = self._pieces, []
+        return pieces
 
     async def heartbeat(self) -> dict[int, Usage]:
         """Show that this node is alive, and return the usage of each worker."""

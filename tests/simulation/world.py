@@ -312,10 +312,7 @@ class World:
             return False
         _, calls, began_ats, run_times = zip(*(process.replies.popleft() for _ in run), strict=True)
         tasks = [call.task for call in calls]
-        self.core.scheduler.finish_all(process.worker, tasks, began_ats, run_times)
-        for call in calls:
-            if call.task.future is not None:
-                self.core.scheduler.settle(call.task, "ok", call)
+        self.core.scheduler.finish_all(process.worker, tasks, began_ats, run_times, calls)
         return True
 
     def _on_reply(self, process, kind, subject=None, *times):

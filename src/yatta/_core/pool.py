@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import sys
+from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from math import ceil
 from typing import TYPE_CHECKING, Literal
 
 from yatta._core.queue import KeyOrder, TaskQueue, Turns
@@ -75,7 +77,8 @@ class Pool:
 
     def offer(self, worker: Worker) -> None:
         """Put the worker in `idle`, in `has_capacity` or in neither, as it now deserves."""
-        self._withhold(worker)
+        self.idle.pop(worker, None)
+        self.has_capacity.pop(worker, None)
         awaited = worker.awaited
         if worker.state is READY and awaited.pong_since is None and not awaited.revoke_count:
             if not worker.tasks_left:
@@ -223,42 +226,55 @@ class Pool:
     def _take(
         self, worker: Worker, turns: Turns, rival: Turns, limit: int, now: float, prepare: Prepare
     ) -> list[Task]:
-        """Move tasks to the worker, one from each queue in turn, until `rival` outranks them."""
+        """Move tasks to the worker, from each queue in turn, until `rival` outranks them."""
         held, serial, has_priorities = worker.tasks, not self.multitask, self.has_priorities
-        count = len(held)
-        limit = count + min(limit, worker.tasks_left)
+        limit = len(held) + (limit if limit < worker.tasks_left else worker.tasks_left)
         if not serial:
             limit = min(limit, self.concurrency - worker.slot.held_by_retirees())
-        last_cost_s = worker.last_cost_s
-        batch = []
-        while turns and count < limit and not (has_priorities and rival.outranks(turns)):
+        batch: list[Task] = []
+        while turns and len(held) < limit and not (has_priorities and rival.outranks(turns)):
             queue = turns[0]
             subsystem = queue.subsystem
             is_in_order = not (queue.dropped or queue.stale or now < subsystem.overloaded_until)
             task = queue.tasks[0] if is_in_order else queue.head(now)
             if task is not None and subsystem.capacity:
-                cost_s = task.route.cost_s
+                route, count = task.route, len(held)
                 # Only a quick task is prefetched, and only behind quick ones.
-                slower_s = cost_s if cost_s > last_cost_s else last_cost_s
+                slower_s = route.cost_s if route.cost_s > worker.last_cost_s else worker.last_cost_s
                 if serial and count * slower_s >= PREFETCH_S:
                     break
                 if task.timing is not FROM_CALL and not prepare(task, now):
                     continue
-                last_cost_s = cost_s
-                task.worker = worker
-                task.sent_at = now
-                held[task.id] = task
-                batch.append(queue.tasks.popleft())
-                subsystem.capacity -= 1
-                subsystem.waiting -= 1
-                count += 1
+                most = 1
+                if limit > count + 1 and is_in_order and len(turns) == 1:  # it has every turn
+                    fitting = ceil(PREFETCH_S / route.cost_s) if serial else limit
+                    most = min(limit - count, fitting - count, subsystem.capacity)
+                batch += _take_run(queue.tasks, worker, most, now)
+                worker.last_cost_s = route.cost_s
+                subsystem.capacity -= len(held) - count
+                subsystem.waiting -= len(held) - count
             if not ((queue.tasks or queue.stale) and subsystem.capacity):
                 turns.popleft().has_turn = False
             elif has_priorities:
                 turns.join(turns.popleft())
             else:
                 turns.rotate(-1)
-        worker.last_cost_s = last_cost_s
         worker.tasks_left -= len(batch)
         self.waiting -= len(batch)
         return batch
+
+
+def _take_run(tasks: deque[Task], worker: Worker, most: int, now: float) -> list[Task]:
+    """Move the first task to the worker, and those behind it that are alike, up to `most`."""
+    held, route = worker.tasks, tasks[0].route
+    run: list[Task] = []
+    for _ in range(most if most < len(tasks) else len(tasks)):
+        task = tasks.popleft()
+        if (task.route is not route or task.timing is not FROM_CALL) and run:
+            tasks.appendleft(task)
+            break
+        task.worker = worker
+        task.sent_at = now
+        held[task.id] = task
+        run.append(task)
+    return run

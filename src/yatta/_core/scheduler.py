@@ -53,12 +53,11 @@ class Scheduler:
         task.id = self._last_id = self._last_id + 1
         task.accepted_at = now
         if task.timeout_ms and task.timing is not FROM_SEND:
-            task.deadline = now + task.timeout_ms / 1000
-            self._timers.watch(task, self.active)
+            self._timers.watch(task, now + task.timeout_ms / 1000)
         else:
             task.deadline = None
         if task.queue_timeout_ms:
-            self._timers.watch_wait(task, self.active)
+            self._timers.watch_wait(task)
         if pool.has_priorities and queue.slot is not None:
             pool.keep_key_order(task)
         queue.tasks.append(task)
@@ -72,15 +71,16 @@ class Scheduler:
             pass
         elif pool.idle and now < self._timers.wakes_at:
             self._dispatch(pool, now)
-        elif pool.has_capacity or pool.idle or pool.has_priorities:
+        else:
             self.dispatch_soon()
 
     def finish(self, worker: Worker, task: Task, began_at: float, run_s: float) -> bool:
         """Note that a worker has ended a task. Says whether a caller still waits for it."""
         del worker.tasks[task.id]
         worker.answered_at = began_at + run_s
-        worker.pool.release(task)
+        task.worker = None
         route = task.route
+        worker.pool.add_capacity(route.subsystem, 1)
         route.cost_s += (run_s + OVERHEAD_S - route.cost_s) * 0.25
         queued_s = began_at - task.accepted_at
         route.stats.time(queued_s if queued_s > 0.0 else 0.0, run_s)
@@ -96,25 +96,38 @@ class Scheduler:
         tasks: list[Task],
         began_ats: Sequence[float],
         run_times: Sequence[float],
+        results: Sequence[object],
     ) -> None:
-        """Like `finish`, for a one-task worker's first few tasks, and much cheaper for each."""
-        held, start = worker.tasks, 0
-        for task in tasks:
-            del held[task.id]
-            task.worker = None
-            if task.future is None:
-                self._timers.clear(task)
+        """`finish` and `settle` a one-task worker's first few tasks, which have all succeeded.
+
+        What can be counted once for a run of calls to one handler is.
+        """
         worker.answered_at = began_ats[-1] + run_times[-1]
         waits = list(map(sub, began_ats, map(_accepted_at, tasks)))
         if min(waits) < 0.0:  # another machine's clock is known only roughly
             waits = [max(wait, 0.0) for wait in waits]
+        held, start = worker.tasks, 0
         for route, group in groupby(tasks, _route):
-            count = len(list(group))
-            ran = run_times[start : start + count]
+            run = list(group)
+            count, end = len(run), start + len(run)
+            ran, ended_early = run_times[start:end], 0
             route.cost_s += (sum(ran) / count + OVERHEAD_S - route.cost_s) * (1 - 0.75**count)
-            route.stats.time_all(waits[start : start + count], ran)
+            route.stats.time_all(waits[start:end], ran)
+            for task, result in zip(run, results[start:end], strict=True):
+                del held[task.id]
+                future = task.future
+                task.worker = task.future = task.payload = None
+                if future is None:
+                    self._timers.clear(task)
+                    ended_early += 1
+                elif not future.done():
+                    future.set_result(result)
+            route.stats.outcomes["ok"] += count - ended_early
+            self.active -= count - ended_early
             worker.pool.add_capacity(route.subsystem, count)
-            start += count
+            start = end
+        if not self.active:
+            self._on_idle()
 
     def hold(self, task: Task, on_ended_early: Callable[[], object]) -> None:
         """Keep a finished task active while the host loads its outcome, until `settle_held`."""
@@ -129,7 +142,7 @@ class Scheduler:
     def settle(
         self, task: Task, outcome: Outcome, result: object, error: BaseException | None = None
     ) -> None:
-        """The one place where a call ends."""
+        """Where a call ends, unless it is one of several that end in `finish_all`."""
         future = task.future
         assert future is not None
         task.future = task.payload = None
@@ -142,8 +155,7 @@ class Scheduler:
             future.set_exception(error)
         self.active -= 1
         if not self.active:
-            self._timers.forget_deadlines()
-            self._host.idle()
+            self._on_idle()
 
     def reject(self, task: Task, outcome: Outcome, error: BaseException | None, now: float) -> None:
         """Settle a task that is queued or loading, or that a worker goes on holding."""
@@ -220,9 +232,15 @@ class Scheduler:
 
     def dispatch(self, now: float) -> None:
         self._deferred = False
-        for pool in self._pools:
-            if pool.turns or pool.slots_with_tasks:
-                self._dispatch(pool, now)
+        if self.active:
+            for pool in self._pools:
+                if pool.turns or pool.slots_with_tasks:
+                    self._dispatch(pool, now)
+            self._timers.sweep(self.active)
+
+    def _on_idle(self) -> None:
+        self._timers.forget_deadlines()
+        self._host.idle()
 
     def _dispatch(self, pool: Pool, now: float) -> None:
         if pool.has_priorities:
@@ -245,10 +263,10 @@ class Scheduler:
             return False
         task.route.sent_at = now
         if task.timeout_ms and task.attempt == 1:
-            watched = task.deadline is not None
-            task.deadline = now + task.timeout_ms / 1000
-            if not watched:
-                self._timers.watch(task, self.active)
+            if task.deadline is None:
+                self._timers.watch(task, now + task.timeout_ms / 1000)
+            else:
+                task.deadline = now + task.timeout_ms / 1000
         return True
 
     def _rebalance(self, pool: Pool, now: float) -> None:

@@ -32,7 +32,6 @@ class Timers:
         self._latest = -inf  # the last deadline in `_in_order`
         self._heap: list[tuple[float, int, Task]] = []
         self._queue_timeouts: list[tuple[float, int, Task]] = []  # another heap
-        self._until_sweep = _MIN_TASKS_BETWEEN_SWEEPS
 
     def set(self, owner: Hashable, when: float, action: Callable[[float], None]) -> None:
         self.alarms[owner] = Alarm(when, action)
@@ -41,10 +40,9 @@ class Timers:
     def clear(self, owner: Hashable) -> None:
         self.alarms.pop(owner, None)
 
-    def watch(self, task: Task, active: int) -> None:
-        """Have `expired` yield the task at its deadline. `active` counts the unsettled tasks."""
-        deadline = task.deadline
-        assert deadline is not None
+    def watch(self, task: Task, deadline: float) -> None:
+        """Give the task a deadline, at which `expired` yields it."""
+        task.deadline = deadline
         if deadline >= self._latest and task.timing is FROM_CALL:
             self._latest = deadline
             self._in_order.append(task)
@@ -52,18 +50,21 @@ class Timers:
             heappush(self._heap, (deadline, task.id, task))
         if deadline < self.wakes_at:
             self._wake_by(deadline)
-        self._until_sweep -= 1
-        if not self._until_sweep:
-            self._sweep(active)
 
-    def watch_wait(self, task: Task, active: int) -> None:
+    def watch_wait(self, task: Task) -> None:
         """Have `overdue` yield the task when its `queue_timeout_ms` has passed."""
         when = task.accepted_at + task.queue_timeout_ms / 1000
         heappush(self._queue_timeouts, (when, task.id, task))
         self._wake_by(when)
-        self._until_sweep -= 1
-        if not self._until_sweep:
-            self._sweep(active)
+
+    def sweep(self, active: int) -> None:
+        """Remove the settled tasks, once they far outnumber the active ones. The cost is flat."""
+        watched = len(self._in_order) + len(self._heap) + len(self._queue_timeouts)
+        if watched > 4 * active + _MIN_TASKS_BETWEEN_SWEEPS:
+            self._in_order = deque(task for task in self._in_order if task.future is not None)
+            for heap in (self._heap, self._queue_timeouts):
+                heap[:] = [(at, n, task) for at, n, task in heap if task.future is not None]
+                heapify(heap)
 
     def overdue(self, now: float) -> Iterator[Task]:
         heap = self._queue_timeouts
@@ -121,15 +122,6 @@ class Timers:
         if when < self.wakes_at:
             self.wakes_at = when
             self._host.wake_at(when)
-
-    def _sweep(self, active: int) -> None:
-        """Remove settled tasks. The gap between sweeps grows with the load, so the cost is flat."""
-        self._until_sweep = 2 * active + _MIN_TASKS_BETWEEN_SWEEPS
-        if len(self._in_order) + len(self._heap) + len(self._queue_timeouts) > 2 * active:
-            self._in_order = deque(task for task in self._in_order if task.future is not None)
-            for heap in (self._heap, self._queue_timeouts):
-                heap[:] = [(at, n, task) for at, n, task in heap if task.future is not None]
-                heapify(heap)
 
     def _next_deadline(self) -> float:
         heaps = self._heap, self._queue_timeouts

@@ -25,7 +25,7 @@ from yatta._task_context import TaskContext, current_context
 from yatta._wire import frames
 from yatta._wire.frames import RESULT, RESULTS, Frame
 from yatta._wire.journal import MAX_RESULT_BYTES
-from yatta._wire.specs import Extras, Request, WorkerSpec
+from yatta._wire.specs import Extras, Request, Target, WorkerSpec
 from yatta._wire.values import SCALARS
 from yatta._worker import imports, logs
 from yatta._worker.calls import Codec, called_from_handler, in_handler, invoke, restore_context
@@ -42,6 +42,7 @@ from yatta._worker.variables import BaseVariables
 
 # How long to wait before trying again, when an interrupt finds the thread in Yatta's own code.
 RETRY_INTERRUPT_S = 0.001
+_NO_KWARGS: dict[str, Any] = {}
 
 
 class SerialWorker:
@@ -129,11 +130,14 @@ class SerialWorker:
         codec, task_context, variables = self._codec, self.task_context, self.variables
         results, max_scalar_bytes = self._results, self._max_scalar_bytes
         is_batch = len(requests) > 1
+        loaded: Target | None = None  # the one that `function` is for
+        function: Function
+        args: Any
         body: Any
         task_context.skew_s = skew_s
         self._scheduling_policy.adjust(len(requests))
         for task_context.request in requests:
-            task_id, target, payload, _, _, extras = task_context.request
+            task_id, target, args, _, _, extras = task_context.request
             # The id is set before the claim. The host may interrupt a task as soon as it is
             # claimed, and an interrupt for any id but this one is ignored.
             self._current_id = task_id
@@ -141,11 +145,16 @@ class SerialWorker:
                 break  # the host has revoked the rest of the batch
             began = monotonic()
             try:
-                call = codec.load(target, payload)
+                if target is loaded and type(args) is tuple:
+                    kwargs = _NO_KWARGS
+                else:
+                    function, args, kwargs = codec.load(target, args)
+                    loaded = target
                 context = variables.context.copy()
                 if extras is not None:
-                    result = context.run(self._run_with_extras, extras, task_context.request, call)
-                elif type(result := context.run(invoke, *call)) is CoroutineType:
+                    request, call = task_context.request, (function, args, kwargs)
+                    result = context.run(self._run_with_extras, extras, request, call)
+                elif type(result := context.run(invoke, function, args, kwargs)) is CoroutineType:
                     result = self._await(result, context)
             except BaseException as error:
                 kind, body = codec.error(error)
@@ -170,7 +179,7 @@ class SerialWorker:
                 self._children.checkpoint_after_task()
             if self._memory_limit:
                 # Free the arguments and the result, so that they do not count towards the limit.
-                call = result = context = None  # type: ignore[assignment]
+                args = kwargs = call = result = context = None  # type: ignore[assignment]
                 if self._memory_limit.exceeded():
                     # This goes before the reply, or the host would answer that with another task.
                     send(frames.OVER_MEMORY_LIMIT)

@@ -8,10 +8,12 @@ from __future__ import annotations
 
 import asyncio
 import concurrent.futures
+import os
 import sys
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any, Never, Protocol
+from weakref import WeakSet
 
 from yatta._core.pool import Pool
 from yatta._core.stats import BOUNDS_S, OTHER
@@ -68,6 +70,7 @@ class RuntimeControl:
         self._starters = 0  # how many callers are waiting in `start`
         self._running = False
         self._paused = False
+        _controls.add(self)
 
     # Calls, besides `call` itself.
 
@@ -181,6 +184,13 @@ class RuntimeControl:
         subsystems = tuple(map(snapshots.topology_of, mounted.values()))
         return Topology(self.settings.cpu_workers, self.settings.io_workers, subsystems)
 
+    def _forget_parent(self) -> None:
+        """In a child that the host has forked: the workers and their pipes are the parent's."""
+        _inherited.append((self._session, self._opening))
+        self._history, self._session, self._opening = History(), None, None
+        self._running, self._starters = False, 0
+        self._direct_calls()
+
     def _pools(self) -> list[Pool]:
         return self._session.core.pools if self._session else []
 
@@ -237,6 +247,18 @@ class RuntimeControl:
     def _refuse_closed(self, *_: object) -> Never:
         self._history.stats_table.of(OTHER, OTHER).outcomes["refused"] += 1
         raise _closed()
+
+
+_controls: WeakSet[RuntimeControl] = WeakSet()
+_inherited: list[object] = []  # never freed, since that would close or cancel what is the parent's
+
+
+def _after_fork() -> None:
+    for control in _controls:
+        control._forget_parent()
+
+
+os.register_at_fork(after_in_child=_after_fork)
 
 
 def _closed() -> RuntimeClosedError:

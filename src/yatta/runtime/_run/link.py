@@ -5,9 +5,10 @@ from __future__ import annotations
 import asyncio
 import logging
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from functools import partial
 from itertools import islice
-from pickle import dumps, loads
+from pickle import STACK_GLOBAL, dumps, loads
 from time import monotonic
 
 from yatta._core.core import Core
@@ -87,7 +88,7 @@ class WorkerLink:
         frame = encode(frames.RUN, dumps(requests, PROTOCOL), self._buffers_sent)
         self.process.send(frame, len(requests))
         if self._core.scheduler.active == 1:  # else the loop has other replies to wait for
-            (task, *_), answered_at = tasks, self._worker.answered_at
+            task, answered_at = tasks[0], self._worker.answered_at
             if task.route.cost_s < POLL_S / 2 and task.sent_at - answered_at < BACK_TO_BACK_S:
                 self.process.expect_reply()
 
@@ -157,10 +158,10 @@ class WorkerLink:
         worker, core = self._worker, self._core
         held_before = len(worker.tasks)
         for kind, task_id, began_at, seconds, body in received:
-            if kind in (RESULT, RAISED):
-                makes_sense = self._on_reply(kind, task_id, began_at, seconds, body)
-            elif kind == RESULTS:
+            if kind == RESULTS:
                 makes_sense = self._on_results(task_id, body)
+            elif kind in (RESULT, RAISED):
+                makes_sense = self._on_reply(kind, task_id, began_at, seconds, body)
             else:
                 makes_sense = self._on_other_frame(kind, task_id, worker.tasks.get(task_id), body)
             if not makes_sense:
@@ -211,7 +212,7 @@ class WorkerLink:
         return True
 
     def _on_results(self, count: int, body: bytes) -> bool:
-        worker, scheduler = self._worker, self._core.scheduler
+        worker = self._worker
         try:
             entries = journal.decode(body, min(count, len(body)))
             # The first few may have been recovered from the journal already.
@@ -222,20 +223,17 @@ class WorkerLink:
             task_ids, began_ats, run_times, results = zip(*entries, strict=True)
         except (EOFError, TypeError, ValueError):
             return False
-        if bytes in map(type, results):  # a pickle can fail, or need an import
-            return all(
-                self._on_reply(
-                    RESULT, task_id, at, run_s, result if type(result) is bytes else dumps(result)
+        if bytes in map(type, results):
+            if (loaded := _load_plain(results)) is None:
+                return all(
+                    self._on_reply(RESULT, task_id, at, run_s, _as_pickle(result))
+                    for task_id, at, run_s, result in entries
                 )
-                for task_id, at, run_s, result in entries
-            )
+            results = loaded
         if worker.multitask or task_ids != tuple(islice(worker.tasks, len(task_ids))):
             return False
-        tasks, settle = list(islice(worker.tasks.values(), len(task_ids))), scheduler.settle
-        scheduler.finish_all(worker, tasks, began_ats, run_times)
-        for task, result in zip(tasks, results, strict=True):
-            if task.future is not None:
-                settle(task, "ok", result)
+        tasks = list(islice(worker.tasks.values(), len(task_ids)))
+        self._core.scheduler.finish_all(worker, tasks, began_ats, run_times, results)
         return True
 
     def _settle_after_importing(self, task: Task, module: str, kind: int, packed: Packed) -> None:
@@ -356,6 +354,18 @@ class WorkerLink:
         memory = MemoryExcess(limit_mb, used_mb) if limit_mb and used_mb else None
         self._core.exited(worker, Exit(code, signal, stack, trouble, memory), monotonic())
         self._on_gone()
+
+
+def _load_plain(results: tuple[object, ...]) -> tuple[object, ...] | None:
+    """Unpickle the results that are pickles, unless one could run code, need an import or fail."""
+    if not any(type(each) is bytes and STACK_GLOBAL in each for each in results):
+        with suppress(Exception):
+            return tuple([loads(each) if type(each) is bytes else each for each in results])
+    return None
+
+
+def _as_pickle(result: object) -> bytes:
+    return result if type(result) is bytes else dumps(result)
 
 
 def _cannot_load(task: Task, cause: BaseException) -> BaseException:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 from asyncio import _get_running_loop
 from contextvars import copy_context
+from threading import get_ident
 from time import monotonic
 from typing import TYPE_CHECKING
 
@@ -29,6 +30,7 @@ if TYPE_CHECKING:
 class Intake:
     def __init__(self, settings: Settings, core: Core, router: Router) -> None:
         self._loop = asyncio.get_running_loop()
+        self._thread_id = get_ident()  # the one on which the loop was last seen to run
         self._core = core
         self._admission = core.admission
         self._scheduler = core.scheduler
@@ -52,20 +54,22 @@ class Intake:
                 "This runtime belongs to the event loop, and the thread, that started it. "
                 "From anywhere else, use asyncio.run_coroutine_threadsafe(..., that_loop)."
             )
+        self._thread_id = get_ident()
 
     def call(self, function: object, args: Args, kwargs: Kwargs, options: Options) -> Call:
-        if (loop := _get_running_loop()) is not self._loop:
+        # On Python 3.11, to ask which loop is running is a system call.
+        if get_ident() != self._thread_id or not self._loop.is_running():
             self.check_loop()
-        if self._admission.paused:
-            self._refuse_early(function)
         try:
             route = self._routes[function]
         except (KeyError, TypeError):
             route = None
         if route is None:
+            self._refuse_if_paused(function)
             route, args = self._router.find(function, args)
         policy = route.subsystem.policy
         if self._scheduler.active >= self._admission.check_from or policy.max_queue is not None:
+            self._refuse_if_paused(function)
             self._refuse_if_full(route, options)
         try:
             payload = pack_call(args, kwargs, self._max_bytes)
@@ -73,7 +77,7 @@ class Intake:
             route.stats.outcomes["refused"] += 1
             raise explain_packing(route, args, kwargs, error, self._max_bytes) from error
 
-        call = Call(loop=loop)
+        call = Call(loop=self._loop)
         call.core = self._core
         call.task = task = Task(route, payload, call, policy.timeout_ms, policy.retries)
         try:
@@ -91,7 +95,7 @@ class Intake:
             raise
         return call
 
-    def _refuse_early(self, function: object) -> None:
+    def _refuse_if_paused(self, function: object) -> None:
         """Ask before routing and pickling, which would be wasted and could fail another way."""
         try:
             self._admission.check_not_paused()

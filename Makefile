@@ -8,7 +8,7 @@ PYTEST := $(BIN)/python -m pytest -q -n 3
 # Without cached bytecode, every fork server would compile Yatta again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: test test-portable test-hosts test-page test-ray test-uvicorn
+.PHONY: test test-portable test-hosts test-models test-page test-ray test-uvicorn
 .PHONY: lint format demo bench bench-overload bench-ray faults soak fuzz
 
 test: $(VENV)/.has-dev
@@ -21,6 +21,10 @@ test-portable: $(VENV)/.has-dev
 # Inside uWSGI, which is compiled as it is installed, and inside a PyInstaller bundle.
 test-hosts: $(VENV)/.has-hosts
 	$(BIN)/python -m pytest -q tests/hosts
+
+# With PyTorch.
+test-models: $(VENV)/.has-models
+	$(BIN)/python -m pytest -q tests/models
 
 # Ray contacts outside addresses by default, so it runs only where there is nothing but loopback.
 test-ray: $(VENV)/.has-test-ray

@@ -2,7 +2,7 @@
 
 import asyncio
 import os
-from time import perf_counter
+from time import perf_counter, process_time
 
 import psutil
 
@@ -74,6 +74,22 @@ async def idle(open_pool: OpenPool, milliseconds: int) -> Sample:
     return {"private MB a worker": private_bytes / 1e6, "wake-ups/s": woken * 1000 / milliseconds}
 
 
+async def light_load(open_pool: OpenPool, calls: int) -> Sample:
+    """What the host and the workers spend in all, and so an upper bound on what polling costs."""
+
+    def cpu_s() -> float:
+        children = (each.cpu_times() for each in psutil.Process().children(recursive=True))
+        return process_time() + sum(each.user + each.system for each in children)
+
+    async with open_pool(WORKERS) as submit:
+        await meet_every_worker(submit)
+        before, first_at = cpu_s(), perf_counter()
+        for number in range(calls):
+            await asyncio.sleep(first_at + number / 100 - perf_counter())
+            await submit(tasks.increment, 1)
+        return {"% of a core": 100 * (cpu_s() - before) / (perf_counter() - first_at)}
+
+
 ROWS = {
     "cpu": Row(
         "10 ms CPU tasks",
@@ -84,5 +100,6 @@ ROWS = {
     "mixture": Row(
         "100 µs tasks, when 1 in 100 takes 200 ms", 2_000, on_pools(mixture), higher_is_better=False
     ),
+    "light": Row("100 trivial calls a second", 300, on_pools(light_load), higher_is_better=False),
     "idle": Row("an idle pool's memory", 1_000, on_pools(idle), higher_is_better=False),
 }

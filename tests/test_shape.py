@@ -12,7 +12,7 @@ import yatta
 from yatta.runtime import _control
 
 PACKAGE = Path(yatta.__file__).parent
-LEAVES = {"_checks", "_cores", "_errors", "_platform", "_polling"}
+LEAVES = {"_checks", "_cores", "_errors", "_platform", "_polling", "_threads"}
 MAY_IMPORT = {
     "__init__": {"runtime", "asgi", "db", "prometheus", "ray", "testing", "_executor"},
     "_executor": {"runtime", "_wire", "_worker"},
@@ -36,12 +36,14 @@ MAY_IMPORT = {
     "_errors": set(),
     "_platform": set(),
     "_polling": set(),
+    "_threads": set(),
 }
 
 
 # Inside `runtime`, besides each folder's own modules.
 RUNTIME_MAY_IMPORT = {
-    "_api": {"_control", "_config", "_submit", "_observe"},
+    "_api": {"_blocking", "_control", "_config", "_submit", "_observe"},
+    "_blocking": {"_api", "_control", "_config", "_run", "_submit", "_observe"},
     "_run": {"_config", "_submit", "_observe"},
     "_submit": {"_config"},
     "_config": set(),

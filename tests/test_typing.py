@@ -30,6 +30,12 @@ async def main(runtime: yatta.Runtime) -> None:
     async with runtime.map(plain, [b""], return_exceptions=True) as e:
         assert_type(await anext(e), str | Exception)
 
+    assert_type(runtime.blocking.options(retries=1).run(waits, b""), int)
+    assert_type(runtime.blocking.submit(plain, b""), concurrent.futures.Future[str])
+    with runtime.blocking.stream(rows_async, "") as f, runtime.blocking.map(plain, [b""]) as g:
+        assert_type((next(f), next(g)), tuple[bytes, str])
+
+    runtime.blocking.run(plain, "text")  # type: ignore
     await runtime.run(plain, "text")  # type: ignore
     await runtime.run(plain, b"", sise=2)  # type: ignore
     runtime.submit(waits)  # type: ignore

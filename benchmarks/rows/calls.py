@@ -63,7 +63,7 @@ async def one_at_a_time(open_pool: OpenPool, calls: int) -> Sample:
             began = perf_counter()
             verify(await submit(tasks.increment, 1) == 2)
             times.append(perf_counter() - began)
-    return _latencies(times)
+    return latencies(times)
 
 
 async def ping_pong(calls: int) -> Sample:
@@ -81,10 +81,10 @@ async def ping_pong(calls: int) -> Sample:
             ours.recv(1)
             times.append(perf_counter() - began)
     os.waitpid(child, 0)
-    return _latencies(times)
+    return latencies(times)
 
 
-def _latencies(times: list[float]) -> Sample:
+def latencies(times: list[float]) -> Sample:
     warm = times[len(times) // 5 :]
     return {"µs": median(warm) * 1e6, "p99 µs": percentile(warm, 99) * 1e6}
 

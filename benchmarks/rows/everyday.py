@@ -1,7 +1,5 @@
-"""Streams, `map` and the executor."""
+"""Streams and `map`."""
 
-from collections.abc import Callable
-from concurrent.futures import Executor, ProcessPoolExecutor
 from functools import partial
 from multiprocessing import Pool
 from time import perf_counter
@@ -35,7 +33,9 @@ async def runtime_map(chunksize: int | Literal["auto"], items: int) -> Sample:
 
 
 async def executor_map(chunksize: int, items: int) -> Sample:
-    with yatta_executor(WORKERS) as pool:
+    import yatta
+
+    with yatta.Executor(WORKERS) as pool:
         pool.submit(tasks.increment, 1).result()
         began = perf_counter()
         total = sum(pool.map(tasks.increment, range(items), chunksize=chunksize))
@@ -56,21 +56,6 @@ def _items_per_second(items: int, total: int, began: float) -> Sample:
     return {"items/s": items / (perf_counter() - began)}
 
 
-def yatta_executor(workers: int) -> Executor:
-    import yatta
-
-    return yatta.Executor(workers)
-
-
-async def executor_burst(make: Callable[[int], Executor], calls: int) -> Sample:
-    with make(WORKERS) as pool:
-        for count in (calls // 5, calls):
-            began = perf_counter()
-            futures = [pool.submit(tasks.increment, n) for n in range(count)]
-            verify([each.result() for each in futures] == list(range(1, count + 1)))
-        return {"calls/s": calls / (perf_counter() - began)}
-
-
 ROWS = {
     "stream": Row("a stream of small items", 100_000, {SUBJECT: stream}),
     "map": Row(
@@ -81,14 +66,6 @@ ROWS = {
             "yatta, one by one": partial(runtime_map, 1),
             "yatta.Executor, chunks of 10000": partial(executor_map, 10_000),
             **{f"imap, chunks of {size}": partial(imap, size) for size in (1, 1_000, 10_000)},
-        },
-    ),
-    "executor": Row(
-        "a burst of {size:,} calls to an Executor",
-        10_000,
-        {
-            SUBJECT: partial(executor_burst, yatta_executor),
-            "ProcessPoolExecutor": partial(executor_burst, ProcessPoolExecutor),
         },
     ),
 }

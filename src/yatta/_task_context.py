@@ -38,6 +38,7 @@ class TaskContext:
 current_context: ContextVar[TaskContext | None] = ContextVar("yatta.task_context", default=None)
 # The fallback for threads that a handler starts, which inherit no context variables.
 process_context: TaskContext | None = None
+is_fork_server = False
 
 
 def find_context() -> TaskContext | None:
@@ -47,6 +48,11 @@ def find_context() -> TaskContext | None:
 
 def in_a_handler() -> bool:
     return find_context() is not None
+
+
+def in_a_helper_process() -> bool:
+    """Whether this is a worker or a fork server."""
+    return is_fork_server or in_a_handler()
 
 
 NO_CALLS_FROM_HANDLERS = (

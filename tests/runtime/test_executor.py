@@ -178,15 +178,14 @@ def test_pickling_neither_uses_the_deadline_nor_ends_the_executor():
         assert inner[0].result() == 1
 
 
-def test_a_callback_can_cancel_the_rest_in_order_before_another_begins():
-    pool, cancelled, submitted = yatta.Executor(1), [], threading.Event()
-    first = pool.submit(abs, Reducing(submitted.wait))
-    first.add_done_callback(lambda _: pool.shutdown(cancel_futures=True))
-    for number in range(20):
-        pool.submit(time.sleep, 0).add_done_callback(
-            lambda call, number=number: call.cancelled() and cancelled.append(number)
-        )
-    submitted.set()
-    first.result()
+async def test_a_callback_may_block_or_shut_it_down_and_delays_no_deadline(door):
+    pool, stopped, called = yatta.Executor(1, task_timeout_ms=1000), threading.Event(), []
+    first, visitor = pool.submit(jobs.hold, door.path), await door.arrival()
+    first.add_done_callback(lambda _: stopped.wait() and pool.shutdown())
+    overdue = pool.submit(jobs.hold, door.path)
+    visitor.release()
+    await (await door.arrival()).leaves()
+    overdue.add_done_callback(called.append)
+    stopped.set()
     pool.shutdown()
-    assert cancelled == list(range(20))
+    assert (type(overdue.exception()), called) == (yatta.TaskTimeoutError, [overdue])

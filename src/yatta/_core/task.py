@@ -46,8 +46,8 @@ class SubsystemState:
     """A subsystem while it is in a pool: its policy, its queues and its handlers."""
 
     __slots__ = (
-        "__weakref__", "capacity", "handlers", "key_order", "loading", "name", "overloaded_until",
-        "policy", "pool", "queues", "spec", "waiting",
+        "__weakref__", "capacity", "handlers", "is_open", "key_order", "loading", "name",
+        "overloaded_until", "policy", "pool", "queues", "spec", "waiting",
     )  # fmt: skip
 
     def __init__(self, name: str, policy: Policy, pool: Pool, spec: MountSpec) -> None:
@@ -57,6 +57,7 @@ class SubsystemState:
         self.spec = spec
         self.handlers: tuple[str, ...] = ()  # as reported by a worker that mounted it
         self.queues: dict[tuple[WorkerSlot | None, int], TaskQueue] = {}  # by slot and priority
+        self.is_open = True  # to new calls; it closes when its removal begins
         self.key_order: KeyOrder | None = None
         self.waiting = 0  # tasks, in all of its queues
         self.overloaded_until = -inf  # until then, its stale tasks are passed over

@@ -1,14 +1,11 @@
-"""An executor's futures, which are cheaper than the standard ones and have its errors."""
+"""An executor's futures, whose errors are also those of the standard pool."""
 
 from __future__ import annotations
 
-import _thread
-from concurrent.futures import Future
-from concurrent.futures._base import PENDING
 from concurrent.futures.process import BrokenProcessPool
-from typing import Any
 
 from yatta._errors import MemoryLimitError, MountError, WorkerCrashError, rebuild
+from yatta.runtime._control import ThreadFuture
 
 
 class BrokenWorkerError(WorkerCrashError, BrokenProcessPool):
@@ -39,39 +36,6 @@ def as_broken(error: BaseException) -> BaseException:
     return broken
 
 
-class _Condition(_thread.RLock):  # type: ignore[misc]
-    """As much of a `threading.Condition` as a future needs.
-
-    The real one is ten objects, and several Python calls for each use. That came to more than the
-    whole of a call to a worker.
-    """
-
-    _waiters: tuple[_thread.LockType, ...] = ()
-
-    def wait(self, timeout: float | None = None) -> None:
-        waiter = _thread.allocate_lock()
-        waiter.acquire()
-        self._waiters += (waiter,)
-        self.release()
-        try:
-            waiter.acquire(timeout=-1 if timeout is None else max(timeout, 0))
-        finally:
-            self.acquire()
-            self._waiters = tuple(each for each in self._waiters if each is not waiter)
-
-    def notify_all(self) -> None:
-        for waiter in self._waiters:
-            if waiter.locked():
-                waiter.release()
-
-
-class ExecutorFuture(Future[Any]):
-    def __init__(self) -> None:
-        self._condition = _Condition()  # type: ignore[assignment]
-        self._state = PENDING
-        self._result = self._exception = None
-        self._waiters = []
-        self._done_callbacks: list[Any] = []
-
+class ExecutorFuture(ThreadFuture):
     def set_exception(self, exception: BaseException | None) -> None:
         super().set_exception(None if exception is None else as_broken(exception))

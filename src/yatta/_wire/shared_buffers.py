@@ -127,9 +127,14 @@ def _write(sections: list[list[Any]]) -> SharedBuffer | bytes:
         pieces += [padding, *section]
         table.extend((start, size))
     pieces += [table.tobytes(), size.to_bytes(8, "little")]
+    return write_file(pieces) or b"".join(pieces)
+
+
+def write_file(pieces: list[Any]) -> SharedBuffer | None:
+    """None means that there is no room for it, or no descriptor."""
     if len(_open_descriptors) < MAX_OPEN:
         with suppress(OSError), anonymous_file("shared_buffer") as raw, BufferedWriter(raw) as file:
             file.writelines(pieces)
             file.flush()
             return SharedBuffer(os.dup(file.fileno()))
-    return b"".join(pieces)
+    return None

@@ -19,6 +19,7 @@ import traceback
 from contextlib import suppress
 from typing import NoReturn
 
+from yatta import _task_context
 from yatta._platform import BOOTING_VARIABLE, adopt_orphans, is_safe, memfd, set_memfd_safe
 from yatta._wire.frames import EXITED, FORK_SERVER_EVENT, FORKED
 from yatta._worker import exiting, parent_death, scheduling_policy
@@ -46,6 +47,7 @@ class ForkServer:
         scheduling_policy.probe()
         self._memfd_is_safe = is_safe(memfd)
         set_memfd_safe(self._memfd_is_safe)
+        _task_context.is_fork_server = True
         if preload:
             with exiting.preloading():
                 for name in preload:

@@ -48,7 +48,7 @@ def run_worker(descriptors: list[int]) -> NoReturn:
         signal.signal(INTERRUPT_SIGNAL, worker.on_interrupt)
     else:
         worker = MultitaskWorker(spec, channel)
-    _task_context.process_context = worker.task_context
+    _task_context.process_context, _task_context.is_fork_server = worker.task_context, False
     pins.max_code_bytes = spec.max_payload_bytes + SLACK_BYTES // 2
     imports.install(worker.variables)
     os.register_at_fork(after_in_child=_forget_context)

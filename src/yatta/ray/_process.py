@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+from pickle import PickleBuffer
 from typing import TYPE_CHECKING, Any
 
 from yatta._launch.interface import Watcher
@@ -39,8 +40,9 @@ class RemoteProcess:
         self._request("send", frame, tasks)
 
     def send_buffer(self, shared_buffer: SharedBuffer) -> bool:
-        # The contents go in the frame, since a descriptor cannot leave this node.
-        return False
+        # A descriptor cannot leave this node, so the actor makes a copy of the buffer on its own.
+        self._request("send_buffer", PickleBuffer(memoryview(shared_buffer.map()).toreadonly()))
+        return True
 
     def receive_buffer(self) -> None:
         return None

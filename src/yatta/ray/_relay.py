@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import asyncio
 import os
+import pickle
 import sys
 from dataclasses import replace
 from time import monotonic
@@ -19,8 +20,9 @@ import ray
 from yatta._launch.interface import Origin
 from yatta._launch.local import LocalLauncher
 from yatta._launch.process import FailedSpawn, LocalProcess
-from yatta._wire.frames import ITEM, RESULT, RUN, Frame, kind_of, with_clock_skew
-from yatta._wire.specs import WorkerNeeds
+from yatta._wire import shared_buffers
+from yatta._wire.frames import HEADER, ITEM, RESULT, RUN, Frame, encode, kind_of, with_clock_skew
+from yatta._wire.specs import RequestView, WorkerNeeds
 from yatta.ray._pieces import Message, join, split
 
 Usage = tuple[int, float] | None  # resident bytes and seconds of CPU
@@ -99,12 +101,21 @@ class _RelayedWorker:
         self._relay = relay
         self._number = number
         self._tasks_received = 0  # how many tasks the host has sent for it
+        # For each shared buffer of the next RUN frame: its contents, if it could not be passed on.
+        self._unsent: list[bytes | None] = []
 
     def handle_request(self, name: str, arguments: list[Any], skew_s: float) -> None:
         """Call the method of the process that a request names."""
-        if name == "send":
+        if name == "send_buffer":
+            (contents,) = arguments
+            copy = shared_buffers.write_file([contents])
+            self._unsent.append(None if copy and self.process.send_buffer(copy) else contents)
+        elif name == "send":
             frame, tasks = arguments
             if kind_of(frame) == RUN:
+                unsent, self._unsent = self._unsent, []
+                if any(unsent):
+                    frame = _with_contents(frame, unsent)
                 # Its deadlines are on the host's clock. With the skew, the worker in effect reads
                 # them as durations, counted from now.
                 frame = with_clock_skew(frame, skew_s)
@@ -161,3 +172,12 @@ class _RelayedWorker:
         """Queue an event, which calls this method of the worker's `RemoteProcess` in the host."""
         self._relay._events.append((self._number, name, *arguments))
         self._relay._has_events.set()
+
+
+def _with_contents(frame: bytes, unsent: list[bytes | None]) -> bytes:
+    """A RUN frame that holds these contents itself, in place of their shared buffers."""
+    requests, contents = pickle.loads(frame[HEADER.size :]), iter(unsent)
+    for index, request in enumerate(map(RequestView._make, requests)):
+        if request.payload is None:
+            requests[index] = tuple(request._replace(payload=next(contents)))
+    return encode(RUN, pickle.dumps(requests), unsent.count(None))

@@ -1,7 +1,8 @@
 """The host's side of Yatta: the public names, which `yatta` re-exports, and what serves them.
 
-A call passes through `_api`, then `_submit`, then the core, then `_run`. `_config` holds options,
-and `_observe` reports. Other packages may use these public names and `_control`, and nothing else.
+A call passes through `_api` or `_blocking`, then `_submit`, then the core, then `_run`. `_config`
+holds options, and `_observe` reports. `_bridge` and `_loop_thread` find or make the loop for code
+that has none. Other packages may use these public names and `_control`, and nothing else.
 
 It may import `_core`, `_launch`, `_wire` and `_task_context`.
 """

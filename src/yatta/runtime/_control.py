@@ -7,27 +7,30 @@ and the other names in `__all__`, and nothing deeper. They keep no queue: calls 
 from __future__ import annotations
 
 import asyncio
-import concurrent.futures
 import os
-import sys
+from asyncio import get_running_loop
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
-from typing import TYPE_CHECKING, Any, Never, Protocol
+from typing import TYPE_CHECKING, Never, Protocol
 from weakref import WeakSet
 
 from yatta._core.pool import Pool
 from yatta._core.stats import BOUNDS_S, OTHER
 from yatta._errors import RuntimeClosedError
 from yatta._task_context import NO_CALLS_FROM_HANDLERS, in_a_handler
-from yatta._wire.specs import SCRIPT_MODULE
+from yatta._threads import CallbackThread
 from yatta.runtime._api.reader import ReaderScope
+from yatta.runtime._bridge import Bridge
 from yatta.runtime._config.settings import Settings
 from yatta.runtime._config.subsystem import Subsystem
+from yatta.runtime._loop_thread import LoopThread
 from yatta.runtime._observe import metrics, snapshots
 from yatta.runtime._observe.metrics import MAX_INCIDENTS, Histogram, History, Metrics
 from yatta.runtime._observe.snapshots import Health, Topology
+from yatta.runtime._run.entrypoint import refuse_during_script_import
 from yatta.runtime._run.session import Session
 from yatta.runtime._submit.call import Args, Call, Kwargs, Options
+from yatta.runtime._submit.futures import ThreadFuture
 
 if TYPE_CHECKING:
     from yatta.runtime._api.runtime import Runtime
@@ -37,9 +40,11 @@ __all__ = [
     "MAX_INCIDENTS",
     "OTHER",
     "Histogram",
+    "LoopThread",
     "ReaderScope",
     "RuntimeControl",
     "Settings",
+    "ThreadFuture",
     "control_of",
     "refuse_during_script_import",
 ]
@@ -64,6 +69,8 @@ class RuntimeControl:
         self.settings = settings
         # This is swapped as the runtime starts and stops, so that no call has to ask if it runs.
         self.call: CallFunction = self._refuse_closed
+        self.bridge = Bridge(self)
+        self._callback_thread = CallbackThread()
         self._history = History()
         self._session: Session | None = None
         self._opening: asyncio.Task[None] | None = None
@@ -75,16 +82,26 @@ class RuntimeControl:
     # Calls, besides `call` itself.
 
     def call_from_thread(
-        self, function: object, args: Args, kwargs: Kwargs, future: concurrent.futures.Future[Any]
-    ) -> None:
-        """Any thread: make a call whose outcome goes to `future`, by that class's own rules.
+        self, function: object, args: Args, kwargs: Kwargs, kind: type[ThreadFuture]
+    ) -> ThreadFuture:
+        """Any thread: make a call whose future, of this class, has the standard library's rules.
 
         It can be cancelled until it goes to a worker, which is also when its arguments are pickled
         and its deadline starts. It may be made as soon as `start` has been entered.
         """
         if (session := self._session) is None:
             self._refuse_closed()
+        future = kind(session.inbox.callback_thread)
         session.inbox.put(function, args, kwargs, future)
+        return future
+
+    def has_arrivals(self) -> bool:
+        """Whether calls from other threads are waiting to be admitted."""
+        return bool(self._session and self._session.inbox.arrivals)
+
+    def join_callbacks(self, timeout_s: float | None) -> None:
+        """Any thread: wait for the done callbacks of the calls from other threads."""
+        self._callback_thread.join(timeout_s)
 
     async def room(self) -> None:
         """Wait until a producer that got `QueueFullError` should try again."""
@@ -101,10 +118,15 @@ class RuntimeControl:
 
     async def start(self) -> None:
         refuse_during_script_import()
+        if not (self._running and self._session and self._session.loop is get_running_loop()):
+            async with self.bridge.starting():
+                await self._start()
+
+    async def _start(self) -> None:
         while (session := self._live_session()) and session.closing:
             await asyncio.wait([session.closing])
         if session is None:
-            self._session = session = Session(self.settings, self._history)
+            self._session = session = self._new_session()
             self._opening = asyncio.create_task(self._open(session))
         opening = self._opening
         assert opening is not None
@@ -121,6 +143,8 @@ class RuntimeControl:
             self._starters -= 1
 
     async def shutdown(self) -> None:
+        self.bridge.starts_on_first_call = False
+        await self.bridge.stop_own_thread(0)
         if session := self._live_session():
             await asyncio.wait([self._close(session)])
 
@@ -146,6 +170,7 @@ class RuntimeControl:
         cannot await, so `poll` is called instead, to deliver what the substitutes have sent.
         """
         own_settings, own = self.settings, self._session if self._running else None
+        earlier_thread, could_start = self.bridge.own_thread, self.bridge.starts_on_first_call
         self.settings = settings
         try:
             if own is not None:
@@ -155,6 +180,10 @@ class RuntimeControl:
             self.settings = own_settings
             if own is not None and not own.loop.is_closed():
                 own.run_on_loop(lambda: self._end_substitute(own, poll))
+            if (thread := self.bridge.own_thread) not in (None, earlier_thread) and thread:
+                thread.stop(0)  # a blocking call started it inside the block, with the substitutes
+                thread.join()
+                self.bridge.starts_on_first_call = could_start
 
     # What is happening. None of these waits for a worker.
 
@@ -186,13 +215,17 @@ class RuntimeControl:
 
     def _forget_parent(self) -> None:
         """In a child that the host has forked: the workers and their pipes are the parent's."""
-        _inherited.append((self._session, self._opening))
+        _inherited.append((self._session, self._opening, self.bridge))
         self._history, self._session, self._opening = History(), None, None
         self._running, self._starters = False, 0
+        self.bridge, self._callback_thread = Bridge(self), CallbackThread()
         self._direct_calls()
 
     def _pools(self) -> list[Pool]:
         return self._session.core.pools if self._session else []
+
+    def _new_session(self) -> Session:
+        return Session(self.settings, self._history, self._callback_thread)
 
     async def _open(self, session: Session) -> None:
         await session.open()
@@ -206,7 +239,7 @@ class RuntimeControl:
         return session.close()
 
     def _begin_substitute(self, own: Session, poll: Callable[[], None]) -> None:
-        session = Session(self.settings, self._history)
+        session = self._new_session()
         session.open_blocking(own.registered(), poll)
         session.replaces, self._session = own, session
         self._direct_calls()
@@ -240,9 +273,11 @@ class RuntimeControl:
         """Point `call` at the session if there is one running, and otherwise at a refusal."""
         if self._session is None or not self._running:
             self.call = self._refuse_closed
+            self.bridge.publish(None)
         else:
             self._session.core.admission.set_paused(self._paused)
             self.call = self._session.intake.call
+            self.bridge.publish(self._session)
 
     def _refuse_closed(self, *_: object) -> Never:
         self._history.stats_table.of(OTHER, OTHER).outcomes["refused"] += 1
@@ -268,15 +303,3 @@ def _closed() -> RuntimeClosedError:
         "The runtime is not running. Call it after `await runtime.start()` and before `shutdown`, "
         "or inside `async with runtime`."
     )
-
-
-def refuse_during_script_import() -> None:
-    """Raise if a worker is importing the host's script, and the script is starting a runtime.
-
-    Such a script has no `__main__` guard, and each worker would go on to start workers of its own.
-    """
-    frame = sys._getframe().f_back
-    while frame is not None:
-        if frame.f_globals.get("__name__") == SCRIPT_MODULE and frame.f_code.co_name == "<module>":
-            raise RuntimeError("it starts a runtime while it is being imported.")
-        frame = frame.f_back

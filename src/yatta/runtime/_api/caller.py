@@ -3,15 +3,14 @@
 from __future__ import annotations
 
 import asyncio
-import inspect
 from collections.abc import AsyncIterable, Callable, Coroutine, Hashable, Iterable
 from dataclasses import replace
 from typing import Any, Literal, Never, ParamSpec, TypeVar, overload
 
-from yatta import _checks as check
-from yatta._core.task import IN_SERIES
-from yatta.runtime._api.chunked_map import ChunkedMapReader, ChunkSize
+from yatta.runtime._api.chunked_map import ChunkedMapReader
+from yatta.runtime._api.chunks import ChunkPacker, ChunkSize
 from yatta.runtime._api.map import MapReader
+from yatta.runtime._api.options import for_map, overridden
 from yatta.runtime._api.reader import Reading
 from yatta.runtime._api.stream import StreamReader
 from yatta.runtime._control import RuntimeControl
@@ -24,8 +23,6 @@ A = TypeVar("A")
 
 Async = Coroutine[Any, Any, T]
 Items = Iterable[A] | AsyncIterable[A]
-
-_OPTIONS = ("timeout_ms", "retries", "key", "on_progress", "priority", "queue_timeout_ms")
 
 
 class Caller:
@@ -47,29 +44,8 @@ class Caller:
         **unknown: Never,
     ) -> Caller:
         """A view with the same call methods. Calls with equal keys reach the same worker slot."""
-        check.no_others("options", {**unknown}, _OPTIONS)
-        if priority is not None:
-            check.priority(priority)
-        if queue_timeout_ms is not None:
-            check.duration("queue_timeout_ms", queue_timeout_ms)
-        if timeout_ms is not None:
-            check.duration("timeout_ms", timeout_ms)
-        if retries is not None:
-            check.count("retries", retries, 0)
-        if on_progress is not None and (
-            not callable(on_progress) or inspect.iscoroutinefunction(on_progress)
-        ):
-            raise TypeError(f"on_progress must be a plain function, not {on_progress!r}")
-        old = self._options
-        options = Options(
-            old.timeout_ms if timeout_ms is None else timeout_ms,
-            old.retries if retries is None else retries,
-            old.slot if key is None else _slot_number(key),
-            old.on_progress if on_progress is None else on_progress,
-            old.priority if priority is None else priority,
-            old.queue_timeout_ms if queue_timeout_ms is None else queue_timeout_ms,
-        )
-        return Caller(self._control, options)
+        given = timeout_ms, retries, key, on_progress, priority, queue_timeout_ms
+        return Caller(self._control, overridden(self._options, *given, {**unknown}))
 
     async def execute(self, graph_id: str, handler: str, /, *args: Any, **kwargs: Any) -> Any:
         """Call a handler by name. The host need not import it."""
@@ -181,11 +157,7 @@ class Caller:
         chunksize: ChunkSize = 1,
     ) -> Reading[Any]:
         """Call a function on each item, lazily: `async with map(...) as results`."""
-        if isinstance(chunksize, str):
-            check.choice("chunksize", chunksize, ["auto"])
-        else:
-            check.count("chunksize", chunksize, 1)
-        options = replace(self._options, timing=IN_SERIES, is_chunk=chunksize != 1)
+        options = for_map(self._options, chunksize)
 
         def dispatch(item: object) -> Call:
             return self._control.call(function, (item,), {}, options)
@@ -193,9 +165,8 @@ class Caller:
         arguments = dispatch, self._control.room, items, ordered, return_exceptions
         if chunksize == 1:
             return Reading(MapReader(*arguments))
-        return Reading(
-            ChunkedMapReader(chunksize, self._control.settings.max_payload_bytes, *arguments)
-        )
+        packer = ChunkPacker(chunksize, self._control.settings.max_payload_bytes)
+        return Reading(ChunkedMapReader(packer, *arguments))
 
     @overload
     async def broadcast(self, function: Ref, /, *args: Any, **kwargs: Any) -> list[Any]: ...
@@ -220,15 +191,6 @@ class Caller:
             for call in calls:
                 discard(call)
         return [call.result() for call in calls]
-
-
-def _slot_number(key: Hashable) -> int:
-    try:
-        # An int is its own hash, so ids that share a factor would all reach the same few slots.
-        # Hashing a tuple mixes the bits.
-        return hash((key,)) >> 16
-    except TypeError as error:
-        raise TypeError(f"key must be hashable, as a dict's keys are: {error}") from None
 
 
 # Makes a `Ref` three times as fast as its own constructor, which is a Python function.

@@ -15,7 +15,7 @@ from yatta.runtime._submit.call import Call, discard
 T = TypeVar("T", covariant=True)
 
 # These refuse one item. Any other refusal would be the same for every item, and ends the map.
-_ITEM_REFUSALS = (PayloadError, MountError, WorkPausedError)
+ITEM_REFUSALS = (PayloadError, MountError, WorkPausedError)
 
 
 class MapReader(Reader[T]):
@@ -116,7 +116,7 @@ class MapReader(Reader[T]):
                 self._window.resize()
         except QueueFullError:
             return None
-        except _ITEM_REFUSALS as error:
+        except ITEM_REFUSALS as error:
             future = asyncio.Future()
             future.set_exception(error)
         future.add_done_callback(self._on_done)

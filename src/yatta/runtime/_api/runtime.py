@@ -11,6 +11,7 @@ from yatta._core.task import OnCrash, OnTimeout, Order
 from yatta._cores import our_cores
 from yatta._launch.interface import LauncherChoice
 from yatta.runtime._api.caller import Caller
+from yatta.runtime._blocking.runtime import BlockingRuntime
 from yatta.runtime._config.settings import Settings
 from yatta.runtime._config.subsystem import Subsystem
 from yatta.runtime._control import RuntimeControl
@@ -80,6 +81,7 @@ class Runtime(Caller):
 
     def __init__(self, settings: Settings) -> None:
         super().__init__(RuntimeControl(settings), DEFAULTS)
+        self.blocking = BlockingRuntime(self._control)  # the same methods, for code with no loop
 
     async def __aenter__(self) -> Self:
         await self.start()

@@ -19,7 +19,7 @@ from yatta.runtime._submit.loading import load_after_importing
 
 T = TypeVar("T", covariant=True)
 
-_KILL_S = 1.0  # how long after the grace it may take to kill a worker and see it exit
+KILL_S = 1.0  # how long after the grace it may take to kill a worker and see it exit
 
 
 class StreamReader(Reader[T]):
@@ -51,7 +51,7 @@ class StreamReader(Reader[T]):
         if task.worker is not None and self._waiter is None:
             with suppress(TimeoutError):
                 grace_s = task.route.subsystem.policy.kill_grace_ms / 1000
-                async with asyncio.timeout(grace_s + _KILL_S):
+                async with asyncio.timeout(grace_s + KILL_S):
                     while task.worker is not None:
                         await self._wait()
 

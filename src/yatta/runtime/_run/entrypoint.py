@@ -89,3 +89,15 @@ def _source_of(name: str, roots: Sequence[Path]) -> Path | None:
             return None
         folders = list(spec.submodule_search_locations or ())
     return Path(spec.origin) if spec and spec.origin else None
+
+
+def refuse_during_script_import() -> None:
+    """Raise if a worker is importing the host's script, and the script is starting a runtime.
+
+    Such a script has no `__main__` guard, and each worker would go on to start workers of its own.
+    """
+    frame = sys._getframe().f_back
+    while frame is not None:
+        if frame.f_globals.get("__name__") == SCRIPT_MODULE and frame.f_code.co_name == "<module>":
+            raise RuntimeError("it starts a runtime while it is being imported.")
+        frame = frame.f_back

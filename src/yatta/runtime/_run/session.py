@@ -7,13 +7,16 @@ import os
 import sys
 from collections.abc import Callable, Iterable
 from dataclasses import replace
+from functools import partial
 from time import monotonic
+from typing import Any
 
 from yatta._core.pool import Pool
-from yatta._core.task import SubsystemState
+from yatta._core.task import SubsystemState, Task
 from yatta._errors import RuntimeClosedError
 from yatta._launch.interface import Origin
 from yatta._launch.local import LocalLauncher
+from yatta._threads import CallbackThread
 from yatta._wire.frames import SLACK_BYTES
 from yatta._wire.specs import MountSpec, WorkerNeeds
 from yatta.runtime._config.settings import Settings
@@ -22,6 +25,7 @@ from yatta.runtime._observe.metrics import History
 from yatta.runtime._run.driver import Driver
 from yatta.runtime._run.entrypoint import host_script, mount_spec
 from yatta.runtime._submit.call import Call
+from yatta.runtime._submit.futures import ThreadFuture
 from yatta.runtime._submit.inbox import Inbox
 from yatta.runtime._submit.intake import Intake
 from yatta.runtime._submit.router import Router
@@ -30,9 +34,10 @@ _SHUTDOWN_S = 5.0
 
 
 class Session:
-    def __init__(self, settings: Settings, history: History) -> None:
+    def __init__(self, settings: Settings, history: History, callbacks: CallbackThread) -> None:
         self.loop = asyncio.get_running_loop()
         self._settings = settings
+        self.is_inline = settings.inline
         path = tuple(entry for entry in sys.path if isinstance(entry, str))
         max_body_bytes = settings.max_payload_bytes + SLACK_BYTES
         self._origin = Origin(os.getcwd(), path, settings.preload, max_body_bytes)
@@ -43,7 +48,7 @@ class Session:
         self.core = self._driver.core
         self.router = Router(history.stats_table, has_script=script is not None)
         self.intake = Intake(settings, self.core, self.router)
-        self.inbox = Inbox(self.core, self.router, settings.max_payload_bytes)
+        self.inbox = Inbox(self.core, self.router, self.intake, callbacks)
         # A name is taken from the start of its mount to the end of its unmount.
         self._definitions: dict[str, Subsystem] = {}
         self.replaces: Session | None = None  # if this is a substitute, which must close that too
@@ -88,11 +93,11 @@ class Session:
         self.router.add(subsystem)
 
     async def unregister(self, graph_id: str) -> None:
+        self.inbox.deliver()
         subsystem = self.router.subsystem(graph_id)
         self.router.remove(subsystem)
         try:
-            calls = [task.future for task in subsystem.tasks() if isinstance(task.future, Call)]
-            if calls:
+            if calls := [self._end_of(task) for task in subsystem.tasks()]:
                 await asyncio.wait(calls, timeout=self._settings.drain_timeout_ms / 1000)
         finally:
             removed = self._remove(subsystem)
@@ -117,6 +122,7 @@ class Session:
             self.closing.add_done_callback(self._abandon_if_cancelled)
             self.inbox.close(RuntimeClosedError("The runtime was shut down."))
             self.core.shutdown(monotonic())
+            self.inbox.stop_watching_loop()
             self._check_all_exited()
             if self.replaces is not None:
                 self.replaces.close()
@@ -146,6 +152,14 @@ class Session:
             asyncio.run_coroutine_threadsafe(act(), self.loop).result()
         else:
             self.loop.run_until_complete(act())
+
+    def _end_of(self, task: Task) -> asyncio.Future[Any]:
+        if isinstance(task.future, Call):
+            return task.future
+        assert isinstance(task.future, ThreadFuture)
+        ended: asyncio.Future[None] = self.loop.create_future()
+        task.future.watch(lambda _: self.inbox.call_soon(partial(ended.set_result, None)))
+        return ended
 
     def _begin_mounts(self, definitions: Iterable[Subsystem]) -> list[asyncio.Future[object]]:
         """Start the pools. Each shared one has a default subsystem, for functions of no other."""

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import concurrent.futures
 from collections.abc import Callable
 from dataclasses import dataclass
 from time import monotonic
@@ -14,6 +15,7 @@ from yatta._wire.values import Packed
 
 Args = tuple[object, ...]
 Kwargs = dict[str, object]
+AnyFuture = asyncio.Future[Any] | concurrent.futures.Future[Any]
 OnProgress = Callable[[Any, Any], object]
 
 
@@ -57,7 +59,7 @@ class Call(asyncio.Future[Any]):
         return True
 
 
-def discard(future: asyncio.Future[Any]) -> None:
+def discard(future: AnyFuture) -> None:
     """Stop a call whose outcome nobody will read, so that asyncio does not complain of that."""
     if not future.cancel() and not future.cancelled():
         future.exception()

@@ -7,103 +7,152 @@ in the core's queue like any other.
 from __future__ import annotations
 
 import asyncio
-import logging
 from collections import deque
-from collections.abc import Callable
-from concurrent.futures import CancelledError, Future
+from collections.abc import AsyncGenerator, Callable
+from concurrent.futures import CancelledError
 from contextlib import suppress
 from time import monotonic
-from typing import Any
+from typing import Protocol
 
 from yatta._core.core import Core
 from yatta._core.task import FROM_SEND, Route, Task
+from yatta._errors import RuntimeClosedError
+from yatta._threads import CallbackThread
 from yatta._wire.values import pack_call
 from yatta.runtime._submit.call import Args, Kwargs
-from yatta.runtime._submit.intake import explain_packing
+from yatta.runtime._submit.futures import ThreadFuture
+from yatta.runtime._submit.intake import Intake, explain_packing
 from yatta.runtime._submit.router import Router
 
-_log = logging.getLogger("yatta")
+
+class Arrival(Protocol):
+    def admit(self, now: float) -> None:
+        """On the loop: give the call to the core, or else refuse it."""
+
+    def refuse(self, error: BaseException) -> None: ...
 
 
 class Inbox:
     """It takes no lock, since a finalizer may make a call on any thread and at any moment."""
 
-    def __init__(self, core: Core, router: Router, max_payload_bytes: int) -> None:
+    def __init__(
+        self, core: Core, router: Router, intake: Intake, callbacks: CallbackThread
+    ) -> None:
         self.loop = asyncio.get_running_loop()
-        self.max_payload_bytes = max_payload_bytes
-        # These two are ordered sets. `unsent` is what `max_queue` counts.
+        self.core = core
+        self.router = router
+        self.intake = intake
+        self.callback_thread = callbacks
+        self.arrivals: deque[Arrival] = deque()
+        # An executor's calls. These are ordered sets, and `unsent` is what `max_queue` counts.
         self.unsettled: dict[InboxCall, None] = {}
         self.unsent: dict[InboxCall, None] = {}
-        self._core = core
-        self._router = router
-        self._arrivals: deque[InboxCall] = deque()
         self._is_open = False
         self._closed_by: BaseException | None = None
         self._delivery_due = True  # the loop need not be woken: `open` will deliver
+        self._loop_watch: AsyncGenerator[None] | None = None
 
-    def put(self, function: object, args: Args, kwargs: Kwargs, future: Future[Any]) -> None:
-        """From any thread."""
+    # From any thread.
+
+    def post(self, call: Arrival) -> None:
+        self.arrivals.append(call)
         if self._closed_by is not None:
-            raise self._closed_by
-        self._core.admission.check_queue_length(None, len(self.unsent))
-        call = InboxCall(self, function, args, kwargs, future)
-        self.unsettled[call] = self.unsent[call] = None
-        self._arrivals.append(call)
-        if self._closed_by is not None:
-            self.close(self._closed_by)  # it closed just now, and may have missed this call
+            self.close(self._closed_by)
         elif not self._delivery_due:
             self._delivery_due = True
-            with suppress(RuntimeError):  # the loop has closed, so `close` has failed the call
-                self.loop.call_soon_threadsafe(self.deliver)
+            self.call_soon(self.deliver)
+
+    def put(self, function: object, args: Args, kwargs: Kwargs, future: ThreadFuture) -> None:
+        """Post a call that follows the rules of an `Executor`."""
+        if self._closed_by is not None:
+            raise self._closed_by
+        self.core.admission.check_queue_length(None, len(self.unsent))
+        call = InboxCall(self, function, args, kwargs, future)
+        self.unsettled[call] = self.unsent[call] = None
+        self.post(call)
+
+    def call_soon(self, action: Callable[[], object]) -> None:
+        try:
+            self.loop.call_soon_threadsafe(action)
+        except RuntimeError:
+            self.close(_loop_ended())
 
     def cancel_waiting(self) -> None:
-        """From any thread."""
         for call in self.unsettled.copy():
             call.future.cancel()
-        with suppress(RuntimeError):  # the loop has closed, so nothing is waiting
-            self.loop.call_soon_threadsafe(self._withdraw_waiting)
+        self.call_soon(self._withdraw_waiting)
+
+    def close(self, error: BaseException) -> None:
+        """Fail the calls that have not reached the core, and all later ones."""
+        self._closed_by = self._closed_by or error
+        with suppress(IndexError):
+            while True:
+                self.arrivals.popleft().refuse(self._closed_by)
+
+    # On the loop.
 
     def open(self) -> None:
         self._is_open = True
         self.deliver()
 
-    def close(self, error: BaseException) -> None:
-        """From any thread: fail the calls that have not reached the core, and all later ones."""
-        self._closed_by = self._closed_by or error
-        with suppress(IndexError):
-            while True:
-                self._arrivals.popleft().set_exception(self._closed_by)
-
     def deliver(self) -> None:
         if not self._is_open or self._closed_by is not None:
             return
         self._delivery_due = False  # first, so that a call that arrives from now on wakes the loop
-        self._core.scheduler.dispatch_soon()  # so that these calls share one write
+        if self._loop_watch is None and self.arrivals:
+            self._loop_watch = self._fail_calls_when_loop_ends()
+            with suppress(StopIteration):
+                self._loop_watch.asend(None).send(None)
+        if len(self.arrivals) > 1:
+            self.core.scheduler.dispatch_soon()  # so that these calls share one write
         now = monotonic()
-        for _ in range(len(self._arrivals)):
-            call = self._arrivals.popleft()
-            try:
-                route, call.args = self._router.find(call.function, call.args)
-                call.task = LazyTask(route, call)
-                self._core.scheduler.accept(call.task, now, is_counted=True)
-            except Exception as error:
-                call.set_exception(error)
+        with suppress(IndexError):  # another thread has taken its call back
+            for _ in range(len(self.arrivals)):
+                self.arrivals.popleft().admit(now)
+
+    def stop_watching_loop(self) -> None:
+        if self._loop_watch is not None:
+            with suppress(StopIteration):
+                self._loop_watch.aclose().send(None)
+
+    def post_when_room(self, call: Arrival) -> None:
+        self.core.admission.waiters.append(room := self.loop.create_future())
+        room.add_done_callback(lambda _: self.post(call))
 
     def _withdraw_waiting(self) -> None:
         self.deliver()
         for call in self.unsettled.copy():
             if (task := call.task) is not None and not task.started:
                 call.withdraw()
-                self._core.cancel(task, monotonic())
+                self.core.cancel(task, monotonic())
+
+    async def _fail_calls_when_loop_ends(self) -> AsyncGenerator[None]:
+        """If the loop ended with no `shutdown`, other threads would wait for their calls for ever.
+
+        This is a generator because `asyncio.run` closes those as it ends.
+        """
+        try:
+            yield
+        finally:
+            self.close(_loop_ended())
+            self.core.admission.wake_producers()
+            for subsystem in (each for pool in self.core.pools for each in pool.subsystems):
+                for task in subsystem.tasks():
+                    if isinstance(task.future, ThreadFuture):
+                        task.future.set_exception(_loop_ended())
+
+
+def _loop_ended() -> RuntimeClosedError:
+    return RuntimeClosedError("The event loop that started the runtime has ended.")
 
 
 class InboxCall:
-    """The core's `Future` for a call that has a `concurrent.futures.Future`."""
+    """The core's `Future` for an executor's call, which cannot be cancelled once it is sent."""
 
     __slots__ = ("_running", "_withdrawn", "args", "function", "future", "inbox", "kwargs", "task")
 
     def __init__(
-        self, inbox: Inbox, function: object, args: Args, kwargs: Kwargs, future: Future[Any]
+        self, inbox: Inbox, function: object, args: Args, kwargs: Kwargs, future: ThreadFuture
     ) -> None:
         self.function = function
         self.args = args
@@ -113,6 +162,14 @@ class InboxCall:
         self.inbox = inbox
         self._running = False
         self._withdrawn = False
+
+    def admit(self, now: float) -> None:
+        try:
+            route, self.args = self.inbox.router.find(self.function, self.args)
+            self.task = LazyTask(route, self)
+            self.inbox.core.scheduler.accept(self.task, now, is_counted=True)
+        except Exception as error:
+            self.refuse(error)
 
     def mark_running(self) -> bool:
         """Put the future beyond `cancel()`. False means that it has been cancelled already."""
@@ -125,7 +182,7 @@ class InboxCall:
         return self._running
 
     def pack(self, task: Task) -> None:
-        args, kwargs, limit = self.args, self.kwargs, self.inbox.max_payload_bytes
+        args, kwargs, limit = self.args, self.kwargs, self.inbox.intake.max_payload_bytes
         try:
             task.payload = pack_call(args, kwargs, limit)
         except BaseException as error:  # even `SystemExit` must not unwind the core
@@ -141,18 +198,15 @@ class InboxCall:
         return self._withdrawn
 
     def set_result(self, result: object) -> None:
-        self._end(self.future.set_result, result)
+        self._forget()
+        self.future.set_result(result)
 
     def set_exception(self, error: BaseException) -> None:
         if self.mark_running():
-            self._end(self.future.set_exception, error)
+            self._forget()
+            self.future.set_exception(error)
 
-    def _end(self, setter: Callable[[Any], None], outcome: object) -> None:
-        self._forget()
-        try:
-            setter(outcome)
-        except BaseException:  # the future lets `SystemExit` through, which would unwind the core
-            _log.exception("A done callback of %r failed.", self.future)
+    refuse = set_exception
 
     def _forget(self) -> None:
         self.inbox.unsettled.pop(self, None)

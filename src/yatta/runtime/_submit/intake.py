@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import asyncio
 from asyncio import _get_running_loop
-from contextvars import copy_context
+from contextvars import Context, copy_context
+from dataclasses import dataclass
 from threading import get_ident
 from time import monotonic
 from typing import TYPE_CHECKING
@@ -16,28 +17,29 @@ from yatta._task_context import NO_CALLS_FROM_HANDLERS, in_a_handler
 from yatta._wire import values
 from yatta._wire.shared_buffers import TooLargeError
 from yatta._wire.specs import Extras
-from yatta._wire.values import pack_call
+from yatta._wire.values import Payload, pack_call
 from yatta.runtime._config.settings import Settings
-from yatta.runtime._submit.call import DEFAULTS, Args, Call, Kwargs, Options
+from yatta.runtime._submit.call import DEFAULTS, AnyFuture, Args, Call, Kwargs, Options
 from yatta.runtime._submit.context import CarriedContext
 from yatta.runtime._submit.observer import Observer
-from yatta.runtime._submit.router import Router, carries_function
+from yatta.runtime._submit.router import Router, carries_function, is_carried
 
 if TYPE_CHECKING:
+    from yatta.runtime._submit.blocking_call import BlockingCall
     from yatta.runtime._submit.tracing import Tracer
 
 
 class Intake:
     def __init__(self, settings: Settings, core: Core, router: Router) -> None:
         self._loop = asyncio.get_running_loop()
-        self._thread_id = get_ident()  # the one on which the loop was last seen to run
+        self.thread_id = get_ident()  # the one on which the loop was last seen to run
         self._core = core
         self._admission = core.admission
         self._scheduler = core.scheduler
         self._accept = core.scheduler.accept
         self._router = router
         self._routes = router.known
-        self._max_bytes = settings.max_payload_bytes
+        self.max_payload_bytes = settings.max_payload_bytes
         self._context = CarriedContext(settings.context)
         self._tracer = _tracer() if settings.tracing else None
         self._always_observed = bool(settings.context or settings.tracing)
@@ -52,13 +54,14 @@ class Intake:
                 raise RuntimeError(NO_CALLS_FROM_HANDLERS)
             raise RuntimeError(
                 "This runtime belongs to the event loop, and the thread, that started it. "
-                "From anywhere else, use asyncio.run_coroutine_threadsafe(..., that_loop)."
+                "From another thread, use runtime.blocking or asyncio.run_coroutine_threadsafe. "
+                "If a blocking call started it, `await runtime.start()` moves it to this loop."
             )
-        self._thread_id = get_ident()
+        self.thread_id = get_ident()
 
     def call(self, function: object, args: Args, kwargs: Kwargs, options: Options) -> Call:
         # On Python 3.11, to ask which loop is running is a system call.
-        if get_ident() != self._thread_id or not self._loop.is_running():
+        if get_ident() != self.thread_id or not self._loop.is_running():
             self.check_loop()
         try:
             route = self._routes[function]
@@ -72,28 +75,68 @@ class Intake:
             self._refuse_if_paused(function)
             self._refuse_if_full(route, options)
         try:
-            payload = pack_call(args, kwargs, self._max_bytes)
+            payload = pack_call(args, kwargs, self.max_payload_bytes)
         except Exception as error:
             route.stats.outcomes["refused"] += 1
-            raise explain_packing(route, args, kwargs, error, self._max_bytes) from error
+            raise explain_packing(route, args, kwargs, error, self.max_payload_bytes) from error
 
         call = Call(loop=self._loop)
         call.core = self._core
         call.task = task = Task(route, payload, call, policy.timeout_ms, policy.retries)
         try:
             if options is not self._plain or policy.queue_timeout_ms:
-                self._apply(options, call)
+                self._apply(options, task, call)
             self._accept(task, monotonic(), True)
         except YattaError as error:
-            route.stats.outcomes["refused"] += 1
-            if task.observer is not None:
-                call.set_exception(error)  # this ends its span, if it has one
-                call.exception()
-            # The call and its task refer to each other, and would keep a large payload alive
-            # until the next garbage collection.
-            task.future = task.payload = None
+            _note_refusal(task, call, error)
             raise
         return call
+
+    # The same in two steps, for a call from another thread.
+
+    def pack(self, function: object, args: Args, kwargs: Kwargs, options: Options) -> PackedCall:
+        """On the caller's thread. A failure is kept for `admit`, which can name the handler."""
+        route = self._router.find_known(function)
+        sent = (function, *args) if is_carried(function, route) else args
+        try:
+            captured = None if options is self._plain else self._capture()
+            return function, route, pack_call(sent, kwargs, self.max_payload_bytes), captured
+        except Exception as error:
+            return function, None, PackingFailure(sent, kwargs, error), None
+
+    def may_refuse(self, route: Route | None, options: Options, arriving: int) -> bool:
+        """Any thread: whether a call could be refused, behind `arriving` others."""
+        if route is None or self._scheduler.active + arriving >= self._admission.check_from:
+            return True
+        subsystem, pool = route.subsystem, route.subsystem.pool
+        if options.slot is not None and pool.slots[options.slot % len(pool.slots)].outage:
+            return True
+        return subsystem.policy.max_queue is not None or pool.outage is not None
+
+    def admit(self, call: BlockingCall, packed: PackedCall, options: Options, now: float) -> None:
+        function, route, payload, captured = packed
+        if route is None or not route.subsystem.is_open:
+            self._refuse_if_paused(function)
+            route, _ = self._router.find(function, ())
+        policy = route.subsystem.policy
+        if self._scheduler.active >= self._admission.check_from or policy.max_queue is not None:
+            self._refuse_if_paused(function)
+            self._refuse_if_full(route, options)
+        if isinstance(payload, PackingFailure):
+            route.stats.outcomes["refused"] += 1
+            raise payload.explain(route, self.max_payload_bytes)
+        call.task = task = Task(route, payload, call, policy.timeout_ms, policy.retries)
+        try:
+            if captured is not None or policy.queue_timeout_ms:
+                self._apply(options, task, call, captured)
+            self._accept(task, now, True)
+        except YattaError as error:
+            _note_refusal(task, call, error)
+            raise
+
+    def _capture(self) -> Captured:
+        context = copy_context()
+        return context, self._context.pack(context)
 
     def _refuse_if_paused(self, function: object) -> None:
         """Ask before routing and pickling, which would be wasted and could fail another way."""
@@ -113,8 +156,9 @@ class Intake:
                 route.stats.outcomes["refused"] += 1
             raise
 
-    def _apply(self, options: Options, call: Call) -> None:
-        task = call.task
+    def _apply(
+        self, options: Options, task: Task, call: AnyFuture, captured: Captured | None = None
+    ) -> None:
         route, subsystem = task.route, task.route.subsystem
         if self._no_deadlines:
             task.timeout_ms = 0
@@ -151,19 +195,48 @@ class Intake:
             or options.on_progress is not None
             or options.stream is not None
         ):
-            context = copy_context()
+            context, carried = captured or self._capture()
             extras = Extras(
                 streams=options.stream is not None,
                 is_chunk=options.is_chunk,
                 reports_progress=options.on_progress is not None,
-                context=self._context.pack(context),
+                context=carried,
                 trace=None,
             )
             task.observer = observer = Observer(
                 extras, context, options.on_progress, options.stream
             )
             if self._tracer:
-                observer.extras = extras._replace(trace=self._tracer.begin(call, observer))
+                trace = context.run(self._tracer.begin, task, call, observer)
+                observer.extras = extras._replace(trace=trace)
+
+
+def _note_refusal(task: Task, call: AnyFuture, error: YattaError) -> None:
+    task.route.stats.outcomes["refused"] += 1
+    if task.observer is not None:
+        call.set_exception(error)  # this ends its span, if it has one
+        call.exception()
+    # The call and its task refer to each other, and would keep a large payload alive until the
+    # next garbage collection.
+    task.future = task.payload = None
+
+
+@dataclass(frozen=True, slots=True)
+class PackingFailure:
+    args: Args
+    kwargs: Kwargs
+    error: Exception
+
+    def explain(self, route: Route, max_bytes: int) -> PayloadError:
+        if isinstance(self.error, PayloadError):  # of a context variable
+            return self.error
+        return explain_packing(route, self.args, self.kwargs, self.error, max_bytes)
+
+
+Captured = tuple[Context, bytes | None]  # the caller's context, and its carried variables, pickled
+# The function, its route if that is known already, the arguments, and the caller's context if the
+# options need it. It is a plain tuple because one is built for every blocking call.
+PackedCall = tuple[object, Route | None, Payload | PackingFailure, Captured | None]
 
 
 def explain_packing(

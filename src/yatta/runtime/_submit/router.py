@@ -6,6 +6,7 @@ import functools
 import inspect
 import operator
 import pickle
+from contextlib import suppress
 from types import BuiltinFunctionType, FunctionType, ModuleType
 from typing import NamedTuple
 
@@ -49,6 +50,7 @@ class Router:
         self._forget_routes()
 
     def remove(self, subsystem: SubsystemState) -> None:
+        subsystem.is_open = False
         del self.subsystems[subsystem.name]
         del self._by_module[subsystem.spec.module][subsystem.name]
         self._forget_routes()
@@ -64,6 +66,17 @@ class Router:
         except YattaError:
             self.stats_of(function).outcomes["refused"] += 1
             raise
+
+    def find_known(self, function: object) -> Route | None:
+        """Any thread: the route, if an earlier call has made it. This changes nothing."""
+        try:
+            return self.known[function]
+        except (KeyError, TypeError):
+            pass
+        with suppress(YattaError, ValueError):
+            if is_carried(function, None):
+                return self._carried.get(self._place(function))
+        return None
 
     def stats_of(self, function: object) -> HandlerStats:
         """Where to count a refusal. Unknown names share one entry, since callers can invent any."""
@@ -84,11 +97,7 @@ class Router:
                 f"Expected a function, not {function!r}. "
                 "To call a handler by name, use execute(graph_id, name) or ref(graph_id, name)."
             )
-        inner: object = function
-        while isinstance(inner, functools.partial):
-            inner = inner.func
-        name = getattr(inner, "__qualname__", None) or type(inner).__qualname__
-        subsystem = self._subsystem_of(inner, name)
+        subsystem, name = self._place(function)
         if _is_global(function):
             try:
                 pickled = pickling.dumps(function)
@@ -110,6 +119,13 @@ class Router:
                 f"Those registered are: {', '.join(self.subsystems) or 'none'}."
             )
         return self.subsystems[graph_id]
+
+    def _place(self, function: object) -> tuple[SubsystemState, str]:
+        """The subsystem that a callable belongs to, and its name as a handler."""
+        while isinstance(function, functools.partial):
+            function = function.func
+        name = getattr(function, "__qualname__", None) or type(function).__qualname__
+        return self._subsystem_of(function, name), name
 
     def _by_name(self, graph_id: str, handler: str) -> Route:
         subsystem = self.subsystem(graph_id)
@@ -166,3 +182,10 @@ def _is_global(function: object) -> bool:
 
 def carries_function(route: Route) -> bool:
     return route.function is _CARRIED
+
+
+def is_carried(function: object, route: Route | None) -> bool:
+    """Whether a call must send the function as its first argument. Its route may be unknown."""
+    if route is not None:
+        return route.function is _CARRIED
+    return callable(function) and not _is_global(function)

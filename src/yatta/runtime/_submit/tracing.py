@@ -7,7 +7,8 @@ from functools import partial
 
 from opentelemetry import context, propagate, trace
 
-from yatta.runtime._submit.call import Call
+from yatta._core.task import Task
+from yatta.runtime._submit.call import AnyFuture
 from yatta.runtime._submit.observer import Observer
 
 
@@ -15,23 +16,28 @@ class Tracer:
     def __init__(self) -> None:
         self._tracer = trace.get_tracer("yatta")
 
-    def begin(self, call: Call, observer: Observer) -> dict[str, str]:
+    def begin(self, task: Task, call: AnyFuture, observer: Observer) -> dict[str, str]:
         """Start the call's span, and return what a worker needs to join it."""
-        route = call.task.route
+        route = task.route
         names = {"yatta.subsystem": route.subsystem.name, "yatta.handler": route.handler}
         span = self._tracer.start_span(str(route), attributes=names)
         if span.is_recording():
-            call.add_done_callback(partial(_end, span, observer, time.monotonic(), time.time_ns()))
+            end = partial(_end, span, task, observer, time.monotonic(), time.time_ns())
+            call.add_done_callback(end)
         headers: dict[str, str] = {}
         propagate.inject(headers, trace.set_span_in_context(span, context.get_current()))
         return headers
 
 
 def _end(
-    span: trace.Span, observer: Observer, called_at: float, called_at_ns: int, call: Call
+    span: trace.Span,
+    task: Task,
+    observer: Observer,
+    called_at: float,
+    called_at_ns: int,
+    call: AnyFuture,
 ) -> None:
-    task = call.task
-    began_at = task.worker.began_at(task) if task.worker else observer.began_at
+    began_at = worker.began_at(task) if (worker := task.worker) else observer.began_at
     queued_s = max((began_at or time.monotonic()) - called_at, 0.0)
     span.set_attributes({"yatta.queue_ms": queued_s * 1000, "yatta.attempt": task.attempt})
     if began_at is not None:

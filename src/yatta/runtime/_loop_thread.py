@@ -1,0 +1,161 @@
+"""Runs a runtime on a thread with a loop of its own, for `blocking` and for `Executor`."""
+
+from __future__ import annotations
+
+import asyncio
+import atexit
+import os
+import threading
+from concurrent.futures import Future, wait
+from contextlib import suppress
+from functools import cache
+from time import monotonic
+from typing import TYPE_CHECKING
+
+from yatta._platform import fill_standard_streams
+from yatta._threads import start_thread
+
+if TYPE_CHECKING:
+    from yatta.runtime._control import RuntimeControl
+
+_SHUTDOWN_S = 5.0
+_running: dict[LoopThread, None] = {}
+
+
+class LoopThread:
+    """One run of a runtime. At exit, its calls are given `exit_drain_s` to finish."""
+
+    def __init__(self, control: RuntimeControl, name: str, exit_drain_s: float) -> None:
+        # Imported late, because a program that only awaits needs neither.
+        from multiprocessing.util import Finalize
+
+        import uvloop
+
+        fill_standard_streams()
+        self.pid = os.getpid()
+        self.loop = uvloop.new_event_loop()
+        self.is_stopping = False
+        self.start_entered: Future[None] = Future()
+        self.started: Future[None] = Future()  # also done if it is stopped first
+        self.ended: Future[None] = Future()
+        self.ended.set_running_or_notify_cancel()  # so that no waiter can cancel it
+        self._control = control
+        self._exit_drain_s = exit_drain_s
+        self._exit_by: float | None = None
+        self._stop_requested = asyncio.Event()
+        self._drain_s = 0.0
+        # Not `atexit`, whose hooks do not run in a child of `multiprocessing`.
+        self._at_exit = Finalize(None, self._finish_at_exit, exitpriority=100)
+        _drain_before_atexit_hooks()
+        _running[self] = None
+        try:
+            start_thread(name, self._run)
+        except RuntimeError:
+            self._clean_up()
+            raise
+
+    @staticmethod
+    def is_current(control: RuntimeControl) -> bool:
+        """Whether the caller is on such a thread, and it is the one that runs this runtime."""
+        loop = asyncio._get_running_loop()
+        return any(each.loop is loop and each._control is control for each in list(_running))
+
+    def stop(self, drain_s: float) -> None:
+        """Give the calls this long to finish, then end the workers. It does not wait for that."""
+        if not self.is_stopping and self.pid == os.getpid():
+            self.is_stopping, self._drain_s = True, drain_s
+            with suppress(RuntimeError):  # the loop has closed
+                self.loop.call_soon_threadsafe(self._stop_requested.set)
+
+    def join(self, timeout_s: float | None = None) -> None:
+        """Wait for the end, and then for the done callbacks."""
+        # A log handler or a finalizer can run on the thread itself.
+        if asyncio._get_running_loop() is not self.loop:
+            began = monotonic()
+            wait([self.ended], timeout_s)
+            self._control.join_callbacks(timeout_s and timeout_s - (monotonic() - began))
+
+    def _exit_drain_left_s(self) -> float:
+        self._exit_by = self._exit_by or monotonic() + self._exit_drain_s
+        return max(self._exit_by - monotonic(), 0.0)
+
+    def _drain_at_exit(self) -> None:
+        if self.pid != os.getpid():
+            return
+        if not self.is_stopping:
+            drained: Future[None] = Future()
+
+            def begin() -> None:
+                self._draining = self.loop.create_task(self._drain(self._exit_drain_left_s()))
+                self._draining.add_done_callback(lambda _: drained.set_result(None))
+
+            with suppress(RuntimeError):  # the loop has closed
+                self.loop.call_soon_threadsafe(begin)
+            wait([drained, self.ended], self._exit_drain_left_s(), "FIRST_COMPLETED")
+            self._control.join_callbacks(self._exit_drain_left_s())
+        else:
+            self.join(self._exit_drain_left_s())
+
+    def _finish_at_exit(self) -> None:
+        self.stop(self._exit_drain_left_s())
+        self.join(self._exit_drain_left_s() + _SHUTDOWN_S)
+
+    def _run(self) -> None:
+        failure = None
+        try:
+            self.loop.run_until_complete(self._serve())
+        except BaseException as error:
+            failure = error
+        self.is_stopping = True
+        self._clean_up()
+        self.ended.set_result(None)
+        if self.started.done():
+            pass
+        elif failure is None:
+            self.started.set_result(None)
+        else:
+            self.started.set_exception(failure)
+
+    def _clean_up(self) -> None:
+        self.loop.close()
+        self._at_exit.cancel()
+        del _running[self]
+
+    async def _serve(self) -> None:
+        self._starting = asyncio.create_task(self._control.start())
+        self.loop.call_soon(self.start_entered.set_result, None)
+        stopping = asyncio.create_task(self._stop_requested.wait())
+        try:
+            await asyncio.wait([self._starting, stopping], return_when="FIRST_COMPLETED")
+            if self._starting.done():
+                self._starting.result()
+                self.started.set_result(None)
+                await stopping
+            await self._drain(self._drain_s)
+        finally:
+            for task in (self._starting, stopping):
+                task.cancel()
+            await asyncio.wait([self._starting, stopping])
+            if self._starting.cancelled() or not self._starting.exception():
+                await self._control.shutdown()
+            # Whatever other threads have asked of the runtime must get its answer.
+            if others := asyncio.all_tasks() - {asyncio.current_task()}:
+                await asyncio.wait(others, timeout=1)
+
+    async def _drain(self, seconds: float) -> None:
+        until = monotonic() + seconds
+        if self._control.has_arrivals():  # an executor's calls, which wait for the start
+            await asyncio.wait([self._starting], timeout=seconds)
+        await self._control.drain(max(until - monotonic(), 0.0) * 1000)
+
+
+@cache
+def _drain_before_atexit_hooks() -> None:
+    """Hooks run newest first, so ours is registered at the last moment, as threads are joined."""
+
+    def drain_all() -> None:
+        for thread in list(_running):
+            thread._drain_at_exit()
+
+    with suppress(RuntimeError):  # that moment has passed
+        threading._register_atexit(atexit.register, drain_all)  # type: ignore[attr-defined]

@@ -2,12 +2,14 @@
 
 import asyncio
 import os
+from functools import partial
+from importlib import import_module
 from time import perf_counter, process_time
 
 import psutil
 
 from benchmarks import tasks
-from benchmarks.pools import OpenPool
+from benchmarks.pools import OpenPool, open_yatta
 from benchmarks.row import WORKERS, Row, Sample, meet_every_worker, on_pools, percentile
 
 TASK_S = 0.01
@@ -75,7 +77,7 @@ async def idle(open_pool: OpenPool, milliseconds: int) -> Sample:
 
 
 async def light_load(open_pool: OpenPool, calls: int) -> Sample:
-    """What the host and the workers spend in all, and so an upper bound on what polling costs."""
+    """What the host and the workers spend in all."""
 
     def cpu_s() -> float:
         children = (each.cpu_times() for each in psutil.Process().children(recursive=True))
@@ -90,6 +92,11 @@ async def light_load(open_pool: OpenPool, calls: int) -> Sample:
         return {"% of a core": 100 * (cpu_s() - before) / (perf_counter() - first_at)}
 
 
+async def light_load_without_polling(calls: int) -> Sample:
+    switch = import_module("benchmarks.no_polling").__name__
+    return await light_load(partial(open_yatta, preload=[switch]), calls)
+
+
 ROWS = {
     "cpu": Row(
         "10 ms CPU tasks",
@@ -100,6 +107,11 @@ ROWS = {
     "mixture": Row(
         "100 µs tasks, when 1 in 100 takes 200 ms", 2_000, on_pools(mixture), higher_is_better=False
     ),
-    "light": Row("100 trivial calls a second", 300, on_pools(light_load), higher_is_better=False),
+    "light": Row(
+        "100 trivial calls a second",
+        300,
+        {**on_pools(light_load), "(never polling)": light_load_without_polling},
+        higher_is_better=False,
+    ),
     "idle": Row("an idle pool's memory", 1_000, on_pools(idle), higher_is_better=False),
 }

@@ -9,11 +9,12 @@ import os
 import select
 from time import monotonic
 
-POLL_S = 200e-6  # the longest that one wait polls
+POLL_S = 300e-6  # the longest that one wait polls
 # A round trip in which both sides sleep can take this long, and would be short if they polled.
-BACK_TO_BACK_S = 300e-6
+BACK_TO_BACK_S = 0.001
 _LOST_CORE_S = 0.001
 _PAUSE_FACTOR = 100
+_MAX_MISSES = 8  # each wait in a row that finds nothing doubles the pause before the next
 
 
 class BusyPoll:
@@ -21,6 +22,7 @@ class BusyPoll:
         self._poll = select.poll()
         self._poll.register(descriptor, select.POLLIN)
         self._paused_until = 0.0
+        self._misses = 0
 
     def wait(self, now: float) -> bool:
         """Say whether the pipe became readable. Any other process that wants the core gets it."""
@@ -33,4 +35,9 @@ class BusyPoll:
         if now - began > _LOST_CORE_S:
             # The core has other work. A sleeper would have been let back in as soon as it woke.
             self._paused_until = now + min(_PAUSE_FACTOR * (now - began), 1.0)
+        elif is_readable:
+            self._misses //= 2
+        else:
+            self._paused_until = now + POLL_S * 2**self._misses
+            self._misses = min(self._misses + 1, _MAX_MISSES)
         return is_readable

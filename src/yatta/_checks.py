@@ -42,6 +42,11 @@ def megabytes(name: str, value: object) -> None:
         raise ValueError(f"{name} must be a number of megabytes, above 0, not {value!r}")
 
 
+def flag(name: str, value: object) -> None:
+    if not isinstance(value, bool):
+        raise TypeError(f"{name} must be True or False, not {value!r}")
+
+
 def choice(name: str, value: object, allowed: Sequence[str]) -> None:
     if value not in allowed:
         raise ValueError(f"{name} must be one of {', '.join(map(repr, allowed))}, not {value!r}")

@@ -12,11 +12,33 @@ class Checks:
         self.world = world
         self.ever_sent = set()
 
-    def on_begin(self, call, process):
+    def on_spawn(self, worker):
+        if worker.pool.is_exclusive:
+            others = [each for each in self.world.processes if each.worker.slot is worker.slot]
+            assert all(each.exit for each in others), "an exclusive slot has one process at a time"
+
+    def on_begin(self, run, process):
+        batching = run.task.route.batching
+        assert len(run.calls) <= (batching.max_size if batching else 1), "max_size holds"
+        assert len({call.task.route.batching for call in run.calls}) == 1, "a batch has one handler"
+        for call in run.calls:
+            if batching and batching.split_on_failure and getattr(call, "batch_size", 1) > 1:
+                call.reruns += 1
+                assert len(run.calls) < call.batch_size, "a batch runs again only in smaller ones"
+            call.batch_size = len(run.calls)
+            self._check_begin(call, process)
+
+    def on_batch_outcome(self, call, batch, has_failed):
+        if has_failed and batch.route.batching.split_on_failure:
+            assert call.behaviour == "raises", "with split_on_failure, only those at fault fail"
+
+    def _check_begin(self, call, process):
         subsystem = call.task.route.subsystem
         call.begins += 1
         assert not call.promised_unstarted, "started=False is never a lie"
-        assert call.begins <= 1 + call.retries, "no task begins more often than its retries allow"
+        assert call.begins <= 1 + call.retries + call.reruns, (
+            "no task begins more often than it may"
+        )
         assert call.process is None or call.process.exit, "no task runs in two places"
         assert not call.items, "a stream that has delivered an item never begins again"
         assert process.distant or not call.outcomes, "a call that has ended never begins"
@@ -42,13 +64,17 @@ class Checks:
             and task.queue.slot in (None, worker.slot)
             and task.route.subsystem.capacity
         ]
-        for task in tasks:
+        for index, task in enumerate(tasks):
+            if task.route.batching and not worker.multitask:
+                assert (index, len(worker.tasks)) == (0, 1), "a batch is never prefetched"
+        for first, task in ((each.calls()[0], call) for each in tasks for call in each.calls()):
             queue = task.queue
             assert not (task.attempt == 1 and _is_past_queue_timeout(task, world.now)), (
                 "no overdue task is sent"
             )
             for rival in rivals:
-                assert rival.queue.priority <= queue.priority, "a higher priority goes first"
+                is_outranked = rival.queue.priority > first.queue.priority
+                assert not is_outranked or self._is_lingering(rival), "a higher priority goes first"
                 if (
                     rival.attempt > 1
                     or task.attempt > 1
@@ -63,7 +89,13 @@ class Checks:
                     assert task.id < rival.id, "equal keys keep their order"
                 elif rival.queue is queue and queue.slot is None:
                     self._check_order(task, rival)
-        self.ever_sent.update(tasks)
+        self.ever_sent.update(call for task in tasks for call in task.calls())
+
+    def _is_lingering(self, task):
+        """Whether its queue may be waiting for a batch to fill."""
+        return not task.queue.has_turn and any(
+            each.route.batching and each.route.batching.linger_ms for each in task.queue.waiting()
+        )
 
     def _check_order(self, task, rival):
         subsystem, now = task.route.subsystem, self.world.now
@@ -96,7 +128,7 @@ class Checks:
 
     def on_window(self, producer):
         pool, in_flight = producer.route.subsystem.pool, len(producer.calls)
-        assert in_flight <= len(pool.slots) * (pool.concurrency + 512), "a window is bounded"
+        assert in_flight <= len(pool.slots) * (8 * pool.concurrency + 512), "a window is bounded"
         assert not producer.window.is_full(0, 0), "a producer with nothing in flight may go on"
 
     def on_exit(self, worker):
@@ -140,15 +172,19 @@ class Checks:
             if _is_idle(worker, held_by_retirees) and not self.world.deferred:
                 for task in waiting:
                     could_take = task.queue.slot in (None, slot) and task.route.subsystem.capacity
-                    assert not could_take, "no task waits while a worker that could take it is idle"
+                    if could_take and self._is_lingering(task):
+                        assert self.world.wakes_at <= self.world.now + 0.005, "a linger ends"
+                    else:
+                        assert not could_take, "no task waits while a worker could take it"
         in_service = Counter(each.slot for each in pool.workers if each.in_service)
         assert max(in_service.values(), default=0) <= 1, "a worker is replaced once"
 
     def after_grace(self, ended):
-        for call in ended:
-            subsystem = call.task.route.subsystem
-            if subsystem.policy.on_timeout != "abandon":
-                assert call.task.id not in call.process.running, "the work of an ended call stops"
+        for run in ended:
+            policy, deadline = run.task.route.subsystem.policy, run.task.deadline
+            is_due = deadline is not None and deadline <= self.world.grace_began_at
+            if policy.on_timeout != "abandon" and (policy.on_cancel != "abandon" or is_due):
+                assert run not in run.process.running.values(), "the work of an ended call stops"
 
     def when_calm(self):
         world = self.world

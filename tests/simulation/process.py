@@ -10,6 +10,15 @@ from collections import deque
 from yatta._core.interface import Exit
 
 
+class Run:
+    """What a worker was sent: one call, or a batch of them."""
+
+    def __init__(self, task, process):
+        self.task, self.process = task, process
+        self.calls = [each.future for each in task.calls()]
+        self.behaviours = {call.behaviour for call in self.calls}
+
+
 class Process:
     def __init__(self, world, worker, pid):
         self.world, self.worker, self.pid = world, worker, pid
@@ -33,7 +42,7 @@ class Process:
     def send(self, tasks):
         self.world.checks.on_send(self.worker, tasks)
         self.unaccounted += len(tasks)
-        self._post(self._receive_tasks, [task.future for task in tasks])
+        self._post(self._receive_tasks, [Run(task, self) for task in tasks])
 
     def revoke(self):
         if self.exit_seen:
@@ -57,7 +66,7 @@ class Process:
         self._post(self.requests.append, ("stop", None))
 
     def interrupt(self, task):
-        assert task.future is None, "only a call that has ended is interrupted"
+        assert not any(each.future for each in task.calls()), "only unwanted work is interrupted"
         self._post(self.asked_to_stop.add, task.id)
 
     def request_stack(self):
@@ -73,7 +82,7 @@ class Process:
         random = self.world.random
         if self.exit is not None:
             return False
-        moving = [call for call in self.running.values() if not self._runs_on(call)]
+        moving = [run for run in self.running.values() if not self._runs_on(run)]
         can_read = self.requests and (self.worker.multitask or not self.running)
         if self.network and (random.random() < 0.6 or not (can_read or moving)):
             action, arguments = self.network.popleft()
@@ -105,9 +114,9 @@ class Process:
         else:
             action(*arguments)
 
-    def _receive_tasks(self, calls):
-        self.tokens += len(calls)
-        self.requests += [("run", call) for call in calls]
+    def _receive_tasks(self, runs):
+        self.tokens += len(runs)
+        self.requests += [("run", run) for run in runs]
 
     def _take_tokens(self):
         count, self.tokens = self.tokens, 0
@@ -116,16 +125,16 @@ class Process:
     def _reply(self, *reply):
         self.replies.append(reply)
 
-    def _on_run(self, call):
+    def _on_run(self, run):
         if self.tokens:
             self.tokens -= 1
             self.unaccounted -= 1
             self.begun += 1
-            self.world.checks.on_begin(call, self)
-            call.began_at = self.world.now
-            self.running[call.task.id] = call
-            if call.behaviour == "importing":
-                self._reply("import_began", call.task.id)
+            self.world.checks.on_begin(run, self)
+            run.began_at = self.world.now
+            self.running[run.task.id] = run
+            if "importing" in run.behaviours:
+                self._reply("import_began", run.task.id)
 
     def _on_ping(self, _):
         self._reply("pong")
@@ -146,21 +155,26 @@ class Process:
     def _on_stop(self, _):
         self.die(Exit(code=0))
 
-    def _runs_on(self, call):
-        unasked = call.behaviour == "endless" and call.task.id not in self.asked_to_stop
-        return self.world.work_is_endless and (unasked or call.behaviour == "stubborn")
+    def _runs_on(self, run):
+        unasked = "endless" in run.behaviours and run.task.id not in self.asked_to_stop
+        return self.world.work_is_endless and (unasked or "stubborn" in run.behaviours)
 
-    def _work(self, call):
-        world = self.world
-        asked = call.task.id in self.asked_to_stop
-        if call.behaviour == "poison" and world.faults_are_on:
+    def _work(self, run):
+        world, (call, *_) = self.world, run.calls
+        asked = run.task.id in self.asked_to_stop
+        if "poison" in run.behaviours and world.faults_are_on:
             self.die(Exit(signal=11))
-        elif call.behaviour == "stream" and not asked and world.random.random() < 0.6:
+        elif "stream" in run.behaviours and not asked and world.random.random() < 0.6:
             self._reply("item", call)
         else:
-            del self.running[call.task.id]
-            if call.behaviour == "importing":
-                self._reply("import_ended", call.task.id)
+            del self.running[run.task.id]
+            if "importing" in run.behaviours:
+                self._reply("import_ended", run.task.id)
             if world.injects("over_memory_limit"):
                 self._reply("over_memory_limit")
-            self._reply("result", call, call.began_at, 1e-6 if call.quick else 0.01)
+            if run.task.route.batching:
+                for each in run.calls:
+                    each.process = None
+                self._reply("batch", run.task, run.began_at, "raises" in run.behaviours)
+            else:
+                self._reply("result", call, run.began_at, 1e-6 if call.quick else 0.01)

@@ -8,6 +8,7 @@ from random import Random
 from simulation.checks import Checks
 from simulation.process import Process
 from yatta._core.admission import Window
+from yatta._core.batches import Batch
 from yatta._core.core import Core
 from yatta._core.interface import Exit
 from yatta._core.pool import Pool
@@ -15,6 +16,7 @@ from yatta._core.task import (
     FROM_CALL,
     FROM_SEND,
     IN_SERIES,
+    Batching,
     Policy,
     Route,
     SubsystemState,
@@ -42,7 +44,7 @@ class Call:
 
     def __init__(self, world, behaviour, quick, retries):
         self.world, self.behaviour, self.quick, self.retries = world, behaviour, quick, retries
-        self.outcomes, self.begins, self.items = [], 0, 0
+        self.outcomes, self.begins, self.items, self.reruns = [], 0, 0, 0
         self.process, self.promised_unstarted = None, False
 
     def done(self):
@@ -109,6 +111,7 @@ class World:
         self.max_queue, self.producer = random.choice([5, 1000]), None
         self.max_queue_bytes = random.choice([None, None, 300])
         self.priorities = random.choice([[0], [0, 0, 5, -5]])
+        self.has_batches = random.random() < 0.5
         self.core = Core(
             self,
             max_queue=self.max_queue,
@@ -130,7 +133,9 @@ class World:
             self._after_step()
         self.faults_are_on = False
         if self.random.random() < 0.5:  # else the work that should stop answers late instead
-            ended = [c for each in self.processes for c in each.running.values() if c.outcomes]
+            runs = [run for each in self.processes for run in each.running.values()]
+            ended = [run for run in runs if all(call.outcomes for call in run.calls)]
+            self.grace_began_at = self.now
             self._settle(until=self.now + MAX_STOP_S)
             self.checks.after_grace(ended)
         self.work_is_endless = False
@@ -151,6 +156,7 @@ class World:
     # The core's host.
 
     def spawn(self, worker):
+        self.checks.on_spawn(worker)
         self.processes.append(process := Process(self, worker, len(self.processes) + 1))
         if self.injects("failed_spawn"):
             process.die(Exit(trouble="could not be started"))
@@ -192,6 +198,8 @@ class World:
     def _submit(self, route, timing):
         random = self.random
         (behaviour,) = random.choices(BEHAVIOURS, self.behaviours)
+        if route.batching and behaviour in ("stream", "importing"):
+            behaviour = "raises"
         call = Call(self, behaviour, route.handler == "quick", random.choice([0, 0, 0, 2]))
         own_route = Route(route.subsystem, "stream") if behaviour == "stream" else route
         timeout_ms = random.choice([0, 5, 300, 30_000])
@@ -205,7 +213,7 @@ class World:
         if random.random() < 0.15:
             slots, call.task.key = route.subsystem.pool.slots, random.randrange(4)
             slot = slots[call.task.key % len(slots)]
-        call.task.queue = route.subsystem.queue(slot, priority)
+        call.task.queue = route.subsystem.queue(slot, priority, route.batching)
         waiting = self.waiting_tasks()
         self.open_calls.append(call)
         try:
@@ -326,6 +334,8 @@ class World:
                 core.scheduler.hold(subject.task, lambda: self.loading.remove(subject))
             else:
                 core.scheduler.settle(subject.task, "ok", subject)
+        elif kind == "batch":
+            self._on_batch_reply(worker, subject, *times)
         elif kind == "import_began":
             core.import_began(worker, subject, self.now)
         elif kind == "import_ended":
@@ -342,6 +352,16 @@ class World:
             core.over_memory_limit(worker, self.now)
         else:
             core.pong(worker)
+
+    def _on_batch_reply(self, worker, batch, began_at, has_failed):
+        assert isinstance(batch, Batch)
+        assert batch.worker is worker, "a reply is for a task that its worker holds"
+        calls = [task.future for task in batch.members if task.future is not None]
+        self.core.scheduler.finish_batch(worker, batch, began_at, 0.01, has_failed)
+        for call in calls:
+            if call.task in batch.route.subsystem.loading:
+                self.checks.on_batch_outcome(call, batch, has_failed)
+                self.core.scheduler.settle_held(call.task, "ok", call, None)
 
     def _settle(self, until=inf):
         """Let everything that can happen do so, with time passing only when nothing else can."""
@@ -374,18 +394,25 @@ class World:
             else:
                 self.routes += [Route(subsystem, "quick"), Route(subsystem, "slow")]
                 self.routes[-2].cost_s = 1e-5
+                if self.has_batches:
+                    choice = self.random.choice
+                    batching = Batching(choice([1, 4]), choice([0, 0, 5]), choice([True, False]))
+                    self.routes += [Route(subsystem, "model", batching=batching)] * 2
         self.checks.after_step()
         return bool(ended)
 
     def _new_pool(self):
         choice = self.random.choice
         size, concurrency, most = choice([1, 1, 2, 3]), choice([1, 1, 3]), choice([0, 0, 0, 1, 4])
-        return Pool("w", "dedicated", None, size, concurrency, max_tasks=most)
+        pool = Pool("w", "dedicated", None, size, concurrency, max_tasks=most)
+        pool.is_exclusive = choice([False, False, True])
+        return pool
 
     def _add(self, pool, permanent=False):
         choice = self.random.choice
         policy = Policy(
             on_timeout=choice(["interrupt", "kill", "abandon"]),
+            on_cancel=choice([None, None, "interrupt", "kill", "abandon"]),
             kill_grace_ms=choice([0, 500]),
             on_crash=choice(["reject", "requeue"]),
             max_concurrency=choice([1, 2, 2**30, 2**30]),

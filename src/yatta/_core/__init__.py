@@ -7,6 +7,7 @@ and acts through the protocols in `interface`, so a simulation can drive the ver
 - `admission`: whether a call is accepted, and how far a producer may run ahead.
 - `queue`: the order in which waiting tasks begin.
 - `pool`: which worker gets the next task, and how many it is sent at once.
+- `batches`: how the calls to a batched handler become one task, and come apart again.
 - `scheduler`: a task's life, from `accept` to `settle`.
 - `stopper`: stopping the work of a call that has ended early.
 - `supervisor`: starting, stopping and replacing workers. `worker` has their table of states.

@@ -93,6 +93,8 @@ class Window:
             pool = route.subsystem.pool
             workers = len(pool.slots)
             running = min(workers * pool.concurrency, route.subsystem.policy.max_concurrency)
+            if route.batching is not None:  # a full batch runs, and another waits
+                running *= 2 * route.batching.max_size
             queued = min(int(_WINDOW_S / route.cost_s), _MAX_WINDOW_TASKS) * workers
             self._size = running + min(queued, self.finished)
 

@@ -88,7 +88,7 @@ class Core:
 
     def cancel(self, task: Task, now: float) -> None:
         if task.future is not None:
-            self._end_early([task], "cancelled", lambda _: None, now)
+            self._end_early([task], "cancelled", lambda _: None, now, by_caller=True)
             # Calls are often cancelled in bulk, and one that is sent now may be the next to go.
             self.scheduler.dispatch_soon()
 
@@ -181,6 +181,8 @@ class Core:
         outcome: Outcome,
         error: Callable[[Task], BaseException | None],
         now: float,
+        *,
+        by_caller: bool = False,
     ) -> None:
         """Settle each task, and stop its work if it has begun."""
         for task in tasks:
@@ -191,8 +193,8 @@ class Core:
                 if outcome == "timeout":
                     task.route.subsystem.note_timeout(task, now)
                 self.scheduler.reject(task, outcome, error(task), now)
-            if task.worker is not None:
-                self._stopper.stop(task.worker, task, now)
+                if task.worker is not None:
+                    self._stopper.on_call_ended(task.worker, task, by_caller, now)
             if holder is not None:
                 self._stopper.end_if_unneeded(holder, now)
 

@@ -46,18 +46,18 @@ def describe_exit(worker: Worker, exit: Exit, running: list[Task]) -> str:
     return f"{worker} {how.rstrip(',')}.{advice}"
 
 
-def crash(worker: Worker, exit: Exit, cause: str, task: Task) -> WorkerCrashError:
+def crash(worker: Worker, exit: Exit, cause: str, task: Task, started: bool) -> WorkerCrashError:
     kind: Callable[..., WorkerCrashError] = (
         partial(MemoryLimitError, **exit.memory._asdict()) if exit.memory else WorkerCrashError
     )
     return kind(
-        cause if task.started else f"{cause} This call to {task.route} had not begun.",
+        cause if started else f"{cause} This call to {task.route} had not begun.",
         worker_id=worker.id,
         role=worker.pool.role,
         pid=worker.link.pid,
         exit_code=exit.code,
         signal=None if exit.signal is None else _SIGNALS.get(exit.signal, exit.signal),
-        started=task.started,
+        started=started,
         stack=exit.stack,
     )
 

@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 from math import ceil
 from typing import TYPE_CHECKING, Literal
 
+from yatta._core import batches
 from yatta._core.queue import KeyOrder, TaskQueue, Turns
 from yatta._core.task import FROM_CALL, PREFETCH_S, SubsystemState, Task
 from yatta._core.worker import READY, RETIRING, Worker
@@ -26,6 +27,8 @@ class WorkerSlot:
     """A place in a pool. Workers come and go, while the slot keeps its name and its record."""
 
     name: str
+    index: int
+    needs: WorkerNeeds
     worker: Worker | None = None
     retirees: list[Worker] = field(default_factory=list)  # earlier workers that have yet to exit
     turns: Turns = field(default_factory=Turns)  # queues with tasks for this slot alone
@@ -56,11 +59,11 @@ class Pool:
         max_tasks: int | None = None,
     ) -> None:
         self.role = role
-        self.needs = needs
         self.concurrency = concurrency
         self.multitask = role == "io-pool" or concurrency > 1
         self.max_tasks = max_tasks or sys.maxsize  # in the life of one worker
-        self.slots = [WorkerSlot(f"{name}-{number}") for number in range(1, size + 1)]
+        self.is_exclusive = False  # if so, a slot's worker starts only when the last has exited
+        self.slots = [WorkerSlot(f"{name}-{index + 1}", index, needs) for index in range(size)]
         self.workers: list[Worker] = []  # including those that are on their way out
         self.subsystems: dict[SubsystemState, None] = {}  # in the order in which they were added
         self.outage: BaseException | None = None  # why no worker at all can be started
@@ -74,6 +77,7 @@ class Pool:
         self.has_capacity: dict[Worker, None] = {}  # busy, but able to take more
         self.slots_with_tasks: dict[WorkerSlot, None] = {}  # those whose own `turns` are not empty
         self.used_up: list[Worker] = []  # many-task workers that have been sent their last task
+        self.lingering: list[tuple[TaskQueue, float]] = []  # queues that need a turn at that time
 
     def offer(self, worker: Worker) -> None:
         """Put the worker in `idle`, in `has_capacity` or in neither, as it now deserves."""
@@ -104,7 +108,7 @@ class Pool:
 
     def release(self, task: Task) -> None:
         """The task, already out of `worker.tasks`, no longer counts against `max_concurrency`."""
-        task.worker = None
+        task.release()
         self.add_capacity(task.route.subsystem, 1)
 
     def add_capacity(self, subsystem: SubsystemState, count: int) -> None:
@@ -114,12 +118,14 @@ class Pool:
             for queue in sorted(subsystem.queues.values(), key=TaskQueue.oldest_id):
                 self.give_turn(queue)
 
-    def requeue(self, task: Task) -> None:
-        """Take a task back from its worker, and put it at the head of its queue."""
-        task.queue.tasks.appendleft(task)
-        self._count(task, +1)
+    def requeue(self, task: Task, calls: list[Task]) -> None:
+        """Release a task, and put these of its calls back at the heads of their queues."""
+        for call in reversed(calls):
+            call.queue.tasks.appendleft(call)
+            self._count(call, +1)
         self.release(task)
-        self.give_turn(task.queue)
+        for call in calls:
+            self.give_turn(call.queue)
 
     def drop(self, task: Task) -> None:
         """Forget a task that was settled while it was queued."""
@@ -199,15 +205,15 @@ class Pool:
     def _fill(self, worker: Worker, turns: Turns, limit: int, now: float, prepare: Prepare) -> bool:
         """Send the worker up to `limit` tasks in one write. Says whether any was prefetched."""
         rival = worker.slot.turns if turns is self.turns else self.turns
-        batch = self._take(worker, turns, rival, limit, now, prepare)
-        if not batch:
+        taken = self._take(worker, turns, rival, limit, now, prepare)
+        if not taken:
             if turns and not rival.outranks(turns):
                 self._withhold(worker)  # it cannot take the next task; its next reply offers it
             return False
         worker.slot.owes_turn = turns is not self.turns
         if self.waiting_bytes is not None:
-            self.waiting_bytes -= sum(task.size_bytes for task in batch)
-        worker.link.send(batch)
+            self.waiting_bytes -= sum(call.size_bytes for task in taken for call in task.calls())
+        worker.link.send(taken)
         if self.multitask and not worker.tasks_left:
             self.used_up.append(worker)
         self.offer(worker)
@@ -231,7 +237,7 @@ class Pool:
         limit = len(held) + (limit if limit < worker.tasks_left else worker.tasks_left)
         if not serial:
             limit = min(limit, self.concurrency - worker.slot.held_by_retirees())
-        batch: list[Task] = []
+        taken: list[Task] = []
         while turns and len(held) < limit and not (has_priorities and rival.outranks(turns)):
             queue = turns[0]
             subsystem = queue.subsystem
@@ -243,25 +249,49 @@ class Pool:
                 slower_s = route.cost_s if route.cost_s > worker.last_cost_s else worker.last_cost_s
                 if serial and count * slower_s >= PREFETCH_S:
                     break
+                if route.batching is not None:
+                    if serial and count:
+                        break
+                    taken += self._take_batch(worker, task, now, prepare)
+                    continue
                 if task.timing is not FROM_CALL and not prepare(task, now):
                     continue
                 most = 1
                 if limit > count + 1 and is_in_order and len(turns) == 1:  # it has every turn
                     fitting = ceil(PREFETCH_S / route.cost_s) if serial else limit
                     most = min(limit - count, fitting - count, subsystem.capacity)
-                batch += _take_run(queue.tasks, worker, most, now)
+                taken += _take_run(queue.tasks, worker, most, now)
                 worker.last_cost_s = route.cost_s
                 subsystem.capacity -= len(held) - count
                 subsystem.waiting -= len(held) - count
+                self.waiting -= len(held) - count
             if not ((queue.tasks or queue.stale) and subsystem.capacity):
                 turns.popleft().has_turn = False
             elif has_priorities:
                 turns.join(turns.popleft())
             else:
                 turns.rotate(-1)
-        worker.tasks_left -= len(batch)
-        self.waiting -= len(batch)
-        return batch
+        worker.tasks_left -= len(taken)
+        return taken
+
+    def _take_batch(self, worker: Worker, head: Task, now: float, prepare: Prepare) -> list[Task]:
+        """Give the worker the batch that begins with this task, unless it should wait for more."""
+        queue, subsystem = head.queue, head.route.subsystem
+        if (due_at := batches.lingers_until(head)) > now:
+            queue.turns.popleft().has_turn = False
+            self.lingering.append((queue, due_at))
+            return []
+        if head.timing is not FROM_CALL and not prepare(head, now):
+            return []
+        queue.turns.popleft().has_turn = False
+        members = batches.take_members(head, now, prepare)
+        worker.tasks[head.id] = batch = batches.Batch(members, worker, now)
+        worker.last_cost_s = PREFETCH_S  # count it as slow, so nothing is prefetched behind it
+        subsystem.capacity -= 1
+        subsystem.waiting -= len(members)
+        self.waiting -= len(members)
+        self.give_turn(queue)
+        return [batch]
 
 
 def _take_run(tasks: deque[Task], worker: Worker, most: int, now: float) -> list[Task]:

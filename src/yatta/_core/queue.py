@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from yatta._core.pool import WorkerSlot
-    from yatta._core.task import SubsystemState, Task
+    from yatta._core.task import Batching, SubsystemState, Task
 
 _MIN_KEYS_BETWEEN_SWEEPS = 1024
 
@@ -27,17 +27,30 @@ class TaskQueue:
     another queue, stays where it is until it reaches the head or such tasks are half of the queue.
     """
 
-    __slots__ = ("dropped", "has_turn", "priority", "slot", "stale", "subsystem", "tasks", "turns")
+    __slots__ = (
+        "batching", "dropped", "has_turn", "priority", "slot", "stale", "subsystem", "tasks",
+        "turns",
+    )  # fmt: skip
 
-    def __init__(self, subsystem: SubsystemState, slot: WorkerSlot | None, priority: int) -> None:
+    def __init__(
+        self,
+        subsystem: SubsystemState,
+        slot: WorkerSlot | None,
+        priority: int,
+        batching: Batching | None,
+    ) -> None:
         self.subsystem = subsystem
         self.slot = slot
         self.priority = priority
+        self.batching = batching  # if it is for the calls of one batched handler alone
         self.tasks: deque[Task] = deque()
         self.stale: deque[Task] = deque()  # those that were passed over, oldest first
         self.dropped = 0  # how many of all these only wait to be removed
         self.turns: Turns = (slot or subsystem.pool).turns  # the rotation that it joins
         self.has_turn = False  # whether it is in `turns` now
+
+    def count(self) -> int:
+        return len(self.tasks) + len(self.stale) - self.dropped
 
     def waiting(self) -> list[Task]:
         return [task for task in (*self.stale, *self.tasks) if self._holds(task)]
@@ -74,9 +87,12 @@ class TaskQueue:
             self.tasks = deque(filter(self._holds, self.tasks))
             self.stale = deque(filter(self._holds, self.stale))
             self.dropped = 0
-            if self.has_turn and not (self.tasks or self.stale):
-                self.has_turn = False
-                self.turns.remove(self)
+            self.leave_turns_if_empty()
+
+    def leave_turns_if_empty(self) -> None:
+        if self.has_turn and not (self.tasks or self.stale):
+            self.has_turn = False
+            self.turns.remove(self)
 
     def _holds(self, task: Task) -> bool:
         return task.future is not None and task.queue is self

@@ -9,8 +9,10 @@ from operator import attrgetter, sub
 
 from yatta._core import messages
 from yatta._core.admission import Admission
+from yatta._core.batches import Batch
 from yatta._core.interface import Host
 from yatta._core.pool import Pool
+from yatta._core.queue import TaskQueue
 from yatta._core.stats import Outcome
 from yatta._core.task import FROM_SEND, PREFETCH_S, Route, Task
 from yatta._core.timers import Timers
@@ -66,10 +68,10 @@ class Scheduler:
         if not queue.has_turn:
             pool.give_turn(queue)
         # An idle worker gets the task at once. Busy ones get all the calls that are made in this
-        # turn of the loop in one write, which is much cheaper than a write for each.
+        # turn of the loop in one write, which is much cheaper than a write for each. So do batches.
         if self._deferred:
             pass
-        elif pool.idle and now < self._timers.wakes_at:
+        elif pool.idle and now < self._timers.wakes_at and task.route.batching is None:
             self._dispatch(pool, now)
         else:
             self.dispatch_soon()
@@ -128,6 +130,33 @@ class Scheduler:
             start = end
         if not self.active:
             self._on_idle()
+
+    def finish_batch(
+        self, worker: Worker, batch: Batch, began_at: float, run_s: float, has_failed: bool
+    ) -> None:
+        """Like `finish`. Members that are not to run again are left for `settle_held`."""
+        del worker.tasks[batch.id]
+        worker.answered_at = began_at + run_s
+        if batch.future is None:
+            self._timers.clear(batch)
+            worker.stopping.task_ended_at = worker.answered_at
+        for task in self.end_run(
+            worker, batch, batch.split() if has_failed else [], began_at, run_s
+        ):
+            self.hold(task, lambda: None)
+
+    def end_run(
+        self, worker: Worker, task: Task, again: list[Task], began_at: float, run_s: float
+    ) -> list[Task]:
+        """Count a run, and requeue the calls in `again`. Returns the others that still wait."""
+        stats, requeued = task.route.stats, set(again)
+        if isinstance(task, Batch):
+            stats.batch_sizes[len(task.members)] += 1
+        ended = [call for call in task.calls() if call not in requeued]
+        for call in ended:
+            stats.time(max(began_at - call.accepted_at, 0.0), run_s)
+        worker.pool.requeue(task, again)
+        return [call for call in ended if call.future is not None]
 
     def hold(self, task: Task, on_ended_early: Callable[[], object]) -> None:
         """Keep a finished task active while the host loads its outcome, until `settle_held`."""
@@ -191,12 +220,11 @@ class Scheduler:
         """Requeue the last `count` tasks that the worker was sent, which it will never begin."""
         for _ in range(count):
             _, task = worker.tasks.popitem()
-            if task.future is None:
-                worker.pool.release(task)
-            else:
-                worker.pool.requeue(task)
-                if task.is_overdue(now):
-                    self.reject(task, "refused", messages.overdue(task), now)
+            waiting = [call for call in task.calls() if call.future is not None]
+            worker.pool.requeue(task, waiting)
+            for call in waiting:
+                if call.is_overdue(now):
+                    self.reject(call, "refused", messages.overdue(call), now)
         worker.tasks_left += count
         if count and worker.alive:
             self.ping(worker, now)
@@ -250,6 +278,9 @@ class Scheduler:
             self._timers.set(pool, now + REBALANCE_S, partial(self._rebalance, pool))
         if pool.used_up:
             self.dispatch_soon()  # `Core.dispatch` retires them
+        while pool.lingering:
+            queue, due_at = pool.lingering.pop()
+            self._timers.set(queue, due_at, partial(_end_linger, queue))
 
     def _prepare(self, task: Task, now: float) -> bool:
         """Start the deadline of a task that is timed from now, as it is about to be sent."""
@@ -281,3 +312,7 @@ class Scheduler:
                         first.route.cost_s = max(first.route.cost_s, PREFETCH_S)
         if any(len(worker.tasks) > 1 for worker in pool.workers):
             self._timers.set(pool, now + REBALANCE_S, partial(self._rebalance, pool))
+
+
+def _end_linger(queue: TaskQueue, now: float) -> None:
+    queue.subsystem.pool.give_turn(queue)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from bisect import bisect_right
+from collections import Counter
 from collections.abc import Sequence
 from math import inf
 from typing import Literal, NamedTuple, get_args
@@ -35,10 +36,11 @@ class Distribution(NamedTuple):
 
 
 class HandlerStats:
-    __slots__ = ("outcomes", "queued", "ran")
+    __slots__ = ("batch_sizes", "outcomes", "queued", "ran")
 
     def __init__(self) -> None:
         self.outcomes: dict[Outcome, int] = dict.fromkeys(get_args(Outcome), 0)
+        self.batch_sizes = Counter[int]()  # how many batches there have been of each size
         self.queued, self.ran = (Distribution((0,) * len(BOUNDS_S), 0.0, []) for _ in range(2))
 
     def time(self, queued_s: float, ran_s: float | None = None) -> None:

@@ -11,7 +11,7 @@ from functools import partial
 
 from yatta._core.scheduler import Scheduler
 from yatta._core.supervisor import WorkerSupervisor
-from yatta._core.task import PREFETCH_S, Task
+from yatta._core.task import PREFETCH_S, OnTimeout, Task
 from yatta._core.timers import Timers
 from yatta._core.worker import QUARANTINED, RETIRING, STARTING, STUCK, Worker
 
@@ -37,9 +37,19 @@ class TaskStopper:
         self._import_timeout_s = import_timeout_s
         scheduler.on_ping = self._await_pong
 
+    def on_call_ended(self, worker: Worker, task: Task, by_caller: bool, now: float) -> None:
+        """A call has been settled, and could not be revoked. `by_caller` if it was cancelled."""
+        if task.route.batching is not None and (batch := task.membership.batch) is not None:
+            if not batch.note_member_ended():
+                return
+            task = batch
+        has_own_policy = by_caller and task.route.subsystem.policy.on_cancel is not None
+        task.stop_option = "on_cancel" if has_own_policy else "on_timeout"
+        self.stop(worker, task, now)
+
     def stop(self, worker: Worker, task: Task, now: float) -> None:
-        """Apply `on_timeout` to a task that is settled, and that could not be revoked."""
-        policy = task.route.subsystem.policy
+        """Apply the policy that the task's `stop_option` names."""
+        policy, action = task.route.subsystem.policy, _action(task)
         if not worker.alive:
             return
         if worker.awaited.revoke_count:  # we do not yet know whether it has begun
@@ -50,10 +60,13 @@ class TaskStopper:
                 return  # a later task has begun, so this one has ended and its reply is on its way
             worker.last_cost_s = PREFETCH_S  # count it as slow, so nothing is prefetched behind it
             worker.pool.offer(worker)
-        if policy.on_timeout == "abandon" and not worker.pool.closed:
+        if action == "abandon" and not worker.pool.closed:
+            if task.stop_option == "on_cancel" and task.deadline is not None:
+                task.stop_option = "on_timeout"
+                self._timers.set(task, task.deadline, partial(self.stop, worker, task))
             return
 
-        if policy.on_timeout != "kill":
+        if action != "kill":
             worker.link.interrupt(task)
         elif task.id in worker.stopping.imports and not worker.pool.closed:
             pass  # otherwise every worker in turn could be killed in the same slow import
@@ -65,7 +78,7 @@ class TaskStopper:
         grace_ends_at = now + policy.kill_grace_ms / 1000
         if worker.multitask:
             self._scheduler.ping(worker, now)  # no answer will mean that its loop is blocked
-        if worker.multitask or policy.on_timeout == "kill":
+        if worker.multitask or action == "kill":
             self._await_stop(worker, task, grace_ends_at)
         else:
             again_at = min(now + REPEAT_INTERRUPT_S, (now + grace_ends_at) / 2)
@@ -150,7 +163,12 @@ def _silence_allowed_s(task: Task) -> float:
     return max(task.route.subsystem.policy.kill_grace_ms / 1000, MIN_BLOCKED_S)
 
 
+def _action(task: Task) -> OnTimeout:
+    action: OnTimeout = getattr(task.route.subsystem.policy, task.stop_option)
+    return action
+
+
 def _kill_reason(task: Task) -> str:
-    if task.route.subsystem.policy.on_timeout == "kill":
-        return f'{task.route} had to stop, and its on_timeout is "kill"'
+    if _action(task) == "kill":
+        return f'{task.route} had to stop, and its {task.stop_option} is "kill"'
     return f"{task.route} would not stop after its call had ended"

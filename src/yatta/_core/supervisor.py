@@ -7,9 +7,11 @@ from math import inf
 from typing import Literal
 
 from yatta._core import messages
+from yatta._core.batches import Batch
 from yatta._core.interface import Exit, Host, WorkerIncident
 from yatta._core.pool import Pool, WorkerSlot
 from yatta._core.scheduler import Scheduler
+from yatta._core.task import Task
 from yatta._core.timers import Timers
 from yatta._core.worker import ASKED_TO_STOP, KILLED, RETIRED, Worker
 from yatta._errors import YattaError
@@ -57,8 +59,12 @@ class WorkerSupervisor:
             # One that retires for `max_tasks_per_worker` keeps the last tasks that it was allowed.
             if worker.tasks_left:
                 self._scheduler.revoke(worker, now)
-            worker.slot.retirees.append(worker)
-            self.start(worker.pool, worker.slot, now)
+            worker.life.has_retired = True
+            if (
+                not worker.pool.is_exclusive
+            ):  # else it keeps its slot, and `replace` follows its exit
+                worker.slot.retirees.append(worker)
+                self.start(worker.pool, worker.slot, now)
             if not worker.tasks:
                 self.stop(worker, now)
 
@@ -97,18 +103,15 @@ class WorkerSupervisor:
 
         for task in reversed(running):  # so that those which are requeued keep their order
             self._timers.clear(task)
-            if task.future is not None and task.attempt <= task.retries:
-                task.attempt += 1
-                pool.requeue(task)
-                continue
-            if task.future is not None:
-                error = messages.crash(worker, exit, cause, task)
-                self._scheduler.settle(task, "crash", None, error)
+            again = _to_run_again(task)
             began_at = worker.began_at(task)
-            task.route.stats.time(began_at - task.accepted_at, max(now - began_at, 0.0))
-            pool.release(task)
+            run_s = max(now - began_at, 0.0)
+            for call in self._scheduler.end_run(worker, task, again, began_at, run_s):
+                self._scheduler.settle(
+                    call, "crash", None, messages.crash(worker, exit, cause, call, True)
+                )
 
-        if slot.worker is worker and life.ready_at is not None:
+        if slot.worker is worker and life.ready_at is not None and not life.has_retired:
             has_worked = running or worker.answered_at > -inf
             died_early = not has_worked and now - life.ready_at < EARLY_DEATH_S
             slot.early_deaths = slot.early_deaths + 1 if died_early else 0
@@ -143,9 +146,11 @@ class WorkerSupervisor:
         if not any(other.in_service for other in worker.pool.workers):
             stranded += worker.pool.queued(None)
         for task in stranded:
-            fails_fast = task.route.subsystem.policy.on_crash == "reject" and not task.retries
+            batching = task.route.batching
+            is_spared = task.retries or (batching and batching.split_on_failure)
+            fails_fast = task.route.subsystem.policy.on_crash == "reject" and not is_spared
             if fails_fast and task.accepted_at <= died_at:
-                error = messages.crash(worker, exit, cause, task)
+                error = messages.crash(worker, exit, cause, task, task.started)
                 self._scheduler.reject(task, "crash", error, now)
 
     def _declare_outage(
@@ -159,3 +164,15 @@ class WorkerSupervisor:
             stranded += pool.queued(None)
         for task in stranded:
             self._scheduler.reject(task, "refused", messages.outage(task.route, cause), now)
+
+
+def _to_run_again(task: Task) -> list[Task]:
+    """The calls of a crashed task that get another attempt: in a smaller batch, or as retries."""
+    if isinstance(task, Batch) and (again := task.split()):
+        return again
+    again = [
+        call for call in task.calls() if call.future is not None and call.attempt <= call.retries
+    ]
+    for call in again:
+        call.attempt += 1
+    return again

@@ -12,6 +12,7 @@ from yatta._core.queue import KeyOrder, TaskQueue
 from yatta._core.stats import HandlerStats
 
 if TYPE_CHECKING:
+    from yatta._core.batches import Membership
     from yatta._core.interface import Future, TaskObserver
     from yatta._core.pool import Pool, WorkerSlot
     from yatta._core.worker import Worker
@@ -38,16 +39,26 @@ class Policy:
     queue_timeout_ms: float = 0
     priority: int = 0
     max_queue: int | None = None
+    on_cancel: OnTimeout | None = None  # None means as `on_timeout`
     retries: int = 0
     max_concurrency: int = 2**30
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Batching:
+    """The options of a batched handler. Calls batch together if they have the very same object."""
+
+    max_size: int
+    linger_ms: float
+    split_on_failure: bool
 
 
 class SubsystemState:
     """A subsystem while it is in a pool: its policy, its queues and its handlers."""
 
     __slots__ = (
-        "__weakref__", "capacity", "handlers", "is_open", "key_order", "loading", "name",
-        "overloaded_until", "policy", "pool", "queues", "spec", "waiting",
+        "__weakref__", "batchings", "capacity", "handlers", "is_open", "key_order", "loading",
+        "name", "overloaded_until", "policy", "pool", "queues", "spec", "waiting",
     )  # fmt: skip
 
     def __init__(self, name: str, policy: Policy, pool: Pool, spec: MountSpec) -> None:
@@ -56,7 +67,8 @@ class SubsystemState:
         self.pool = pool
         self.spec = spec
         self.handlers: tuple[str, ...] = ()  # as reported by a worker that mounted it
-        self.queues: dict[tuple[WorkerSlot | None, int], TaskQueue] = {}  # by slot and priority
+        self.batchings: dict[str, Batching] = {}  # by handler
+        self.queues: dict[tuple[WorkerSlot | None, int, Batching | None], TaskQueue] = {}
         self.is_open = True  # to new calls; it closes when its removal begins
         self.key_order: KeyOrder | None = None
         self.waiting = 0  # tasks, in all of its queues
@@ -66,13 +78,25 @@ class SubsystemState:
         # Tasks that have run, and whose outcomes the host has yet to load. See `Scheduler.hold`.
         self.loading: dict[Task, Callable[[], object]] = {}
 
-    def queue(self, slot: WorkerSlot | None = None, priority: int | None = None) -> TaskQueue:
-        """The queue for one slot or for any, with this priority or else the subsystem's."""
+    def queue(
+        self,
+        slot: WorkerSlot | None = None,
+        priority: int | None = None,
+        batching: Batching | None = None,
+    ) -> TaskQueue:
+        """The queue for one slot or for any, with this priority or else the subsystem's.
+
+        A batched handler has queues of its own, but not for one slot, where keys keep their order.
+        """
         if priority is None:
             priority = self.policy.priority
-        if (queue := self.queues.get((slot, priority))) is None:
-            queue = self.queues[slot, priority] = TaskQueue(self, slot, priority)
+        key = slot, priority, None if slot else batching
+        if (queue := self.queues.get(key)) is None:
+            queue = self.queues[key] = TaskQueue(self, *key)
             self.pool.has_priorities |= priority != 0
+            if slot is not None:
+                for other in self.queues.values():  # one that lingers may no longer do so
+                    self.pool.give_turn(other)
         return queue
 
     def note_timeout(self, task: Task, now: float) -> None:
@@ -84,7 +108,8 @@ class SubsystemState:
 
     def tasks(self) -> list[Task]:
         """Every task of this subsystem that a caller is waiting for."""
-        held = (task for worker in self.pool.workers for task in worker.tasks.values())
+        sent = (task for worker in self.pool.workers for task in worker.tasks.values())
+        held = (call for task in sent for call in task.calls())
         queued = (task for queue in self.queues.values() for task in queue.waiting())
         return [
             task
@@ -97,8 +122,8 @@ class Route:
     """One handler of one subsystem, and how long it has been taking."""
 
     __slots__ = (
-        "_for_chunks", "cost_s", "function", "handler", "queue", "sent_at", "stats", "subsystem",
-        "target",
+        "_for_chunks", "batching", "cost_s", "function", "handler", "has_options", "queue",
+        "sent_at", "stats", "subsystem", "target",
     )  # fmt: skip
 
     def __init__(
@@ -107,13 +132,17 @@ class Route:
         handler: str,
         function: bytes | None = None,
         stats: HandlerStats | None = None,
+        batching: Batching | None = None,
     ) -> None:
         self.subsystem = subsystem
         self.handler = handler
         self.function = function  # pickled; None if a worker finds the handler by its name
         self.target: Target = subsystem.name, handler, function
         self.stats = stats or HandlerStats()
-        self.queue = subsystem.queue()
+        self.batching = batching
+        self.queue = subsystem.queue(batching=batching)
+        # Whether even a call with no options of its own needs more than a plain task.
+        self.has_options = bool(batching or subsystem.policy.queue_timeout_ms)
         self.cost_s = PREFETCH_S  # a moving average of run times, which starts out as "slow"
         self.sent_at = -inf  # when a task of a series last went to a worker
         self._for_chunks: Route | None = None
@@ -151,9 +180,9 @@ class Task:
     """
 
     __slots__ = (
-        "accepted_at", "attempt", "deadline", "future", "id", "key", "observer", "payload", "queue",
-        "queue_timeout_ms", "retries", "route", "sent_at", "size_bytes", "timeout_ms", "timing",
-        "worker",
+        "accepted_at", "attempt", "deadline", "future", "id", "key", "membership", "observer",
+        "payload", "queue", "queue_timeout_ms", "retries", "route", "sent_at", "size_bytes",
+        "stop_option", "timeout_ms", "timing", "worker",
     )  # fmt: skip
 
     # The core fills these in.
@@ -164,6 +193,8 @@ class Task:
     # These are set only if they are needed.
     key: int  # of a task for one slot
     size_bytes: int  # of its arguments, under `max_queue_mb`
+    membership: Membership  # of a call to a batched handler
+    stop_option: Literal["on_timeout", "on_cancel"]  # which policy it is being stopped under
 
     def __init__(
         self, route: Route, payload: Payload, future: Future, timeout_ms: float, retries: int
@@ -179,6 +210,13 @@ class Task:
         self.timing = FROM_CALL
         self.attempt = 1
         self.worker: Worker | None = None
+
+    def calls(self) -> list[Task]:
+        """The calls that it stands for, while a worker holds it."""
+        return [self]
+
+    def release(self) -> None:
+        self.worker = None
 
     def prepare(self) -> bool:
         """Called just before a task is sent, unless it is timed from its call.

@@ -107,6 +107,7 @@ class LifeRecord:
 
     overlaps_predecessor: bool  # which may still hold a port or lock that this one's setup needs
     ready_at: float | None = None
+    has_retired: bool = False
     channel_closed_at: float | None = None
     stuck_task: Task | None = None  # the reason for its quarantine
     kill_reason: str | None = None  # set only if Yatta killed it

@@ -69,6 +69,7 @@ class WorkerNeeds:
     env: Mapping[str, str] = field(default_factory=dict)
     resources: Mapping[str, float] = field(default_factory=dict)
     hard_memory_limit_mb: int | None = None
+    is_exclusive: bool = False  # it may start only when the last worker of its slot has exited
 
 
 @dataclass(frozen=True, slots=True)

@@ -21,6 +21,7 @@ class Settings:
     io_concurrency: int
     task_timeout_ms: float
     on_timeout: OnTimeout
+    on_cancel: OnTimeout | None
     kill_grace_ms: float
     on_crash: OnCrash
     mount_timeout_ms: float
@@ -39,9 +40,7 @@ class Settings:
     launcher: LauncherChoice | None
     # These two are not options of `create_runtime`.
     initializer: bytes | None = None  # an `Executor`'s, pickled
-    inline: bool = (
-        False  # one worker for each pool, and no deadlines, which a breakpoint would miss
-    )
+    inline: bool = False  # one worker a pool, and no deadlines, which a breakpoint would miss
 
     def __post_init__(self) -> None:
         check.count("cpu_workers", self.cpu_workers, 0)
@@ -49,6 +48,8 @@ class Settings:
         check.count("io_concurrency", self.io_concurrency, 1, check.MAX_CONCURRENCY)
         check.duration("task_timeout_ms", self.task_timeout_ms)
         check.choice("on_timeout", self.on_timeout, get_args(OnTimeout))
+        if self.on_cancel is not None:
+            check.choice("on_cancel", self.on_cancel, get_args(OnTimeout))
         check.duration("kill_grace_ms", self.kill_grace_ms)
         check.choice("on_crash", self.on_crash, get_args(OnCrash))
         check.duration("mount_timeout_ms", self.mount_timeout_ms, zero=False)
@@ -72,8 +73,7 @@ class Settings:
         for variable in self.context:
             if not isinstance(variable, ContextVar):
                 raise TypeError(f"context must hold ContextVars, not {variable!r}")
-        if not isinstance(self.tracing, bool):
-            raise TypeError(f"tracing must be True or False, not {self.tracing!r}")
+        check.flag("tracing", self.tracing)
         if not isinstance(self.launcher, LauncherChoice | None):
             raise TypeError(f"launcher must be a yatta.ray.Launcher or None, not {self.launcher!r}")
         names: set[str] = set()
@@ -106,6 +106,7 @@ class Settings:
             self.on_crash,
             self.order,
             self.queue_timeout_ms or 0,
+            on_cancel=self.on_cancel,
         )
         own = {each.name: getattr(subsystem, each.name, None) for each in fields(Policy)}
         return replace(policy, **{name: value for name, value in own.items() if value is not None})

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, fields
 from types import MappingProxyType, ModuleType
 from typing import Literal, Never, get_args
@@ -14,6 +14,7 @@ from yatta._core.task import OnCrash, OnTimeout, Order
 
 Workload = Literal["cpu", "io", "dedicated"]
 Entrypoint = str | os.PathLike[str] | ModuleType
+Env = Mapping[str, str] | Sequence[Mapping[str, str]]  # for all workers, or one for each
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -25,12 +26,14 @@ class Subsystem:
     workload: Workload
     workers: int
     concurrency: int
-    env: Mapping[str, str] = field(repr=False, hash=False)  # it may hold secrets
+    exclusive: bool
+    env: Env = field(repr=False, hash=False)  # it may hold secrets
     resources: Mapping[str, float] = field(hash=False)
     max_tasks_per_worker: int | None
     hard_memory_limit_mb: int | None
     timeout_ms: float | None
     on_timeout: OnTimeout | None
+    on_cancel: OnTimeout | None
     kill_grace_ms: float | None
     on_crash: OnCrash | None
     retries: int
@@ -42,6 +45,9 @@ class Subsystem:
     setup: str | None
     teardown: str | None
 
+    def _env_of(self, index: int) -> Mapping[str, str]:
+        return self.env if isinstance(self.env, Mapping) else self.env[index]
+
 
 def define_subsystem(
     name: str,
@@ -50,12 +56,14 @@ def define_subsystem(
     workload: Workload = "cpu",
     workers: int = 1,
     concurrency: int = 1,
-    env: Mapping[str, str] | None = None,
+    exclusive: bool = False,
+    env: Env | None = None,
     resources: Mapping[str, float] | None = None,
     max_tasks_per_worker: int | None = None,
     hard_memory_limit_mb: int | None = None,
     timeout_ms: float | None = None,
     on_timeout: OnTimeout | None = None,
+    on_cancel: OnTimeout | None = None,
     kill_grace_ms: float | None = None,
     on_crash: OnCrash | None = None,
     retries: int = 0,
@@ -71,7 +79,7 @@ def define_subsystem(
     """Describe a module of handlers. Nothing is imported until a runtime mounts it.
 
     `entrypoint` is a dotted module name, a module, or the path of a file. `workers`, `concurrency`,
-    `env`, `resources`, `max_tasks_per_worker` and `hard_memory_limit_mb` are for
+    `exclusive`, `env`, `resources`, `max_tasks_per_worker` and `hard_memory_limit_mb` are for
     `workload="dedicated"`. What is left as None is inherited from the runtime.
     """
     check.no_others("define_subsystem", {**unknown}, [each.name for each in fields(Subsystem)])
@@ -88,6 +96,9 @@ def define_subsystem(
         check.duration("timeout_ms", timeout_ms)
     if on_timeout is not None:
         check.choice("on_timeout", on_timeout, get_args(OnTimeout))
+    if on_cancel is not None:
+        check.choice("on_cancel", on_cancel, get_args(OnTimeout))
+    check.flag("exclusive", exclusive)
     if kill_grace_ms is not None:
         check.duration("kill_grace_ms", kill_grace_ms)
     if on_crash is not None:
@@ -111,6 +122,7 @@ def define_subsystem(
     dedicated_only = {
         "workers": workers != 1,
         "concurrency": concurrency != 1,
+        "exclusive": exclusive,
         "env": bool(env),
         "resources": bool(resources),
         "max_tasks_per_worker": max_tasks_per_worker is not None,
@@ -127,11 +139,13 @@ def define_subsystem(
         workload=workload,
         workers=workers,
         concurrency=concurrency,
-        env=_checked_env({} if env is None else env),
+        exclusive=exclusive,
+        env=_checked_envs({} if env is None else env, workers),
         resources=_checked_resources({} if resources is None else resources),
         max_tasks_per_worker=max_tasks_per_worker,
         timeout_ms=timeout_ms,
         on_timeout=on_timeout,
+        on_cancel=on_cancel,
         kill_grace_ms=kill_grace_ms,
         on_crash=on_crash,
         retries=retries,
@@ -146,7 +160,15 @@ def define_subsystem(
     )
 
 
-def _checked_env(env: Mapping[str, str]) -> Mapping[str, str]:
+def _checked_envs(env: Env, workers: int) -> Env:
+    if isinstance(env, Mapping) or not isinstance(env, list | tuple):
+        return _checked_env(env)
+    if len(env) != workers:
+        raise ValueError(f"env lists {len(env)} mappings, and needs one for each of {workers=}")
+    return tuple(map(_checked_env, env))
+
+
+def _checked_env(env: object) -> Mapping[str, str]:
     if not isinstance(env, Mapping):
         raise TypeError(f"env must be a mapping of strings to strings, not {type(env).__name__}")
     for name, value in env.items():

@@ -35,6 +35,7 @@ class HandlerMetrics:
     outcomes: Mapping[str, int]
     queue_time: Histogram
     run_time: Histogram
+    batch_sizes: Mapping[int, int] = field(default_factory=dict)  # how many of each size
 
 
 @dataclass(frozen=True, slots=True)
@@ -109,8 +110,9 @@ def measure(history: History, pools: Iterable[Pool], active: int) -> Metrics:
 
 def _of_handler(subsystem: str, handler: str, stats: HandlerStats) -> HandlerMetrics:
     outcomes = MappingProxyType[str, int]({**stats.outcomes})  # type: ignore[dict-item]
+    sizes = MappingProxyType(dict(sorted(dict(stats.batch_sizes).items())))
     return HandlerMetrics(
-        subsystem, handler, outcomes, _histogram(stats.queued), _histogram(stats.ran)
+        subsystem, handler, outcomes, _histogram(stats.queued), _histogram(stats.ran), sizes
     )
 
 

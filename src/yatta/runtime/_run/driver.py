@@ -65,7 +65,7 @@ class Driver:
         pool = worker.pool
         pins = self._pins.setdefault(pool, PinLog())
         link = WorkerLink(self.core, worker, pins, self._dispatch, self._on_worker_gone)
-        link.process = self._launcher.spawn(pool.needs, link, worker.slot)
+        link.process = self._launcher.spawn(worker.slot.needs, link, worker.slot)
         memory_mb = self._settings.max_worker_memory_mb
         spec = WorkerSpec(
             worker.id,

@@ -350,7 +350,7 @@ class WorkerLink:
         for task in worker.tasks.values():
             if task.observer is not None:
                 task.observer.on_release(worker.began_at(task))
-        limit_mb = worker.pool.needs.hard_memory_limit_mb
+        limit_mb = worker.slot.needs.hard_memory_limit_mb
         memory = MemoryExcess(limit_mb, used_mb) if limit_mb and used_mb else None
         self._core.exited(worker, Exit(code, signal, stack, trouble, memory), monotonic())
         self._on_gone()

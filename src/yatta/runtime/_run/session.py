@@ -223,8 +223,11 @@ class Session:
             if self._settings.inline:
                 size, max_tasks = 1, None
             limit_mb = definition.hard_memory_limit_mb or self._settings.hard_memory_limit_mb
-            needs = WorkerNeeds(definition.env, definition.resources, limit_mb)
+            needs = WorkerNeeds({}, definition.resources, limit_mb, definition.exclusive)
             pool = Pool(definition.name, "dedicated", needs, size, concurrency, max_tasks)
+            pool.is_exclusive = definition.exclusive
+            for slot in pool.slots:
+                slot.needs = replace(needs, env=definition._env_of(slot.index))
         else:
             pool = self.router.defaults[f"{definition.workload}-pool"].pool
         return SubsystemState(definition.name, self._settings.policy(definition), pool, spec)

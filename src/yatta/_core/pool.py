@@ -131,6 +131,8 @@ class Pool:
         """Forget a task that was settled while it was queued."""
         self._count(task, -1)
         task.queue.note_dropped()
+        if task.route.batching is not None:
+            self.give_turn(task.queue)  # it may have been lingering for this task's sake
 
     def keep_key_order(self, task: Task) -> None:
         """Before a task for one slot is queued, raise earlier ones of its key to its priority."""

@@ -172,7 +172,7 @@ class Checks:
             if _is_idle(worker, held_by_retirees) and not self.world.deferred:
                 for task in waiting:
                     could_take = task.queue.slot in (None, slot) and task.route.subsystem.capacity
-                    if could_take and self._is_lingering(task):
+                    if could_take and task.queue in self.world.core._timers.alarms:
                         assert self.world.wakes_at <= self.world.now + 0.005, "a linger ends"
                     else:
                         assert not could_take, "no task waits while a worker could take it"

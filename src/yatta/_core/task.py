@@ -95,8 +95,9 @@ class SubsystemState:
             queue = self.queues[key] = TaskQueue(self, *key)
             self.pool.has_priorities |= priority != 0
             if slot is not None:
-                for other in self.queues.values():  # one that lingers may no longer do so
-                    self.pool.give_turn(other)
+                for other in self.queues.values():
+                    if other.slot is slot:  # if it lingers, this one's calls must not overtake it
+                        self.pool.give_turn(other)
         return queue
 
     def note_timeout(self, task: Task, now: float) -> None:

@@ -26,10 +26,11 @@ MAY_IMPORT = {
     "_server": {"_admin", "asgi"},
     "asgi": {"runtime"},
     "db": {"_task_context"},
-    "runtime": {"_core", "_task_context", "_launch", "_wire"},
+    "runtime": {"_batched", "_core", "_task_context", "_launch", "_wire"},
     "_core": {"_wire"},  # for annotations alone
     "_launch": {"_wire"},
-    "_worker": {"_task_context", "_wire"},
+    "_batched": {"_wire"},
+    "_worker": {"_batched", "_task_context", "_wire"},
     "_wire": set(),
     "_checks": set(),
     "_cores": set(),

@@ -70,7 +70,7 @@ async def core_alone(workers: int, calls: int) -> Sample:
     for worker in pool.workers:
         core.pong(worker)
         core.after_replies(worker, 0.0)
-        core.mounted(worker, (), 0.0)
+        core.mounted(worker, {}, 0.0)
         core.after_replies(worker, 0.0)
     scheduler, began = core.scheduler, process_time()
     for _ in range(calls):

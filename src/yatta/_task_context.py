@@ -1,4 +1,4 @@
-"""What a handler can call from inside a worker: `current_task()` and `progress()`."""
+"""What a handler can call from inside a worker: `current_task()`, `progress()` and the like."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from time import monotonic
 
 from yatta._wire import frames
-from yatta._wire.specs import Request
+from yatta._wire.specs import Request, WorkerInfo
 
 
 class TaskContext:
@@ -19,16 +19,16 @@ class TaskContext:
     worker makes one for each task. Outside any task, as in a setup hook, `request` is None.
     """
 
-    __slots__ = ("deliver_interrupt", "request", "send", "skew_s", "worker_id")
+    __slots__ = ("deliver_interrupt", "request", "send", "skew_s", "worker")
 
     def __init__(
         self,
-        worker_id: str,
+        worker: WorkerInfo,
         send: Callable[[int, bytes, int], None],
         request: Request | None = None,
         skew_s: float = 0.0,
     ) -> None:
-        self.worker_id = worker_id
+        self.worker = worker
         self.send = send
         self.request = request
         self.skew_s = skew_s  # how far this machine's clock is ahead of the host's
@@ -70,6 +70,7 @@ class TaskInfo:
     attempt: int  # counts from 1
     worker_id: str
     _deadline: float | None
+    job_id: str | None = None
 
     @property
     def remaining_ms(self) -> int | None:
@@ -87,9 +88,20 @@ def current_task() -> TaskInfo:
     task_context = find_context()
     if task_context is None or (request := task_context.request) is None:
         raise RuntimeError("current_task() works only in a handler that a runtime is running.")
-    _, (graph_id, handler, _), _, deadline, attempt, _ = request
+    _, (graph_id, handler, _), _, deadline, attempt, extras = request
     deadline = None if deadline is None else deadline + task_context.skew_s
-    return TaskInfo(graph_id, handler, attempt, task_context.worker_id, deadline)
+    job_id, attempt = (extras and extras.job) or (None, attempt)
+    return TaskInfo(graph_id, handler, attempt, task_context.worker.id, deadline, job_id)
+
+
+def current_worker() -> WorkerInfo:
+    """The worker that is running this handler, `setup` or import."""
+    if (task_context := find_context()) is None:
+        raise RuntimeError(
+            "current_worker() works only in a worker: in a handler, in a hook, or as it imports "
+            "a subsystem. The host, and a module in `preload`, belong to no worker."
+        )
+    return task_context.worker
 
 
 def progress(done: float, total: float | None = None) -> None:

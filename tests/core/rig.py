@@ -101,7 +101,7 @@ class Rig:
         self.after_replies(worker)
 
     def mounted(self, worker, error=None):
-        self.core.mounted(worker, error or ("work",), self.now)
+        self.core.mounted(worker, error or {"work": None}, self.now)
         self.after_replies(worker)
 
     def boot(self):

@@ -347,7 +347,7 @@ class World:
             process.unaccounted = max(process.unaccounted - subject, 0)
             core.revoked(worker, subject, self.now)
         elif kind == "mounted":
-            core.mounted(worker, subject or (), self.now)
+            core.mounted(worker, subject or {}, self.now)
         elif kind == "over_memory_limit":
             core.over_memory_limit(worker, self.now)
         else:

@@ -18,6 +18,7 @@ from yatta._admin.report import Data
 from yatta.runtime._control import BOUNDS_S
 
 _BOUNDS = [floatToGoString(bound) for bound in BOUNDS_S]  # type: ignore[no-untyped-call]
+_BATCH_BOUNDS = [*(f"{2**power}.0" for power in range(11)), "+Inf"]
 _WORKER_INCIDENTS = ("crash", "kill", "failed_mount")
 _MEMBER_INCIDENTS = ("member_exit", "failed_boot")
 
@@ -54,6 +55,17 @@ def _of_tasks(report: Data, kinds: Sequence[str]) -> Iterator[Metric]:
             buckets = list(zip(_BOUNDS, [*times["buckets"], times["count"]], strict=True))
             family.add_metric([each["subsystem"], each["handler"]], buckets, times["sum_ms"] / 1000)
         yield family
+
+    batches = HistogramMetricFamily("yatta_batch_size", "Calls in a batch.", labels=names)
+    for each in report["handlers"]:
+        if sizes := {int(size): count for size, count in each.get("batch_sizes", {}).items()}:
+            buckets = [
+                (label, sum(count for size, count in sizes.items() if size <= float(label)))
+                for label in _BATCH_BOUNDS
+            ]
+            calls = sum(size * count for size, count in sizes.items())
+            batches.add_metric([each["subsystem"], each["handler"]], buckets, calls)
+    yield batches
 
     incidents = CounterMetricFamily("yatta_incidents", "Incidents, by kind.", labels=["kind"])
     for kind in kinds:  # each starts at zero, or `increase` would miss its first incident

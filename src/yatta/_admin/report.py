@@ -36,6 +36,7 @@ def describe(runtimes: Iterable[Runtime]) -> Data:
                 "outcomes": dict(each.outcomes),
                 "queue_time": _histogram(each.queue_time),
                 "run_time": _histogram(each.run_time),
+                "batch_sizes": {str(size): count for size, count in each.batch_sizes.items()},
             }
             for each in metrics.handlers
         ]
@@ -87,7 +88,9 @@ def _sum(one: Data, other: Data) -> Data:
         }
         for time in TIMES
     }
-    return one | {"outcomes": outcomes} | times
+    # A member that an older release started, before a rolling restart, reports no sizes.
+    sizes = Counter[str](one.get("batch_sizes")) + Counter[str](other.get("batch_sizes"))
+    return one | {"outcomes": outcomes, "batch_sizes": dict(sizes)} | times
 
 
 def _histogram(histogram: Histogram) -> Data:

@@ -13,7 +13,7 @@ from yatta._core.scheduler import Scheduler
 from yatta._core.stats import Outcome
 from yatta._core.stopper import TaskStopper
 from yatta._core.supervisor import WorkerSupervisor
-from yatta._core.task import SubsystemState, Task
+from yatta._core.task import Handlers, SubsystemState, Task
 from yatta._core.timers import Timers
 from yatta._core.worker import CHANNEL_CLOSED, EXITED, READY, SLOW_IMPORT_S, Worker
 from yatta._errors import RuntimeClosedError
@@ -92,6 +92,10 @@ class Core:
             # Calls are often cancelled in bulk, and one that is sent now may be the next to go.
             self.scheduler.dispatch_soon()
 
+    def kill(self, worker: Worker, reason: str, now: float) -> None:
+        self._supervisor.kill(worker, reason, now)
+        self.dispatch(now)
+
     # What workers do. A task's result goes straight to `scheduler.finish` and `scheduler.settle`.
     # Each read from a worker, whatever it held, ends with one `after_replies` and one `dispatch`.
 
@@ -130,8 +134,8 @@ class Core:
     def over_memory_limit(self, worker: Worker, now: float) -> None:
         self._supervisor.retire(worker, now)
 
-    def mounted(self, worker: Worker, outcome: tuple[str, ...] | BaseException, now: float) -> None:
-        """A mount or unmount has ended, with the names of the handlers or with an error."""
+    def mounted(self, worker: Worker, outcome: Handlers | BaseException, now: float) -> None:
+        """A mount or unmount has ended, with the handlers or with an error."""
         self._mounter.on_answer(worker, outcome, now)
 
     def protocol_error(self, worker: Worker, what: str, now: float) -> None:

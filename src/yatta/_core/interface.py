@@ -32,7 +32,7 @@ class TaskObserver(Protocol):
     def on_progress(self, body: bytes) -> None: ...
     def on_log(self, body: bytes) -> None: ...
 
-    def on_release(self, began_at: float) -> None:
+    def on_release(self, worker_id: str, began_at: float) -> None:
         """The worker has finished with the task, or has died."""
 
 
@@ -76,6 +76,9 @@ class Link(Protocol):
 
     def kill(self) -> None:
         """End the worker. An exit is always reported afterwards, and soon."""
+
+    def kill_now(self) -> None:
+        """Any thread: kill a worker on this machine. The core itself never calls this."""
 
 
 class Usage(NamedTuple):

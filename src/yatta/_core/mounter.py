@@ -14,7 +14,7 @@ from yatta._core import messages
 from yatta._core.interface import Future, Host, WorkerIncident
 from yatta._core.pool import Pool, WorkerSlot
 from yatta._core.supervisor import WorkerSupervisor
-from yatta._core.task import SubsystemState
+from yatta._core.task import Handlers, SubsystemState
 from yatta._core.timers import Timers
 from yatta._core.worker import CAUGHT_UP, MOUNTING, OUTDATED, STARTING, Worker
 
@@ -100,9 +100,7 @@ class Mounter:
                 pool.outage = worker.slot.outage = None
             worker.move(CAUGHT_UP)
 
-    def on_answer(
-        self, worker: Worker, outcome: tuple[str, ...] | BaseException, now: float
-    ) -> None:
+    def on_answer(self, worker: Worker, outcome: Handlers | BaseException, now: float) -> None:
         """The worker has finished the mount or unmount that it was given."""
         mounts = worker.mounts
         subsystem = mounts.in_progress
@@ -121,7 +119,10 @@ class Mounter:
             mounts.to_mount.pop(subsystem, None)
             if subsystem not in worker.pool.subsystems:  # it was withdrawn meanwhile
                 mounts.to_unmount[subsystem] = None
-            subsystem.handlers = outcome
+            subsystem.handlers = tuple(outcome)
+            # A successor reports the same options, and calls must go on sharing one object.
+            batchings = {name: each for name, each in outcome.items() if each}
+            subsystem.batchings = batchings | subsystem.batchings
             if subsystem in self._additions:
                 self._additions[subsystem].mounted_in.add(worker.slot)
 

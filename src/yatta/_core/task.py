@@ -53,6 +53,9 @@ class Batching:
     split_on_failure: bool
 
 
+Handlers = dict[str, Batching | None]  # by name
+
+
 class SubsystemState:
     """A subsystem while it is in a pool: its policy, its queues and its handlers."""
 
@@ -68,7 +71,7 @@ class SubsystemState:
         self.spec = spec
         self.handlers: tuple[str, ...] = ()  # as reported by a worker that mounted it
         self.batchings: dict[str, Batching] = {}  # by handler
-        self.queues: dict[tuple[WorkerSlot | None, int, Batching | None], TaskQueue] = {}
+        self.queues: dict[tuple[WorkerSlot | None, int, Batching | None, bool], TaskQueue] = {}
         self.is_open = True  # to new calls; it closes when its removal begins
         self.key_order: KeyOrder | None = None
         self.waiting = 0  # tasks, in all of its queues
@@ -83,16 +86,19 @@ class SubsystemState:
         slot: WorkerSlot | None = None,
         priority: int | None = None,
         batching: Batching | None = None,
+        is_for_jobs: bool = False,
     ) -> TaskQueue:
         """The queue for one slot or for any, with this priority or else the subsystem's.
 
         A batched handler has queues of its own, but not for one slot, where keys keep their order.
+        Jobs have one too, so that they take turns with calls, unless they can batch with them.
         """
         if priority is None:
             priority = self.policy.priority
-        key = slot, priority, None if slot else batching
+        batching = None if slot else batching
+        key = slot, priority, batching, is_for_jobs and not batching
         if (queue := self.queues.get(key)) is None:
-            queue = self.queues[key] = TaskQueue(self, *key)
+            queue = self.queues[key] = TaskQueue(self, slot, priority, batching)
             self.pool.has_priorities |= priority != 0
             if slot is not None:
                 for other in self.queues.values():
@@ -123,8 +129,8 @@ class Route:
     """One handler of one subsystem, and how long it has been taking."""
 
     __slots__ = (
-        "_for_chunks", "batching", "cost_s", "function", "handler", "has_options", "queue",
-        "sent_at", "stats", "subsystem", "target",
+        "_for_chunks", "batching", "cost_s", "function", "handler", "queue", "sent_at", "stats",
+        "subsystem", "target",
     )  # fmt: skip
 
     def __init__(
@@ -142,8 +148,6 @@ class Route:
         self.stats = stats or HandlerStats()
         self.batching = batching
         self.queue = subsystem.queue(batching=batching)
-        # Whether even a call with no options of its own needs more than a plain task.
-        self.has_options = bool(batching or subsystem.policy.queue_timeout_ms)
         self.cost_s = PREFETCH_S  # a moving average of run times, which starts out as "slow"
         self.sent_at = -inf  # when a task of a series last went to a worker
         self._for_chunks: Route | None = None

@@ -96,6 +96,9 @@ class Process(Protocol):
 
     def kill(self) -> None: ...
 
+    def kill_now(self) -> None:
+        """Any thread: send the signal without the loop's help, if the worker is on this machine."""
+
 
 class WorkerLauncher(Protocol):
     """Starts the workers of one run of a runtime."""

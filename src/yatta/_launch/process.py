@@ -28,7 +28,6 @@ _READ_BYTES = 1 << 16
 _STATUS_WAIT_S = 0.25
 _KILL_WAIT_S = 0.5  # how long to wait for the exit status after SIGKILL
 _MAX_STACK_BYTES = 1 << 15
-_STACKS_OFFSET = journal.OFFSET + journal.SIZE
 
 
 class LocalProcess:
@@ -70,8 +69,12 @@ class LocalProcess:
             self._descriptor_socket, their_socket = map(owner.enter_context, socket.socketpair())
             self._control_file = owner.enter_context(anonymous_file("control_file"))
             their_parent_death_pipe = pipes.parent_death_pipe(owner)
-            self._control_file.truncate(_STACKS_OFFSET)
-            self._control_file.seek(_STACKS_OFFSET)  # the worker shares this position
+            has_journal = journal.reserve(self._control_file.fileno())
+            self._stacks_at = (
+                journal.OFFSET + journal.SIZE if has_journal else INTERRUPT_TARGET.size
+            )
+            self._control_file.truncate(self._stacks_at)
+            self._control_file.seek(self._stacks_at)  # the worker shares this position
             for pipe in (self._replies, self._unclaimed, self._claims, self._descriptor_socket):
                 os.set_blocking(pipe.fileno(), False)
             self._requests = pipes.PipeWriter(loop, requests)
@@ -151,8 +154,15 @@ class LocalProcess:
     def kill(self) -> None:
         if not (self.ended or self._killed):
             self._killed = True
-            self._kill_group()
+            self.kill_now()
             self._set_timer(_KILL_WAIT_S, self._on_kill_timeout)
+
+    def kill_now(self) -> None:
+        # The worker itself is signalled too, because it may not have made its process group yet.
+        self._signal(signal.SIGKILL)
+        if self.pid and not self.ended:
+            with suppress(ProcessLookupError, PermissionError):
+                os.killpg(self.pid, signal.SIGKILL)
 
     # Called by the fork server's client, and by the launcher.
 
@@ -166,7 +176,7 @@ class LocalProcess:
         self.pid, self._forked = pid, True
         self.set_reading(True)
         if self._killed:
-            self._kill_group()
+            self.kill_now()
 
     def orphaned(self) -> None:
         """Watch the worker through a pidfd, because its fork server has died.
@@ -194,12 +204,12 @@ class LocalProcess:
         if self.ended:
             return
         if status is None:
-            self._kill_group()
+            self.kill_now()
         self._drain()
         self._journal.recover()
         self._journal.close()
         self.ended = True
-        stack = os.pread(self._control_file.fileno(), _MAX_STACK_BYTES, _STACKS_OFFSET)
+        stack = os.pread(self._control_file.fileno(), _MAX_STACK_BYTES, self._stacks_at)
         code = None if status is None else os.waitstatus_to_exitcode(status)
         signalled = code is not None and code < 0
         if self._timer:
@@ -221,7 +231,7 @@ class LocalProcess:
 
     def abandon(self) -> None:
         """Kill the worker and close every descriptor, without the loop or the watcher."""
-        self._kill_group()
+        self.kill_now()
         self._journal.close()
         self.ended = True
         self._owner.close()
@@ -290,13 +300,6 @@ class LocalProcess:
     def _defer(self, action: Callable[[], None]) -> None:
         self._timer = self._loop.call_later(0.005, action)
 
-    def _kill_group(self) -> None:
-        # The worker itself is signalled too, because it may not have made its process group yet.
-        self._signal(signal.SIGKILL)
-        if self.pid and not self.ended:
-            with suppress(ProcessLookupError, PermissionError):
-                os.killpg(self.pid, signal.SIGKILL)
-
     def _signal(self, number: int) -> None:
         if self.pid and not self.ended:
             with suppress(ProcessLookupError, PermissionError):
@@ -342,6 +345,7 @@ class FailedSpawn:
     def interrupt(self, task_id: int) -> None: ...
     def request_stack(self) -> None: ...
     def kill(self) -> None: ...
+    def kill_now(self) -> None: ...
 
     def send_buffer(self, shared_buffer: SharedBuffer) -> bool:
         return False

@@ -19,3 +19,4 @@ class ChunkResult(NamedTuple):
     entries: list[object]
     is_plain: bool  # whether every entry is a scalar, and so needs no unpacking
     seconds: float
+    size_bytes: int  # roughly

@@ -33,20 +33,21 @@ KINDS_TO_WORKER = frozenset({HELLO, RUN, PING, MOUNT, UNMOUNT, CANCEL, STOP, LEV
 # From a worker to the host.
 RESULT: Final = 10  # the packed result; empty if it was sent as a shared buffer
 RAISED: Final = 11  # a packed exception
-ITEM: Final = 12  # one item of a stream, packed like a result
+ITEM: Final = 12  # one item of a stream, or one result of a batch, packed like a result
 PROGRESS: Final = 13  # the pickled arguments of `on_progress`
 LOG: Final = 14  # the pickled fields of a log record
 PONG: Final = 15  # empty
-MOUNTED: Final = 16  # the pickled names of the handlers; this is also the answer to UNMOUNT
+MOUNTED: Final = 16  # a pickled dict of handlers to BatchOptions or None; it answers UNMOUNT too
 MOUNT_FAILED: Final = 17  # a packed exception
 OVER_MEMORY_LIMIT: Final = 18  # empty; the worker has passed `max_worker_memory_mb`
 IMPORT_BEGAN: Final = 20  # empty; a task is importing a module, and cannot be stopped meanwhile
 IMPORT_ENDED: Final = 21  # empty
 MODULE_CODE: Final = 22  # a pickled ModuleCode; the task id is 0 if a mount imported the module
 RESULTS: Final = 23  # entries from the journal; the task id field counts them
+ITEM_RAISED: Final = 30  # a packed exception, in place of one result of a batch
 KINDS_FROM_WORKER = frozenset({
     RESULT, RAISED, ITEM, PROGRESS, LOG, PONG, MOUNTED, MOUNT_FAILED, OVER_MEMORY_LIMIT,
-    IMPORT_BEGAN, IMPORT_ENDED, MODULE_CODE, RESULTS,
+    IMPORT_BEGAN, IMPORT_ENDED, MODULE_CODE, RESULTS, ITEM_RAISED,
 })  # fmt: skip
 
 KINDS = KINDS_TO_WORKER | KINDS_FROM_WORKER

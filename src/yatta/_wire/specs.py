@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from yatta._wire.values import Payload
 
@@ -25,14 +25,20 @@ class TargetView(NamedTuple):
     pickled_function: bytes | None  # None if the worker is to look the handler up by name
 
 
+# One call of a batch: its arguments, and whether it is a job.
+Member = tuple[Payload, bool]
+
+
 class Extras(NamedTuple):
     """The parts of a request that few tasks need. Other tasks send None, and pay nothing."""
 
-    streams: bool
-    is_chunk: bool  # the last argument is a list of items, for each of which to call the function
-    reports_progress: bool
-    context: bytes | None  # a pickled list of (module, name, value), one for each `ContextVar`
-    trace: dict[str, str] | None  # the caller's span, as W3C headers
+    streams: bool = False
+    is_chunk: bool = False  # the last argument is a list, for each item of which to make the call
+    reports_progress: bool = False
+    context: bytes | None = None  # a pickled list of (module, name, value), for each `ContextVar`
+    trace: dict[str, str] | None = None  # the caller's span, as W3C headers
+    job: tuple[str, int] | None = None  # its id and attempt; the result is sent as JSON
+    members: list[Member] | None = None  # of a batch, whose request has no arguments of its own
 
 
 # One task for a worker to run. It is a plain tuple because one is built and pickled for every task.
@@ -73,10 +79,19 @@ class WorkerNeeds:
 
 
 @dataclass(frozen=True, slots=True)
+class WorkerInfo:
+    """What `current_worker()` says. A worker's successor has the same."""
+
+    id: str
+    index: int  # its place in its pool, from 0
+    role: Literal["cpu-pool", "io-pool", "dedicated"]
+
+
+@dataclass(frozen=True, slots=True)
 class WorkerSpec:
     """A worker's settings, which it receives in its first frame."""
 
-    worker_id: str
+    worker: WorkerInfo
     concurrency: int | None  # None for a one-task worker
     max_payload_bytes: int
     max_memory_bytes: int | None

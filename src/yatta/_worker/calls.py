@@ -115,7 +115,7 @@ class Codec:
 
     def __init__(self, max_payload_bytes: int) -> None:
         self.functions = FunctionCache()
-        self._limit = max_payload_bytes
+        self.max_payload_bytes = max_payload_bytes
 
     def load(self, target: Target, payload: Payload) -> tuple[Function, Any, dict[str, Any]]:
         """Find a request's function, and unpickle its positional and keyword arguments."""
@@ -145,7 +145,7 @@ class Codec:
     def pack(self, value: Any, what: str, target: Target) -> bytes | SharedBuffer:
         """Pack a value, or raise a `PayloadError` that calls it `what`."""
         try:
-            return pack(value, self._limit)
+            return pack(value, self.max_payload_bytes)
         except TaskInterrupted:
             raise
         except BaseException as error:
@@ -154,14 +154,14 @@ class Codec:
     def result(self, target: Target, result: Any) -> Reply:
         """The reply for a handler that returned. It is an error if the result cannot be sent."""
         try:
-            return RESULT, pack(result, self._limit)
+            return RESULT, pack(result, self.max_payload_bytes)
         except BaseException as error:
             what = f"The result of {TargetView(*target).handler}"
             return self.error(self._explain(result, what, error))
 
     def error(self, error: BaseException) -> Reply:
         """The reply for a handler that raised."""
-        packed = exceptions.pack(error, self._limit + _ERROR_SLACK_BYTES)
+        packed = exceptions.pack(error, self.max_payload_bytes + _ERROR_SLACK_BYTES)
         drop_tracebacks(error)
         return RAISED, packed
 
@@ -174,7 +174,7 @@ class Codec:
     def _explain(self, value: Any, what: str, error: BaseException) -> PayloadError:
         """Build the error that says why a value could not be packed, and what to try."""
         if isinstance(error, TooLargeError):
-            return values.too_large(what, error, self._limit)
+            return values.too_large(what, error, self.max_payload_bytes)
         if inspect.isgenerator(value) or inspect.isasyncgen(value):
             return PayloadError(
                 f"{what} is a generator, which cannot cross. To get its items, use "

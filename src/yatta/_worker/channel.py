@@ -11,7 +11,7 @@ import threading
 from io import FileIO
 
 from yatta._wire import journal, shared_buffers
-from yatta._wire.frames import HEADER, TRAILER, Decoder, Frame, FrameHeader
+from yatta._wire.frames import HEADER, TRAILER, Decoder, Frame, FrameHeader, encode
 from yatta._wire.shared_buffers import SharedBuffer
 from yatta._wire.specs import Request
 
@@ -44,7 +44,7 @@ class Channel:
         # is atomic, so whoever gets the byte owns the task.
         self.claim = self._claims.read
 
-    def open_journal(self) -> mmap.mmap:
+    def open_journal(self) -> mmap.mmap | None:
         self._journal = journal.create(self.control_file.fileno())
         return self._journal
 
@@ -78,6 +78,10 @@ class Channel:
                 if payload is None:
                     payload_buffer = shared_buffers.receive(self._descriptor_socket)
                     requests[index] = task_id, target, payload_buffer, deadline, attempt, extras
+                elif extras is not None and (members := extras.members):
+                    for place, (argument, is_job) in enumerate(members):
+                        if argument is None:
+                            members[place] = shared_buffers.receive(self._descriptor_socket), is_job
         return requests
 
     def send(
@@ -96,6 +100,17 @@ class Channel:
             written = self._replies.write(frame)
             while written < len(frame):
                 written += self._replies.write(memoryview(frame)[written:])
+
+    def send_all(self, outgoing: list[tuple[int, bytes | SharedBuffer]], task_id: int) -> None:
+        """Send several frames about one task in one write, which wakes the host only once."""
+        with self._send_lock:
+            encoded = []
+            for kind, body in outgoing:
+                is_shared = isinstance(body, SharedBuffer) and body.send(self._descriptor_socket)
+                encoded.append(encode(kind, b"" if is_shared else bytes(body), task_id))
+            rest = memoryview(b"".join(encoded))
+            while rest:
+                rest = rest[self._replies.write(rest) :]
 
     def close(self) -> None:
         for pipe in (self.requests, self._replies, self._claims, self._descriptor_socket):

@@ -2,36 +2,45 @@
 
 from __future__ import annotations
 
-import asyncio
-from collections.abc import Coroutine
+from collections.abc import Callable, Coroutine
 from functools import partial
 from time import monotonic
 from types import CoroutineType
 from typing import Any
 
-from yatta._errors import TaskInterrupted
 from yatta._wire.chunks import ChunkResult, Failed
 from yatta._wire.specs import Target
 from yatta._wire.values import SCALARS
 from yatta._worker.calls import Codec, handler_boundary
 from yatta._worker.mounts import Function
 
+_NUMBER_BYTES = 9  # in a pickle, at most, unless it is huge
+
 
 def run_chunk(
-    codec: Codec, target: Target, function: Function, args: Any, _: object
+    codec: Codec, target: Target, function: Function, args: Any, is_stopping: Callable[[], bool]
 ) -> ChunkResult | Coroutine[Any, Any, ChunkResult]:
     """Returns a coroutine, which finishes the chunk, if the function turns out to be async."""
     *leading, items = args
-    chunk = Chunk(codec, target, partial(function, *leading) if leading else function, items)
+    function = partial(function, *leading) if leading else function
+    chunk = Chunk(codec, target, function, items, is_stopping)
     return chunk.result() if (pending := chunk.advance()) is None else chunk.finish(pending)
 
 
 class Chunk:
-    def __init__(self, codec: Codec, target: Target, function: Function, items: list[Any]) -> None:
+    def __init__(
+        self,
+        codec: Codec,
+        target: Target,
+        function: Function,
+        items: list[Any],
+        is_stopping: Callable[[], bool],
+    ) -> None:
         self._codec = codec
         self._target = target
         self._function = function
         self._items = iter(items)
+        self._is_stopping = is_stopping
         self._entries: list[object] = []
         self._is_plain = True
         self._began = monotonic()
@@ -41,8 +50,6 @@ class Chunk:
         while True:
             try:
                 return self._run_items()
-            except TaskInterrupted:
-                raise
             except BaseException as error:
                 self._fail(error)
 
@@ -51,14 +58,16 @@ class Chunk:
             try:
                 self._add(await pending)
             except BaseException as error:
-                if (task := asyncio.current_task()) and task.cancelling():
-                    raise
                 self._fail(error)
             pending = self.advance()
         return self.result()
 
     def result(self) -> ChunkResult:
-        return ChunkResult(self._entries, self._is_plain, monotonic() - self._began)
+        entries = self._entries
+        size_bytes = _NUMBER_BYTES * len(entries)
+        if not self._is_plain or str in map(type, entries):
+            size_bytes += sum(map(_length, entries))
+        return ChunkResult(entries, self._is_plain, monotonic() - self._began, size_bytes)
 
     @handler_boundary
     def _run_items(self) -> Coroutine[Any, Any, Any] | None:
@@ -85,6 +94,13 @@ class Chunk:
         self._entries.append(result)
 
     def _fail(self, error: BaseException) -> None:
+        if self._is_stopping():  # the error is the interrupt, or what the handler made of it
+            raise error
         _, packed = self._codec.error(error)
         self._is_plain = False
         self._entries.append(Failed(bytes(packed)))
+
+
+def _length(entry: object) -> int:
+    content = entry.error if isinstance(entry, Failed) else entry
+    return len(content) if isinstance(content, str | bytes) else 0

@@ -27,7 +27,7 @@ class LogForwarder(logging.Handler):
         if (task_context := find_context()) is not None:
             task_id, (graph_id, handler, _), *_ = task_context.request or (0, (None, None, None))
             task_fields = {
-                "worker_id": task_context.worker_id,
+                "worker_id": task_context.worker.id,
                 "graph_id": graph_id,
                 "handler": handler,
             }

@@ -53,7 +53,7 @@ def run_worker(descriptors: list[int]) -> NoReturn:
     imports.install(worker.variables)
     os.register_at_fork(after_in_child=_forget_context)
     worker.serve()
-    exiting.exit_worker(handler_thread_prefix=f"{spec.worker_id}_")
+    exiting.exit_worker(handler_thread_prefix=f"{spec.worker.id}_")
 
 
 def _forget_context() -> None:

@@ -7,7 +7,6 @@ To mount a subsystem is to import its module and call its `setup` hook. To unmou
 from __future__ import annotations
 
 import importlib
-import inspect
 import logging
 import pickle
 import sys
@@ -15,10 +14,12 @@ from collections import Counter
 from collections.abc import Awaitable, Callable
 from contextvars import Context
 from types import ModuleType
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from yatta._errors import HandlerNotFoundError
 from yatta._wire import frames
+from yatta._wire.handlers import Function as Function
+from yatta._wire.handlers import as_batched, find_handlers
 from yatta._wire.specs import MountRequest, MountSpec, Target
 from yatta._worker import script
 from yatta._worker.pins import pins
@@ -27,8 +28,6 @@ from yatta._worker.variables import BaseVariables
 if TYPE_CHECKING:
     from yatta._worker.calls import Codec
     from yatta._worker.channel import Channel
-
-Function = Callable[..., Any]
 
 _log = logging.getLogger("yatta")
 
@@ -45,7 +44,7 @@ class Mount:
             pickle.loads(spec.initializer) if spec.initializer else _find_hook(module, spec.setup)
         )
         self.teardown = _find_hook(module, spec.teardown)
-        self.handlers = _find_handlers(module, hooks=(spec.setup, spec.teardown))
+        self.handlers = find_handlers(module, hooks=(spec.setup, spec.teardown))
 
     def log_failed_teardown(self) -> None:
         _log.exception("The teardown of %s failed.", self.graph_id)
@@ -121,12 +120,14 @@ class MountManager:
             self._entrypoints[mount.entrypoint] += 1
             self._variables.keep_changes(before, context)
             self._on_mounted()
-            self._channel.send(frames.MOUNTED, pickle.dumps(tuple(mount.handlers)))
+            batched = {name: as_batched(each) for name, each in mount.handlers.items()}
+            answer = {name: each and tuple(each.options) for name, each in batched.items()}
+            self._channel.send(frames.MOUNTED, pickle.dumps(answer))
 
     async def unmount(self, body: bytes) -> None:
         """Tear a subsystem down, and answer with a MOUNTED frame that lists no handlers."""
         await self._tear_down(body.decode())
-        self._channel.send(frames.MOUNTED, pickle.dumps(()))
+        self._channel.send(frames.MOUNTED, pickle.dumps({}))
 
     async def tear_down_all(self) -> None:
         """Tear down every subsystem, newest first. This is for a worker that is about to exit."""
@@ -179,17 +180,3 @@ def _find_hook(module: ModuleType, name: str | None) -> Function:
     if not callable(hook):
         raise TypeError(f"{module.__name__}.{name} is named as a hook, but is not a function")
     return hook
-
-
-def _find_handlers(module: ModuleType, hooks: tuple[str | None, ...]) -> dict[str, Function]:
-    """The public functions that the module itself defines, and whatever `__all__` names."""
-    found = {
-        name: value
-        for name, value in vars(module).items()
-        if not name.startswith("_")
-        and name not in hooks
-        and inspect.isroutine(value)
-        and getattr(value, "__module__", None) == module.__name__
-    }
-    listed = {name: getattr(module, name) for name in getattr(module, "__all__", ())}
-    return found | {name: value for name, value in listed.items() if callable(value)}

@@ -7,10 +7,10 @@ import contextvars
 import inspect
 import operator
 from collections import deque
-from collections.abc import AsyncIterable, Callable
+from collections.abc import AsyncIterable, Awaitable, Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
-from functools import lru_cache
+from functools import lru_cache, partial
 from time import monotonic
 from types import CoroutineType, FunctionType
 from typing import Any
@@ -19,8 +19,10 @@ import uvloop
 
 from yatta._task_context import TaskContext, current_context
 from yatta._wire import frames
+from yatta._wire.json_values import result_to_json
 from yatta._wire.specs import Request, RequestView, Target, WorkerSpec
 from yatta._worker import logs
+from yatta._worker.batches import run_batch
 from yatta._worker.calls import Codec, invoke, restore_context
 from yatta._worker.channel import Channel
 from yatta._worker.chunks import run_chunk
@@ -48,13 +50,13 @@ class MultitaskWorker:
     def __init__(self, spec: WorkerSpec, channel: Channel) -> None:
         self._channel = channel
         self._codec = Codec(spec.max_payload_bytes)
-        self.task_context = TaskContext(spec.worker_id, channel.send)
+        self.task_context = TaskContext(spec.worker, channel.send)
         current_context.set(self.task_context)
         self.variables = BaseVariables()
         self._mounts = MountManager(channel, self._codec, self.variables, _call_hook)
         self._memory_limit = spec.max_memory_bytes and MemoryLimit(spec.max_memory_bytes)
         self._loop = uvloop.new_event_loop()
-        self._threads = ThreadPoolExecutor(spec.concurrency, thread_name_prefix=spec.worker_id)
+        self._threads = ThreadPoolExecutor(spec.concurrency, thread_name_prefix=spec.worker.id)
         self._tasks: dict[int, asyncio.Task[None]] = {}
         self._thread_calls: dict[int, ThreadCall] = {}
         self._control_tasks: set[asyncio.Task[None]] = set()  # for MOUNT, UNMOUNT and STOP frames
@@ -144,7 +146,7 @@ class MultitaskWorker:
             # The payload is left out, because whatever the task starts will keep this context.
             without_payload = task_id, target, None, deadline, attempt, extras
             own = self.task_context
-            current_context.set(TaskContext(own.worker_id, own.send, without_payload, skew_s))
+            current_context.set(TaskContext(own.worker, own.send, without_payload, skew_s))
             function, args, kwargs = codec.load(target, payload)
             if function is operator.call:  # the real callable was sent as the first argument
                 function, *args = args
@@ -155,8 +157,14 @@ class MultitaskWorker:
                 is_async = inspect.iscoroutinefunction(function)
             if extras is not None:
                 restore_context(extras, target)
-                if extras.is_chunk:
-                    function, args, is_async = run_chunk, (codec, target, function, args, {}), False
+                if extras.members is not None:
+                    function, args = run_batch, (self._channel, codec, request, function)
+                    if is_async:
+                        function, args = _await_if_any, (run_batch(*args),)
+                elif extras.is_chunk:
+                    is_stopping = partial(self._cancelled.__contains__, task_id)
+                    function, args = run_chunk, (codec, target, function, args, is_stopping)
+                    is_async = False
             if extras is not None and extras.streams:
                 result, error = None, await self._stream(request, function, args, kwargs)
             elif is_async:
@@ -167,6 +175,8 @@ class MultitaskWorker:
                 )
                 if type(result) is CoroutineType:
                     result = await result
+            if extras is not None and extras.job:
+                result = result_to_json(result, codec.max_payload_bytes)
         except BaseException as raised:
             error = raised
         self._run_or_exit(self._reply, task_id, target, result, error, began, skew_s)
@@ -276,6 +286,11 @@ class MultitaskWorker:
     def _finish(self) -> None:
         self._finished = True
         self._loop.stop()
+
+
+async def _await_if_any(pending: Awaitable[None] | None) -> None:
+    if pending is not None:
+        await pending
 
 
 async def _call_hook(hook: Function, context: contextvars.Context) -> None:

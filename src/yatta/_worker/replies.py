@@ -11,7 +11,7 @@ from yatta._wire.journal import VERSION
 from yatta._worker.channel import Channel
 
 # Results are sent once the oldest has waited this long, so that the host can work on them while
-# the worker goes on with its batch.
+# the worker goes on with its next tasks.
 _MAX_HOLD_S = 250e-6
 _START = len(journal.IN_USE)
 _FULL_AT = journal.SIZE - 2 * journal.MAX_RESULT_BYTES
@@ -20,7 +20,10 @@ _FULL_AT = journal.SIZE - 2 * journal.MAX_RESULT_BYTES
 class ResultBuffer:
     def __init__(self, channel: Channel) -> None:
         self._channel = channel
-        self._journal = channel.open_journal()
+        mapped = channel.open_journal()
+        self.has_journal = mapped is not None  # without one, `add` must not be called
+        if mapped is not None:
+            self._journal = mapped
         self._count = 0
         self._bytes = 0
         self._flush_at = 0.0

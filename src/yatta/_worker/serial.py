@@ -25,9 +25,11 @@ from yatta._task_context import TaskContext, current_context
 from yatta._wire import frames
 from yatta._wire.frames import RESULT, RESULTS, Frame
 from yatta._wire.journal import MAX_RESULT_BYTES
+from yatta._wire.json_values import result_to_json
 from yatta._wire.specs import Extras, Request, Target, WorkerSpec
 from yatta._wire.values import SCALARS
 from yatta._worker import imports, logs
+from yatta._worker.batches import run_batch
 from yatta._worker.calls import Codec, called_from_handler, in_handler, invoke, restore_context
 from yatta._worker.channel import Channel
 from yatta._worker.child_processes import MIN_SPAWN_S, ChildProcesses
@@ -64,7 +66,7 @@ class SerialWorker:
         self._memory_limit = spec.max_memory_bytes and MemoryLimit(spec.max_memory_bytes)
         self._children = ChildProcesses()
         self._scheduling_policy = SchedulingPolicy()
-        self.task_context = TaskContext(spec.worker_id, channel.send)
+        self.task_context = TaskContext(spec.worker, channel.send)
         self.task_context.deliver_interrupt = self._deliver_interrupt
         current_context.set(self.task_context)
         self.variables = BaseVariables()
@@ -102,7 +104,7 @@ class SerialWorker:
             # The middle fields are named for what they hold in a RUN frame.
             kind, buffer_count, skew_s, _, body = inbox.popleft()
             if kind == frames.RUN:
-                self._run_batch(channel.load_requests(body, buffer_count), skew_s)
+                self._run_tasks(channel.load_requests(body, buffer_count), skew_s)
             elif kind == frames.PING:
                 channel.send(frames.PONG)
             elif kind == frames.LEVELS:
@@ -124,12 +126,12 @@ class SerialWorker:
             self._inbox += self._channel.receive()
         self._is_back_to_back = monotonic() - idle_since < BACK_TO_BACK_S
 
-    def _run_batch(self, requests: list[Request], skew_s: float) -> None:
-        """Run a batch of tasks, and reply to each. This is the per-task path."""
+    def _run_tasks(self, requests: list[Request], skew_s: float) -> None:
+        """Run the tasks of one frame, and reply to each. This is the per-task path."""
         claim, send = self._channel.claim, self._channel.send
         codec, task_context, variables = self._codec, self.task_context, self.variables
         results, max_scalar_bytes = self._results, self._max_scalar_bytes
-        is_batch = len(requests) > 1
+        can_wait = len(requests) > 1 and results.has_journal  # for the next result to join it
         loaded: Target | None = None  # the one that `function` is for
         function: Function
         args: Any
@@ -137,13 +139,15 @@ class SerialWorker:
         task_context.skew_s = skew_s
         self._scheduling_policy.adjust(len(requests))
         for task_context.request in requests:
-            task_id, target, args, _, _, extras = task_context.request
             # The id is set before the claim. The host may interrupt a task as soon as it is
             # claimed, and an interrupt for any id but this one is ignored.
-            self._current_id = task_id
+            self._current_id = task_context.request[0]
             if not claim(1):
-                break  # the host has revoked the rest of the batch
+                break  # the host has revoked the rest
             began = monotonic()
+            # This frees the last task's arguments. That can be slow, so it follows the claim, which
+            # shows the host that the last result is in the journal.
+            task_id, target, args, _, _, extras = task_context.request
             try:
                 if target is loaded and type(args) is tuple:
                     kwargs = _NO_KWARGS
@@ -160,7 +164,7 @@ class SerialWorker:
                 kind, body = codec.error(error)
             else:
                 if (
-                    is_batch
+                    can_wait
                     and extras is None
                     and type(result) in SCALARS
                     and result.__sizeof__() < max_scalar_bytes
@@ -169,7 +173,7 @@ class SerialWorker:
                 else:
                     kind, body = codec.result(target, result)
                     is_small = type(body) is bytes and len(body) < MAX_RESULT_BYTES
-                    if is_batch and extras is None and kind == RESULT and is_small:
+                    if can_wait and extras is None and kind == RESULT and is_small:
                         kind = RESULTS
             self._current_id = 0
             seconds = monotonic() - began
@@ -194,12 +198,27 @@ class SerialWorker:
     def _run_with_extras(
         self, extras: Extras, request: Request, call: tuple[Function, Any, Any]
     ) -> Any:
-        """Run a task that has extras: the caller's context, a trace, progress or a stream."""
+        """Run a task that has extras, such as the caller's context, or is a stream or a batch."""
         _, target, _, _, _, _ = request
+        codec, (function, args, _) = self._codec, call
         restore_context(extras, target)
-        result = run_chunk(self._codec, target, *call) if extras.is_chunk else invoke(*call)
-        if not extras.streams:
-            return self._await(result) if type(result) is CoroutineType else result
+        result: Any
+        if extras.members is not None:
+            result = run_batch(self._channel, codec, request, function)
+        elif extras.is_chunk:
+            result = run_chunk(codec, target, function, args, self._is_stopping)
+        else:
+            result = invoke(*call)
+        if extras.streams:
+            return self._stream(request, result)
+        if type(result) is CoroutineType:
+            result = self._await(result)
+        return result_to_json(result, codec.max_payload_bytes) if extras.job else result
+
+    def _is_stopping(self) -> bool:
+        return self._stop_requested_id == self._current_id
+
+    def _stream(self, request: Request, result: Any) -> Any:
         self._writer = writer = StreamWriter(request, self._channel, self._codec)
         self._apply_credit()  # the reader may have left already
         request_pipe = self._channel.requests.fileno()

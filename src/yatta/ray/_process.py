@@ -77,6 +77,9 @@ class RemoteProcess:
         if self._asked_to_stop:
             asyncio.get_running_loop().call_later(_KILL_WAIT_S, self.on_lost, "did not answer")
 
+    def kill_now(self) -> None:
+        pass
+
     # Called by the connection. The relay names all but `on_lost` as strings, in its events.
 
     def on_frames(self, frames: list[Frame], pid: int | None) -> None:

@@ -61,7 +61,7 @@ class Relay:
         for number, name, *arguments in join(pieces):
             if name == "spawn":
                 self._workers[number] = spawned = _RelayedWorker(self, number)
-                spawned.process = self._launcher.spawn(self._needs, spawned, number)
+                spawned.process = self._launcher.spawn(self._needs, spawned, slot=self)
             elif worker := self._workers.get(number):
                 worker.handle_request(name, arguments, skew_s)
 
@@ -180,4 +180,6 @@ def _with_contents(frame: bytes, unsent: list[bytes | None]) -> bytes:
     for index, request in enumerate(map(RequestView._make, requests)):
         if request.payload is None:
             requests[index] = tuple(request._replace(payload=next(contents)))
+        elif request.extras and (members := request.extras.members):
+            members[:] = [(next(contents) if each is None else each, job) for each, job in members]
     return encode(RUN, pickle.dumps(requests), unsent.count(None))

@@ -7,6 +7,7 @@ that has none. Other packages may use these public names and `_control`, and not
 It may import `_core`, `_launch`, `_wire` and `_task_context`.
 """
 
+from yatta._batched import batched
 from yatta._errors import (
     HandlerNotFoundError,
     MemoryLimitError,
@@ -21,7 +22,7 @@ from yatta._errors import (
     WorkPausedError,
     YattaError,
 )
-from yatta._task_context import current_task, progress
+from yatta._task_context import current_task, current_worker, progress
 from yatta.runtime._api.runtime import Runtime, create_runtime
 from yatta.runtime._config.subsystem import Subsystem, define_subsystem
 from yatta.runtime._observe.metrics import Metrics
@@ -46,8 +47,10 @@ __all__ = [
     "WorkPausedError",
     "WorkerCrashError",
     "YattaError",
+    "batched",
     "create_runtime",
     "current_task",
+    "current_worker",
     "define_subsystem",
     "progress",
     "ref",

@@ -9,7 +9,7 @@ from __future__ import annotations
 import asyncio
 import os
 from asyncio import get_running_loop
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Container, Iterator, Mapping
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Never, Protocol
 from weakref import WeakSet
@@ -23,6 +23,7 @@ from yatta.runtime._api.reader import ReaderScope
 from yatta.runtime._bridge import Bridge
 from yatta.runtime._config.settings import Settings
 from yatta.runtime._config.subsystem import Subsystem
+from yatta.runtime._jobs import HandlerCapacity, capacities_of, find_ref
 from yatta.runtime._loop_thread import LoopThread
 from yatta.runtime._observe import metrics, snapshots
 from yatta.runtime._observe.metrics import MAX_INCIDENTS, Histogram, History, Metrics
@@ -31,6 +32,8 @@ from yatta.runtime._run.entrypoint import refuse_during_script_import
 from yatta.runtime._run.session import Session
 from yatta.runtime._submit.call import Args, Call, Kwargs, Options
 from yatta.runtime._submit.futures import ThreadFuture
+from yatta.runtime._submit.job_run import JobRun
+from yatta.runtime._submit.router import Ref
 
 if TYPE_CHECKING:
     from yatta.runtime._api.runtime import Runtime
@@ -39,9 +42,12 @@ __all__ = [
     "BOUNDS_S",
     "MAX_INCIDENTS",
     "OTHER",
+    "HandlerCapacity",
     "Histogram",
+    "JobRun",
     "LoopThread",
     "ReaderScope",
+    "Ref",
     "RuntimeControl",
     "Settings",
     "ThreadFuture",
@@ -113,6 +119,44 @@ class RuntimeControl:
         """Any thread: cancel each call from `call_from_thread` that no worker holds."""
         if session := self._session:
             session.inbox.cancel_waiting()
+
+    # Jobs.
+
+    def ref_of(self, function: object) -> Ref:
+        """Any thread: name a subsystem's handler. This is slow, so keep the answer."""
+        session = self._session if self._running else None
+        return find_ref(function, session.registered() if session else self.settings.subsystems)
+
+    def is_running_here(self) -> bool:
+        """Whether it is running, and on the caller's loop."""
+        return bool(self._running and self._session and self._session.loop is get_running_loop())
+
+    def job_capacities(self, subsystems: Container[str] | None) -> dict[Ref, HandlerCapacity]:
+        """The handlers that could take a job now: of these subsystems, or else of all."""
+        capacities: dict[Ref, HandlerCapacity] = {}
+        if (session := self._session) and self._running and not self._paused:
+            for each in session.registered():
+                if subsystems is None or each.name in subsystems:
+                    capacities |= capacities_of(session.router.subsystems[each.name], each)
+        return capacities
+
+    def run_job(
+        self,
+        ref: Ref,
+        args: Args,
+        kwargs: Kwargs,
+        identity: tuple[str, int],
+        timeout_ms: float,
+        on_stopped: Callable[[JobRun], None],
+    ) -> JobRun:
+        """Run an attempt, whose `identity` is the job's id and the attempt's number.
+
+        It raises only if the runtime is not running. Any other refusal comes to `on_stopped`.
+        """
+        session = self._running_session()
+        run = JobRun(session.core, session.loop, identity, on_stopped)
+        session.intake.admit_job(run, ref, args, kwargs, timeout_ms)
+        return run
 
     # The life cycle.
 

@@ -13,6 +13,7 @@ from yatta._wire import values
 from yatta._wire.pickling import ImportNeeded, loads_without_importing
 from yatta.runtime._api.chunks import AUTO_CHUNK_S, ChunkPacker, PackedChunk, load_entry, open_chunk
 from yatta.runtime._api.map import MapReader
+from yatta.runtime._api.reader import raise_to_reader
 from yatta.runtime._submit.loading import load_after_importing
 
 T = TypeVar("T", covariant=True)
@@ -36,7 +37,7 @@ class ChunkedMapReader(MapReader[T]):
         if self._entries:  # unless it was left meanwhile
             self._entries.popleft()
         if has_failed and not self._return_exceptions:
-            raise outcome
+            raise_to_reader(outcome)
         return outcome  # type: ignore[no-any-return]
 
     def _stop_work(self) -> None:

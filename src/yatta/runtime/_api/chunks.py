@@ -75,8 +75,9 @@ class ChunkPacker:
         if future.exception() is not None:
             self._size = 1
         else:
-            seconds = max(future.result().seconds, chunk.packing_s, 1e-6)
-            wanted = int(count * AUTO_CHUNK_S / seconds)
+            result: ChunkResult = future.result()
+            seconds = max(result.seconds, chunk.packing_s, 1e-6)
+            wanted = int(count * min(AUTO_CHUNK_S / seconds, self._max_bytes / result.size_bytes))
             most = min(max(self._size, _MAX_GROWTH * count), _MAX_AUTO_ITEMS)
             self._size = max(1, min(wanted, most))
 

@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 
 from yatta._core.admission import Window
 from yatta._errors import MountError, PayloadError, QueueFullError, WorkPausedError
-from yatta.runtime._api.reader import Reader
+from yatta.runtime._api.reader import Reader, raise_to_reader
 from yatta.runtime._submit.call import Call, discard
 
 T = TypeVar("T", covariant=True)
@@ -66,7 +66,8 @@ class MapReader(Reader[T]):
 
     async def next(self) -> T:
         future = await self._next_done()
-        error = future.exception() if self._return_exceptions else None
+        if (error := future.exception()) is not None and not self._return_exceptions:
+            raise_to_reader(error)
         result: Any = future.result() if error is None else error
         return result  # type: ignore[no-any-return]
 

@@ -7,7 +7,7 @@ from abc import ABC, abstractmethod
 from collections import deque
 from contextlib import suppress
 from contextvars import ContextVar
-from typing import Generic, Self, TypeVar
+from typing import Generic, Never, Self, TypeVar
 
 T = TypeVar("T", covariant=True)
 
@@ -131,3 +131,10 @@ class Reader(ABC, Generic[T]):
     def _wake(self) -> None:
         if self._waiter is not None and not self._waiter.done():
             self._waiter.set_result(None)
+
+
+def raise_to_reader(error: BaseException) -> Never:
+    """Raise a handler's exception, in a form that `async for` will not take for the end."""
+    if isinstance(error, StopAsyncIteration):
+        raise RuntimeError("The handler raised StopAsyncIteration.") from error
+    raise error

@@ -13,7 +13,7 @@ from yatta._wire import values
 from yatta._wire.frames import MIN_ITEM_BYTES, STREAM_WINDOW_BYTES
 from yatta._wire.pickling import ImportNeeded, loads_without_importing
 from yatta._wire.values import Packed, unpack
-from yatta.runtime._api.reader import Reader
+from yatta.runtime._api.reader import Reader, raise_to_reader
 from yatta.runtime._submit.call import Call, discard
 from yatta.runtime._submit.loading import load_after_importing
 
@@ -61,7 +61,8 @@ class StreamReader(Reader[T]):
                 raise StopAsyncIteration
             if self._entered and self._call.done():
                 self._over = True
-                self._call.result()
+                if (failure := self._call.exception()) is not None:
+                    raise_to_reader(failure)
             else:
                 await self._wait()
         packed = self._items.popleft()

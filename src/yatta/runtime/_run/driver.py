@@ -18,7 +18,7 @@ from yatta._core.pool import Pool
 from yatta._core.worker import Worker
 from yatta._launch.interface import WorkerLauncher
 from yatta._wire import frames
-from yatta._wire.specs import Script, WorkerSpec
+from yatta._wire.specs import Script, WorkerInfo, WorkerSpec
 from yatta.runtime._config.settings import Settings
 from yatta.runtime._observe import metrics
 from yatta.runtime._observe.metrics import History
@@ -68,7 +68,7 @@ class Driver:
         link.process = self._launcher.spawn(worker.slot.needs, link, worker.slot)
         memory_mb = self._settings.max_worker_memory_mb
         spec = WorkerSpec(
-            worker.id,
+            WorkerInfo(worker.id, worker.slot.index, pool.role),
             pool.concurrency if pool.multitask else None,
             self._settings.max_payload_bytes,
             memory_mb and memory_mb * 2**20,

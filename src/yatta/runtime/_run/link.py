@@ -11,18 +11,21 @@ from itertools import islice
 from pickle import STACK_GLOBAL, dumps, loads
 from time import monotonic
 
+from yatta._core.batches import Batch
 from yatta._core.core import Core
 from yatta._core.interface import Exit, MemoryExcess, Usage
-from yatta._core.task import SubsystemState, Task
+from yatta._core.task import Batching, SubsystemState, Task
 from yatta._core.worker import Worker
 from yatta._launch.interface import Process
 from yatta._polling import BACK_TO_BACK_S, POLL_S
-from yatta._wire import exceptions, frames, journal, records, values
+from yatta._wire import exceptions, frames, journal, records
 from yatta._wire.frames import RAISED, RESULT, RESULTS, Frame, encode
-from yatta._wire.pickling import PROTOCOL, ImportNeeded, Loader, loads_without_importing
+from yatta._wire.pickling import PROTOCOL, ImportNeeded, loads_without_importing
 from yatta._wire.shared_buffers import SharedBuffer
 from yatta._wire.specs import Levels, ModuleCode
-from yatta._wire.values import Packed, unpack
+from yatta._wire.values import unpack
+from yatta.runtime._run import outcomes
+from yatta.runtime._run.batches import BatchLink
 from yatta.runtime._run.pins import PinLog
 from yatta.runtime._submit.loading import load_after_importing
 from yatta.runtime._submit.observer import log_record
@@ -50,12 +53,13 @@ class WorkerLink:
         self._worker = worker
         self._dispatch = dispatch
         self._on_gone = on_gone
+        self._batches = BatchLink(core.scheduler, worker)
         self._pins = pins
         self._pins_sent = 0
         self._loading: asyncio.Task[None] | None = None  # the error of a mount
         self._mount_code: list[ModuleCode] = []  # what the mount in progress has imported
         self._trusted = True  # until it sends something that breaks the protocol
-        self._buffers_sent = 0  # for the batch that is being encoded
+        self._buffers_sent = 0  # for the frame that is being encoded
         self._levels: Levels | None = None  # the host's log levels, as the worker last heard them
 
     # From the core to the worker.
@@ -83,6 +87,8 @@ class WorkerLink:
                 task.attempt,
                 task.observer and task.observer.extras,
             )
+            if type(task) is not Batch
+            else self._batches.request(task, self._share)
             for task in tasks
         ]
         frame = encode(frames.RUN, dumps(requests, PROTOCOL), self._buffers_sent)
@@ -134,6 +140,9 @@ class WorkerLink:
     def kill(self) -> None:
         self.process.kill()
 
+    def kill_now(self) -> None:
+        self.process.kill_now()
+
     def _share(self, buffer: SharedBuffer) -> bytes | None:
         """Send the buffer's descriptor and return None, or failing that, return its contents."""
         if not self.process.send_buffer(buffer):
@@ -182,6 +191,8 @@ class WorkerLink:
         # A one-task worker must answer in the order in which it was asked.
         if task is None or not (worker.multitask or task_id == next(iter(worker.tasks))):
             return False
+        if type(task) is Batch:
+            return self._batches.on_reply(task, kind == RAISED, body, began_at, seconds)
         # Unpickling can run any code, even a `cancel`, so it comes before any bookkeeping.
         result, missing = None, None
         error: BaseException | None = None
@@ -198,7 +209,7 @@ class WorkerLink:
         except KeyboardInterrupt:
             raise
         except BaseException as cause:
-            error = _cannot_load(task, cause)
+            error = outcomes.cannot_load(task, cause)
         if task.worker is not worker:  # that code revoked it, so it had never been claimed
             return False
         if not scheduler.finish(worker, task, began_at, seconds):
@@ -206,9 +217,9 @@ class WorkerLink:
         elif missing is None:
             scheduler.settle(task, "ok" if error is None else "error", result, error)
         else:
-            self._settle_after_importing(task, missing, kind, packed)
+            outcomes.settle_after_importing(scheduler, task, kind == RAISED, packed, missing)
         if task.observer is not None:
-            task.observer.on_release(began_at)
+            task.observer.on_release(worker.id, began_at)
         return True
 
     def _on_results(self, count: int, body: bytes) -> bool:
@@ -236,32 +247,12 @@ class WorkerLink:
         self._core.scheduler.finish_all(worker, tasks, began_ats, run_times, results)
         return True
 
-    def _settle_after_importing(self, task: Task, module: str, kind: int, packed: Packed) -> None:
-        """Meanwhile the call can still time out, or be cancelled."""
-        scheduler = self._core.scheduler
-
-        def unpack_reply(load: Loader) -> tuple[object, BaseException | None]:
-            try:
-                if kind == RESULT:
-                    return unpack(packed, load), None
-                assert isinstance(packed, bytes)
-                return None, exceptions.unpack(packed, load)
-            except (ImportNeeded, KeyboardInterrupt):
-                raise
-            except BaseException as cause:
-                return None, _cannot_load(task, cause)
-
-        async def load_and_settle() -> None:
-            result, error = await load_after_importing(module, unpack_reply)
-            if task.future is not None:
-                scheduler.settle_held(task, "ok" if error is None else "error", result, error)
-
-        loading = asyncio.create_task(load_and_settle())
-        scheduler.hold(task, on_ended_early=loading.cancel)
-
     def _on_other_frame(self, kind: int, task_id: int, task: Task | None, body: bytes) -> bool:
         core, worker = self._core, self._worker
         observer = task and task.observer
+        if type(task) is Batch and kind in (frames.ITEM, frames.ITEM_RAISED):
+            packed = body or self.process.receive_buffer()
+            return self._batches.on_item(task, kind == frames.ITEM_RAISED, packed)
         if kind == frames.ITEM and task and observer and observer.extras.streams:
             packed = body or self.process.receive_buffer()
             task.retries = 0  # to run it again after a crash would repeat its items
@@ -270,8 +261,9 @@ class WorkerLink:
         elif kind == frames.LOG:
             (observer.on_log if observer else log_record)(body)
         elif kind == frames.PROGRESS:
-            if task and task.future is not None and observer:
-                observer.on_progress(body)
+            for call in task.calls() if task else ():
+                if call.future is not None and call.observer:
+                    call.observer.on_progress(body)
         elif kind == frames.PONG:
             core.pong(worker)
         elif kind == frames.OVER_MEMORY_LIMIT:
@@ -300,12 +292,12 @@ class WorkerLink:
 
     def _on_mount_answer(self, body: bytes, *, succeeded: bool) -> bool:
         modules, self._mount_code = self._mount_code, []
+        outcome: dict[str, Batching | None] | BaseException
         try:
-            outcome = (
-                tuple(loads(body))
-                if succeeded
-                else exceptions.unpack(body, loads_without_importing)
-            )
+            if succeeded:
+                outcome = {name: each and Batching(*each) for name, each in loads(body).items()}
+            else:
+                outcome = exceptions.unpack(body, loads_without_importing)
         except ImportNeeded as needed:
             self._loading = asyncio.create_task(
                 self._fail_mount_after_importing(body, *needed.args)
@@ -348,8 +340,9 @@ class WorkerLink:
     ) -> None:
         worker = self._worker
         for task in worker.tasks.values():
-            if task.observer is not None:
-                task.observer.on_release(worker.began_at(task))
+            for call in task.calls():
+                if call.observer is not None:
+                    call.observer.on_release(worker.id, worker.began_at(task))
         limit_mb = worker.slot.needs.hard_memory_limit_mb
         memory = MemoryExcess(limit_mb, used_mb) if limit_mb and used_mb else None
         self._core.exited(worker, Exit(code, signal, stack, trouble, memory), monotonic())
@@ -366,7 +359,3 @@ def _load_plain(results: tuple[object, ...]) -> tuple[object, ...] | None:
 
 def _as_pickle(result: object) -> bytes:
     return result if type(result) is bytes else dumps(result)
-
-
-def _cannot_load(task: Task, cause: BaseException) -> BaseException:
-    return values.cannot_cross(f"The result of {task.route}", "unpickled in the host", cause)

@@ -21,8 +21,9 @@ from yatta._wire.values import Payload, pack_call
 from yatta.runtime._config.settings import Settings
 from yatta.runtime._submit.call import DEFAULTS, AnyFuture, Args, Call, Kwargs, Options
 from yatta.runtime._submit.context import CarriedContext
+from yatta.runtime._submit.job_run import JobRun
 from yatta.runtime._submit.observer import Observer
-from yatta.runtime._submit.router import Router, carries_function, is_carried
+from yatta.runtime._submit.router import Ref, Router, carries_function, is_carried
 
 if TYPE_CHECKING:
     from yatta.runtime._submit.blocking_call import BlockingCall
@@ -134,6 +135,20 @@ class Intake:
             _note_refusal(task, call, error)
             raise
 
+    def admit_job(
+        self, run: JobRun, ref: Ref, args: Args, kwargs: Kwargs, timeout_ms: float
+    ) -> None:
+        """No queue is too full for a job, since a host claims little more than it can begin."""
+        try:
+            route, _ = self._router.find(ref, ())
+            try:
+                payload = pack_call(args, kwargs, self.max_payload_bytes)
+            except TooLargeError as error:
+                raise explain_packing(route, args, kwargs, error, self.max_payload_bytes) from error
+            run.begin(route, payload, 0 if self._no_deadlines else timeout_ms)
+        except YattaError as error:
+            run.refuse(error)
+
     def _capture(self) -> Captured:
         context = copy_context()
         return context, self._context.pack(context)
@@ -177,18 +192,24 @@ class Intake:
             task.queue = subsystem.queue(slots[options.slot % len(slots)], options.priority)
             task.key = options.slot
         elif options.priority is not None:
-            task.queue = subsystem.queue(None, options.priority)
+            task.queue = subsystem.queue(None, options.priority, route.batching)
         if self._admission.max_queue_bytes:
             task.size_bytes = values.size_of(task.payload)
             # A map's item may pass the bound. Otherwise a large one could wait for ever.
             if not (options.is_counted or options.timing is IN_SERIES):
                 self._scheduler.make_room(route, task.size_bytes, monotonic())
         if options.stream is not None:
+            if route.batching is not None:
+                raise TypeError(
+                    f"{route} is batched, and so cannot be streamed. Use run() or map()."
+                )
             # A stream gets a route of its own. A new route counts as slow, so no task is
             # prefetched behind a generator that may run for a long time.
             task.route = Route(subsystem, route.handler, route.function, route.stats)
         elif options.is_chunk:
             task.route = route.for_chunks()
+            if route.batching is not None and options.slot is None:
+                task.queue = subsystem.queue(None, options.priority)
         if (
             self._always_observed
             or options.is_chunk
@@ -201,7 +222,6 @@ class Intake:
                 is_chunk=options.is_chunk,
                 reports_progress=options.on_progress is not None,
                 context=carried,
-                trace=None,
             )
             task.observer = observer = Observer(
                 extras, context, options.on_progress, options.stream

@@ -38,7 +38,7 @@ class Observer:
     def on_log(self, body: bytes) -> None:
         self.context.run(log_record, body)
 
-    def on_release(self, began_at: float) -> None:
+    def on_release(self, worker_id: str, began_at: float) -> None:
         self.began_at = began_at
         if self.stream is not None:
             self.stream._wake()

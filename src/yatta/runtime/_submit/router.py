@@ -11,9 +11,10 @@ from types import BuiltinFunctionType, FunctionType, ModuleType
 from typing import NamedTuple
 
 from yatta._core.stats import OTHER, HandlerStats, StatsTable
-from yatta._core.task import Route, SubsystemState
+from yatta._core.task import Batching, Route, SubsystemState
 from yatta._errors import HandlerNotFoundError, MountError, PayloadError, YattaError
 from yatta._wire import pickling, values
+from yatta._wire.handlers import as_batched
 from yatta._wire.specs import SCRIPT_MODULE
 from yatta.runtime._submit.call import Args
 
@@ -106,7 +107,8 @@ class Router:
                     f"The function {name} could not be pickled: {values.describe(error)}. "
                     "A worker finds a function by name, so define it at the top level of a module."
                 ) from error
-            self.known[function] = route = self._route(subsystem, name, pickled)
+            batching = _batching_of(function, subsystem, name)
+            self.known[function] = route = self._route(subsystem, name, pickled, batching)
             return route, args
         if (subsystem, name) not in self._carried:
             self._carried[subsystem, name] = self._route(subsystem, name, _CARRIED)
@@ -134,11 +136,17 @@ class Router:
                 f"{graph_id} has no handler {handler!r}. "
                 f"Its handlers are: {', '.join(sorted(subsystem.handlers)) or 'none'}."
             )
-        return self._route(subsystem, handler, None)
+        return self._route(subsystem, handler, None, subsystem.batchings.get(handler))
 
-    def _route(self, subsystem: SubsystemState, handler: str, pickled: bytes | None) -> Route:
+    def _route(
+        self,
+        subsystem: SubsystemState,
+        handler: str,
+        pickled: bytes | None,
+        batching: Batching | None = None,
+    ) -> Route:
         stats = self._stats_table.of(subsystem.name, handler)
-        return Route(subsystem, handler, pickled, stats)
+        return Route(subsystem, handler, pickled, stats, batching)
 
     def _subsystem_of(self, function: object, name: str) -> SubsystemState:
         module = getattr(function, "__module__", None)
@@ -171,6 +179,15 @@ class Router:
     def _forget_routes(self) -> None:
         self.known.clear()
         self._carried.clear()
+
+
+def _batching_of(function: object, subsystem: SubsystemState, name: str) -> Batching | None:
+    if name in subsystem.handlers:  # then the workers have said, and calls by name batch with these
+        return subsystem.batchings.get(name)
+    if (handler := as_batched(function)) is None:
+        return None
+    key = f"{function.__module__}:{name}"  # a pool's default subsystem serves many modules
+    return subsystem.batchings.setdefault(key, Batching(*handler.options))
 
 
 def _is_global(function: object) -> bool:

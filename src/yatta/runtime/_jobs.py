@@ -1,0 +1,63 @@
+"""What a job queue needs to know of a runtime's handlers."""
+
+from __future__ import annotations
+
+import os
+import sys
+from collections.abc import Hashable, Iterable
+from dataclasses import dataclass
+
+from yatta._core.task import SubsystemState
+from yatta._errors import HandlerNotFoundError
+from yatta._launch.interface import Origin
+from yatta._wire.handlers import find_handlers
+from yatta.runtime._config.subsystem import Subsystem
+from yatta.runtime._run.entrypoint import mount_spec
+from yatta.runtime._submit.router import Ref
+
+
+@dataclass(frozen=True, slots=True)
+class HandlerCapacity:
+    # How many tasks can run at once, under each limit that applies. Handlers that share a limit,
+    # as those of one pool do, have the same key for it.
+    limits: dict[Hashable, int]
+    batch_size: int  # how many jobs make one task, at most
+    timeout_ms: float | None  # if its subsystem has one of its own
+
+
+def capacities_of(subsystem: SubsystemState, definition: Subsystem) -> dict[Ref, HandlerCapacity]:
+    pool = subsystem.pool
+    limits: dict[Hashable, int] = {
+        pool: sum(slot.outage is None for slot in pool.slots) * pool.concurrency,
+        subsystem: subsystem.policy.max_concurrency,
+    }
+    sizes = {name: each.max_size for name, each in subsystem.batchings.items()}
+    return {
+        Ref(subsystem.name, name): HandlerCapacity(
+            limits, sizes.get(name, 1), definition.timeout_ms
+        )
+        for name in subsystem.handlers
+        if not pool.outage
+    }
+
+
+def find_ref(function: object, definitions: Iterable[Subsystem]) -> Ref:
+    """The name by which any host can find this handler. It needs no running runtime."""
+    origin = Origin(os.getcwd(), tuple(each for each in sys.path if isinstance(each, str)), (), 0)
+    found: dict[str, str] = {}
+    for each in definitions:
+        if module := sys.modules.get(mount_spec(each, origin).module or ""):
+            for name, handler in find_handlers(module, (each.setup, each.teardown)).items():
+                if handler is function:
+                    found.setdefault(each.name, name)
+    name = getattr(function, "__qualname__", repr(function))
+    if not found:
+        raise HandlerNotFoundError(
+            f"{name} is no subsystem's handler, so another host could not find it. "
+            "Define a subsystem for its module, and give that to the runtime."
+        )
+    if len(found) > 1:
+        raise ValueError(
+            f"{name} is a handler of {' and '.join(found)}. Choose one with ref(graph_id, name)."
+        )
+    return Ref(*found.popitem())

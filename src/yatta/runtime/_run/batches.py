@@ -1,0 +1,60 @@
+"""The part of a worker's link that deals in batches.
+
+A batch goes as one request. An ITEM or ITEM_RAISED frame comes back for each of its calls, and then
+a RESULT for the batch itself. If the handler raised, there is only a RAISED.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+from yatta._core.batches import Batch
+from yatta._core.scheduler import Scheduler
+from yatta._core.worker import Worker
+from yatta._wire.shared_buffers import SharedBuffer
+from yatta._wire.specs import Extras, Member, Request
+from yatta._wire.values import Packed
+from yatta.runtime._run import outcomes
+
+
+class BatchLink:
+    def __init__(self, scheduler: Scheduler, worker: Worker) -> None:
+        self._scheduler = scheduler
+        self._worker = worker
+        self._items: dict[int, list[tuple[bool, Packed]]] = {}  # by the id of the batch
+
+    def request(self, batch: Batch, share: Callable[[SharedBuffer], bytes | None]) -> Request:
+        members: list[Member] = []
+        reports_progress = False
+        for task in batch.members:
+            payload = share(task.payload) if type(task.payload) is SharedBuffer else task.payload
+            own = task.observer and task.observer.extras
+            members.append((payload, bool(own and own.job)))
+            reports_progress |= bool(own and own.reports_progress)
+        extras = Extras(reports_progress=reports_progress, members=members)
+        return batch.id, batch.route.target, (), batch.deadline, batch.attempt, extras
+
+    def on_item(self, batch: Batch, has_raised: bool, packed: Packed) -> bool:
+        """Like each method that takes a frame, it says whether that made sense."""
+        items = self._items.setdefault(batch.id, [])
+        items.append((has_raised, packed))
+        return len(items) <= len(batch.members)
+
+    def on_reply(
+        self, batch: Batch, has_raised: bool, body: bytes, began_at: float, seconds: float
+    ) -> bool:
+        items = self._items.pop(batch.id, [])
+        if len(items) == len(batch.members):
+            has_raised = False
+        elif has_raised or batch.future is None:
+            items = [(True, body)] * len(batch.members)  # each call gets an exception of its own
+        else:
+            return False
+        self._scheduler.finish_batch(self._worker, batch, began_at, seconds, has_raised)
+        loading = batch.route.subsystem.loading
+        for task, item in zip(batch.members, items, strict=True):
+            if task in loading:
+                outcomes.settle(self._scheduler, task, *item)
+            if task.observer is not None:
+                task.observer.on_release(self._worker.id, began_at)
+        return True

@@ -23,7 +23,7 @@ MAY_IMPORT = {
     "_task_context": {"_wire"},
     "__main__": {"_cli"},
     "_cli": {"_admin", "_server"},
-    "_server": {"_admin", "asgi"},
+    "_server": {"_admin", "asgi", "runtime"},
     "asgi": {"runtime"},
     "db": {"_task_context"},
     "runtime": {"_batched", "_core", "_task_context", "_launch", "_wire"},

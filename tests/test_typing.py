@@ -16,6 +16,11 @@ async def waits(data: bytes) -> int: return 0
 def rows(query: str) -> Iterator[float]: yield 0
 async def rows_async(query: str) -> AsyncIterator[bytes]: yield b""
 
+@yatta.batched(max_size=8)
+def embed(texts: list[str]) -> list[list[float]]: return []
+@yatta.batched()
+async def score(texts: list[str]) -> list[float | Exception]: return []
+
 async def main(runtime: yatta.Runtime) -> None:
     assert_type(await runtime.run(plain, b"", size=2), str)
     assert_type(await runtime.options(timeout_ms=1).run(waits, b""), int)
@@ -35,6 +40,11 @@ async def main(runtime: yatta.Runtime) -> None:
     with runtime.blocking.stream(rows_async, "") as f, runtime.blocking.map(plain, [b""]) as g:
         assert_type((next(f), next(g)), tuple[bytes, str])
 
+    assert_type(await runtime.run(embed, ""), list[float])
+    assert_type(await runtime.run(score, ""), float)
+    assert_type(embed(""), list[float])
+
+    await runtime.run(embed, [""])  # type: ignore
     runtime.blocking.run(plain, "text")  # type: ignore
     await runtime.run(plain, "text")  # type: ignore
     await runtime.run(plain, b"", sise=2)  # type: ignore

@@ -15,7 +15,11 @@ MEMBERS_VARIABLE = "_YATTA_MEMBERS"
 
 def our_cores() -> int:
     """This process's share of the usable cores, which the default worker counts are based on."""
-    return max(1, usable_cores() // int(os.environ.get(MEMBERS_VARIABLE, "1")))
+    return max(1, usable_cores() // member_count())
+
+
+def member_count() -> int:
+    return int(os.environ.get(MEMBERS_VARIABLE, "1"))
 
 
 def usable_cores(root: Path = Path("/")) -> int:

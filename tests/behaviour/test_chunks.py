@@ -89,8 +89,28 @@ async def test_auto_grows_its_chunks_and_holds_back_no_item(start):
             answered.set()
 
 
-async def test_leaving_interrupts_a_chunk(each_role, door):
-    async with each_role.map(jobs.spin, [door.path] * 3, chunksize=3):
+async def test_auto_keeps_large_results_under_the_payload_limit(start):
+    runtime = await start(max_payload_bytes=50_000)
+    results = await collect(runtime, bytes, [5_000] * 300, chunksize="auto")
+    assert results == [bytes(5_000)] * 300
+
+
+async def test_a_task_groups_failure_is_its_own_items(each_role):
+    outcomes = await collect(each_role, jobs.fail_in_a_task_group, [1, 0, 1], chunksize=3)
+    assert [type(each) for each in outcomes] == [int, ExceptionGroup, int]
+
+
+@pytest.mark.parametrize("chunksize", [1, 2])
+async def test_a_handler_cannot_end_a_map_by_raising(start, chunksize):
+    runtime = await start()
+    async with runtime.map(jobs.throw, [StopAsyncIteration], chunksize=chunksize) as results:
+        with pytest.raises(RuntimeError, match="StopAsyncIteration"):
+            await anext(results)
+
+
+@pytest.mark.parametrize("function", [jobs.spin, jobs.wrap_the_interrupt])
+async def test_leaving_interrupts_a_chunk(each_role, door, function):
+    async with each_role.map(function, [door.path] * 3, chunksize=3):
         visitor = await door.arrival()
     assert await visitor.leaves() == b"cleaned up"
     assert await each_role.run(jobs.pid) == visitor.pid

@@ -343,3 +343,30 @@ def mostly_quick(number, door=None):
     if door:
         hold(door)
     return number if number % 3 else [number]
+
+
+def wrap_the_interrupt(door):
+    try:
+        spin(door)
+    except BaseException as error:
+        raise RuntimeError("the library gave up") from error
+
+
+async def fail_in_a_task_group(number):
+    async def divide():
+        return 1 // number
+
+    async with asyncio.TaskGroup() as group:
+        task = group.create_task(divide())
+    return task.result()
+
+
+class FreedAtTheDoor:
+    """Once it has crossed, freeing it blocks until the test releases it."""
+
+    def __init__(self, door):
+        self.door, self.pid = door, os.getpid()
+
+    def __del__(self):
+        if os.getpid() != self.pid:
+            hold(self.door)

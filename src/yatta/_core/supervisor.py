@@ -60,9 +60,8 @@ class WorkerSupervisor:
             if worker.tasks_left:
                 self._scheduler.revoke(worker, now)
             worker.life.has_retired = True
-            if (
-                not worker.pool.is_exclusive
-            ):  # else it keeps its slot, and `replace` follows its exit
+            # An exclusive worker keeps its slot, and `replace` follows its exit.
+            if not worker.pool.is_exclusive:
                 worker.slot.retirees.append(worker)
                 self.start(worker.pool, worker.slot, now)
             if not worker.tasks:

@@ -12,7 +12,7 @@ from weakref import WeakSet
 from yatta._launch.fork_server import ForkServerClient
 from yatta._launch.interface import Origin, Watcher
 from yatta._launch.interpreter import Interpreter, find_interpreter
-from yatta._launch.process import FailedSpawn, LocalProcess
+from yatta._launch.process import FailedSpawn, LocalProcess, explain
 from yatta._platform import fill_standard_streams
 from yatta._wire.specs import WorkerNeeds
 
@@ -29,6 +29,8 @@ _THREAD_LIMITS = (
     "VECLIB_MAXIMUM_THREADS",
     "NUMEXPR_NUM_THREADS",
 )
+
+_EXIT_POLL_S = 0.01
 
 Env = frozenset[tuple[str, str]]  # a pool's `env` as a dict key; empty for the default environment
 
@@ -47,6 +49,7 @@ class LocalLauncher:
         self._fork_servers: dict[Env, ForkServerClient] = {}
         self._unreaped: set[ForkServerClient] = set()
         self._sampler: MemorySampler | None = None
+        self._exclusive: dict[Hashable, LocalProcess] = {}  # the last worker forked in each slot
         self._processes: WeakSet[LocalProcess] = WeakSet()
 
     async def start(self) -> None:
@@ -60,11 +63,17 @@ class LocalLauncher:
     ) -> LocalProcess | FailedSpawn:
         try:
             fill_standard_streams()
-            fork_server = self._fork_server(frozenset(needs.env.items()))
+            fork_server = self._fork_server(env := frozenset(needs.env.items()))
             process = self._make_process(watcher, needs.hard_memory_limit_mb)
         except Exception as error:  # the core expects every failure to be reported as an exit
             return FailedSpawn(self._loop, watcher, error)
         self._processes.add(process)
+        if needs.is_exclusive:
+            earlier = self._exclusive.get(slot)
+            if earlier is not None and earlier.may_be_alive():
+                self._fork_after(earlier, process, env, slot)
+                return process
+            self._exclusive[slot] = process
         fork_server.fork(process)
         return process
 
@@ -84,6 +93,21 @@ class LocalLauncher:
             process.abandon()
         for fork_server in self._unreaped:
             fork_server.abandon()
+
+    def _fork_after(
+        self, earlier: LocalProcess, process: LocalProcess, env: Env, slot: Hashable
+    ) -> None:
+        """Wait for a worker that was given up for dead. Freeing a GPU can outlast a SIGKILL."""
+        if process.ended:
+            return
+        if earlier.may_be_alive():
+            self._loop.call_later(_EXIT_POLL_S, self._fork_after, earlier, process, env, slot)
+            return
+        self._exclusive[slot] = process
+        try:
+            self._fork_server(env).fork(process)
+        except OSError as error:
+            process.end(trouble=f"could not be started: {explain(error)}")
 
     def _make_process(self, watcher: Watcher, limit_mb: int | None) -> LocalProcess:
         arguments = self._loop, watcher, self._origin.max_body_bytes

@@ -59,6 +59,7 @@ class LocalProcess:
         self._forked = False
         self._killed = False
         self._orphaned = False
+        self._is_reaped = False
         self._trouble: str | None = None
         with ExitStack() as owner:
             # Frames go through pipes, which cost half as much as a socket for each message. The
@@ -203,6 +204,7 @@ class LocalProcess:
         """
         if self.ended:
             return
+        self._is_reaped = status is not None
         if status is None:
             self.kill_now()
         self._drain()
@@ -228,6 +230,19 @@ class LocalProcess:
         finally:
             # This comes last because the watcher calls `revoke`, which reads the claims pipe.
             self._owner.close()
+
+    def may_be_alive(self) -> bool:
+        """For one that has ended: whether that was only because its status did not come in time."""
+        if self.pid is None or self._is_reaped:
+            return False
+        import psutil
+
+        try:
+            process = psutil.Process(self.pid)
+            # The first thread shows as a zombie while the others are still exiting.
+            return process.status() != psutil.STATUS_ZOMBIE or process.num_threads() > 1
+        except psutil.Error:
+            return False
 
     def abandon(self) -> None:
         """Kill the worker and close every descriptor, without the loop or the watcher."""

@@ -27,6 +27,7 @@ from yatta._server.protocol import BOOT_FAILED, SIGNALS
 from yatta._server.reporter import Reporter
 from yatta._server.tls import load_tls
 from yatta.asgi._service import Service
+from yatta.runtime._control import control_of
 
 _log = logging.getLogger("yatta.serve")
 
@@ -93,6 +94,8 @@ class Member:
         server = HttpServer(app, self._service, self._config, tls)
         if not await server.start_app():
             return BOOT_FAILED
+        if any(control_of(each).has_exclusive_workers() for each in self._service.runtimes):
+            self._send_event(protocol.EXCLUSIVE)
         self._send_event(protocol.BOOTED)
         await server.accept(await self._listener)
 

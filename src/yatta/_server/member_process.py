@@ -18,7 +18,7 @@ from yatta._admin.ledger import Ledger
 from yatta._cores import MEMBERS_VARIABLE
 from yatta._server.config import CONFIG_VARIABLE, ServeConfig
 from yatta._server.logs import log_event
-from yatta._server.protocol import BOOTED, DRAINED, RETIRE, SERVE, SIGNALLED, SIGNALS
+from yatta._server.protocol import BOOTED, DRAINED, EXCLUSIVE, RETIRE, SERVE, SIGNALLED, SIGNALS
 from yatta._server.report_client import ReportClient
 
 # A member is started with `-c`, because `-m` would put the app's folder first on `sys.path`, where
@@ -49,6 +49,7 @@ class MemberProcess:
         self.slot = slot
         self.started_at = loop.time()
         self.serving = False
+        self.is_exclusive = False
         self.booted: asyncio.Future[bool] = loop.create_future()
         self.exited: asyncio.Future[int] = loop.create_future()
         self._control, theirs = socket.socketpair()
@@ -103,7 +104,7 @@ class MemberProcess:
                     self._config.stop_timeout_s, self._on_stop_timeout
                 )
                 self._stop_sent_at = self._loop.time()
-                why = "it has a successor" if command == RETIRE else "the service is stopping"
+                why = "it is being replaced" if command == RETIRE else "the service is stopping"
                 log_event("drain_begun", f"Member {self.pid} is draining: {why}.", member=self.pid)
 
     def kill(self) -> None:
@@ -143,6 +144,7 @@ class MemberProcess:
         events = self._receive_events()
         if not events:
             self._loop.remove_reader(self._control)
+        self.is_exclusive |= EXCLUSIVE in events
         if BOOTED in events and not self.booted.done():
             self.booted.set_result(True)
         if SIGNALLED in events:

@@ -9,6 +9,7 @@ STOP = b"T"  # drain and exit, because the whole service is stopping
 
 # Events, from a member to the supervisor.
 BOOTED = b"b"  # the app has started, and the member is waiting for SERVE
+EXCLUSIVE = b"x"  # it has an exclusive subsystem, so its successor must wait for its exit
 SIGNALLED = b"s"  # it got SIGINT or SIGTERM; the supervisor decides what to do about that
 DRAINED = b"d"  # it has finished its drain and the app's shutdown, and is about to exit
 

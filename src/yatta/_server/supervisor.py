@@ -9,14 +9,14 @@ import signal
 import socket
 from collections.abc import Coroutine
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from time import monotonic
 from typing import Any
 
 from yatta._platform import adopt_orphans
 from yatta._server import reload
 from yatta._server.admin import AdminServer
-from yatta._server.config import ServeConfig
+from yatta._server.config import RUNTIME_SHUTDOWN_S, ServeConfig
 from yatta._server.descriptors import raise_descriptor_limit
 from yatta._server.logs import configure_logging, log_event
 from yatta._server.member_process import MemberProcess
@@ -51,6 +51,9 @@ class MemberSlot:
     backoff_s: float = 0.0
     # The task that boots a successor, after the member itself got SIGINT or SIGTERM.
     replacement: asyncio.Task[bool] | None = None
+    respawning: asyncio.Task[None] | None = None
+    is_exclusive: bool = False  # as its last member said
+    booting: asyncio.Lock = field(default_factory=asyncio.Lock)  # only if it is exclusive
 
     def close(self) -> None:
         if self.listener is not None:
@@ -148,12 +151,33 @@ class MemberSupervisor:
         log_event("restart_begun", "Rolling restart begun.")
         for slot in self._slots:
             if not await self._boot_member(slot):
-                message = "Rolling restart abandoned: the members that are serving stay."
+                left = (
+                    "no member is serving"
+                    if slot.is_exclusive
+                    else "the members that are serving stay"
+                )
+                message = f"Rolling restart abandoned: {left}."
                 log_event("restart_abandoned", message, level=logging.ERROR)
                 return
         log_event("restart_complete", "Rolling restart complete.")
 
     async def _boot_member(self, slot: MemberSlot) -> bool:
+        """Give the slot a new member, and say whether that worked."""
+        if not slot.is_exclusive:
+            return await self._boot_and_swap(slot)
+        # The old member goes first. The socket stays open, so connections wait in its queue.
+        async with slot.booting:
+            slot.member = None
+            for member in self._members.values():
+                member.stop(RETIRE)
+            if exits := [member.exited for member in self._members.values()]:
+                await asyncio.wait(exits)
+            await self._await_orphans(RUNTIME_SHUTDOWN_S)
+            if not (has_booted := await self._boot_and_swap(slot)):
+                self._keep_respawning(slot)
+            return has_booted
+
+    async def _boot_and_swap(self, slot: MemberSlot) -> bool:
         """Boot a member, give it the slot once it is ready, and retire the slot's old member.
 
         Returns whether that worked. If not, the old member goes on serving.
@@ -185,7 +209,7 @@ class MemberSupervisor:
             if old is None or old.started_at < member.started_at:
                 check_free = not any(each.listener for each in self._slots)
                 slot.listener = slot.listener or self._port.open(check_free=check_free)
-                slot.member = member
+                slot.member, slot.is_exclusive = member, member.is_exclusive
                 member.serve(slot.listener)
                 log_event("member_serving", f"Member {member.pid} is serving.", member=member.pid)
                 if old is not None:
@@ -207,9 +231,9 @@ class MemberSupervisor:
             while slot.member is None:
                 await asyncio.sleep(slot.backoff_s)
                 slot.backoff_s = min(slot.backoff_s * 2 or FIRST_BACKOFF_S, MAX_BACKOFF_S)
-                if slot.member is None and await self._boot_member(slot):
-                    return
-                if slot.member is None:
+                async with slot.booting:  # a restart may be filling it already
+                    pass
+                if slot.member is None and not await self._boot_member(slot) and not slot.member:
                     slot.close()
                     log_event("backoff", f"Trying again in {slot.backoff_s:g} s.")
         finally:
@@ -256,7 +280,18 @@ class MemberSupervisor:
             slot.member = None
             if asyncio.get_running_loop().time() - member.started_at > BACKOFF_RESET_S:
                 slot.backoff_s = 0.0
-            self._start_task(self._respawn(slot))
+            self._keep_respawning(slot)
+
+    def _keep_respawning(self, slot: MemberSlot) -> None:
+        if slot.respawning is None or slot.respawning.done():
+            slot.respawning = self._start_task(self._respawn(slot))
+
+    async def _await_orphans(self, seconds: float) -> None:
+        """The workers of a member that was killed exit shortly after it. Wait to reap them."""
+        with suppress(TimeoutError):
+            async with asyncio.timeout(seconds):
+                while self._reap():
+                    await asyncio.sleep(0.005)
 
     async def _shut_down(self) -> None:
         """Close the sockets, tell every member to stop, and wait until all have exited."""
@@ -273,12 +308,7 @@ class MemberSupervisor:
         for member in self._members.values():
             member.stop(STOP)
         await asyncio.gather(*(member.exited for member in self._members.values()))
-        # The workers of a member that was killed exit shortly after it. Wait briefly to reap them,
-        # so that they do not outlive the service.
-        with suppress(TimeoutError):
-            async with asyncio.timeout(ORPHAN_WAIT_S):
-                while self._reap():
-                    await asyncio.sleep(0.005)
+        await self._await_orphans(ORPHAN_WAIT_S)
         if not self._exit_code:
             log_event("stopped", "Stopped.")
 

@@ -252,6 +252,9 @@ class RuntimeControl:
             reason = snapshots.outage_in(self._pools())
         return Health(reason is None, reason, snapshots.workers_of(self._pools()))
 
+    def has_exclusive_workers(self) -> bool:
+        return any(pool.is_exclusive for pool in self._pools())
+
     def topology(self) -> Topology:
         mounted = self._session.router.subsystems if self._session and self._running else {}
         subsystems = tuple(map(snapshots.topology_of, mounted.values()))

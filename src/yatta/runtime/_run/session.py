@@ -13,7 +13,8 @@ from typing import Any
 
 from yatta._core.pool import Pool
 from yatta._core.task import SubsystemState, Task
-from yatta._errors import RuntimeClosedError
+from yatta._cores import member_count
+from yatta._errors import MountError, RuntimeClosedError
 from yatta._launch.interface import Origin
 from yatta._launch.local import LocalLauncher
 from yatta._threads import CallbackThread
@@ -214,6 +215,12 @@ class Session:
             raise RuntimeClosedError("The runtime was shut down while it was starting.")
 
     def _prepare(self, definition: Subsystem) -> SubsystemState:
+        if definition.exclusive and member_count() > 1:
+            raise MountError(
+                f"{definition.name} is exclusive, so only one process may run it. "
+                "Use --processes 1, and give it more `workers` if it has more devices.",
+                graph_id=definition.name,
+            )
         spec = mount_spec(definition, self._origin)
         if spec.file is not None:
             spec = replace(spec, file=self.launcher.locate(spec.file))

@@ -119,6 +119,16 @@ async def test_an_iterable_that_is_cancelled_does_not_pass_for_complete(start):
         await read((await start()).map(jobs.echo, cancelled()))
 
 
+async def test_a_finished_result_does_not_wait_for_its_argument_to_be_freed(start, door):
+    runtime = await start()
+    await asyncio.gather(*(runtime.submit(bool, n) for n in range(300)))
+    calls = [runtime.submit(bool, each) for each in (1, 1, jobs.FreedAtTheDoor(door.path), 1)]
+    visitor = await door.arrival()
+    assert await calls[2]
+    visitor.release()
+    assert await calls[3]
+
+
 @pytest.mark.parametrize("last", ["slow", "crash"])
 async def test_a_finished_result_waits_for_no_later_task_of_its_batch(start, door, last):
     runtime = await start(on_crash="requeue")

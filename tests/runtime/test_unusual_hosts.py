@@ -174,3 +174,7 @@ def test_a_program_that_is_mistaken_for_python_does_not_multiply(tmp_path):
     result = run_script(tmp_path, PROGRAM + source)
     assert "started this program as if it were a Python" in result.stderr
     assert set((tmp_path / "starts").read_text().split()) == {"."}
+
+
+def test_a_limit_on_the_size_of_files_costs_only_speed(tmp_path):
+    run(tmp_path, "resource.setrlimit(resource.RLIMIT_FSIZE, (50_000, 50_000)); asyncio.run(main())")

@@ -9,6 +9,8 @@ import os
 import select
 from time import monotonic
 
+from yatta._threads import green
+
 POLL_S = 300e-6  # the longest that one wait polls
 # A round trip in which both sides sleep can take this long, and would be short if they polled.
 BACK_TO_BACK_S = 0.001
@@ -19,7 +21,7 @@ _MAX_MISSES = 8  # each wait in a row that finds nothing doubles the pause befor
 
 class BusyPoll:
     def __init__(self, descriptor: int) -> None:
-        self._poll = select.poll()
+        self._poll = green.unpatched(select).poll()
         self._poll.register(descriptor, select.POLLIN)
         self._paused_until = 0.0
         self._misses = 0

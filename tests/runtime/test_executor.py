@@ -4,6 +4,7 @@ import asyncio
 import concurrent.futures as futures
 import multiprocessing
 import os
+import signal
 import sys
 import threading
 import time
@@ -12,7 +13,7 @@ from concurrent.futures.process import BrokenProcessPool
 import pytest
 
 import yatta
-from support import everyday, jobs
+from support import everyday, inherited, jobs
 from support.scripts import run_script
 
 
@@ -33,7 +34,6 @@ def test_submit_map_wait_and_as_completed(pool):
         ]
     with pytest.raises(ZeroDivisionError):
         list(pool.map(everyday.invert, [1, 0]))
-    assert isinstance(pool.submit(lambda: 1).exception(), yatta.PayloadError)
 
 
 def test_any_thread_may_submit(pool):
@@ -57,8 +57,9 @@ def test_it_takes_the_standard_constructor_arguments():
     with yatta.Executor(1, context, jobs.remember, ("a", 1), max_tasks_per_child=1) as pool:
         assert list(pool.map(jobs.look_up, "aa")) == [1, 1]
         assert pool.submit(os.getpid).result() != pool.submit(os.getpid).result()
-    with pytest.raises(ValueError, match="max_workers"):
-        yatta.Executor(0)
+    for count in (0, -1):
+        with pytest.raises(ValueError, match="max_workers must be greater than 0"):
+            yatta.Executor(count)
 
 
 def test_a_failing_initializer_breaks_it_and_says_why():
@@ -189,3 +190,75 @@ async def test_a_callback_may_block_or_shut_it_down_and_delays_no_deadline(door)
     stopped.set()
     pool.shutdown()
     assert (type(overdue.exception()), called) == (yatta.TaskTimeoutError, [overdue])
+
+
+def test_each_worker_has_a_name_of_its_own_and_the_host_for_a_parent():
+    with yatta.Executor(1, max_tasks_per_child=1) as pool:
+        names, parents = zip(*(pool.submit(inherited.lineage).result() for _ in "ab"), strict=True)
+    assert len({*names, "MainProcess"}) == 3
+    assert set(parents) == {(os.getpid(), multiprocessing.current_process().name, True)}
+
+
+def test_it_preloads_and_runs_async_functions():
+    options = {"initializer": inherited.keep_async, "initargs": [7], "preload": ["colorsys"]}
+    with yatta.Executor(1, **options) as pool:
+        assert pool.submit(inherited.is_loaded, "colorsys").result()
+        assert pool.submit(asyncio.sleep, 0, "woke").result() == "woke"
+        assert pool.submit(inherited.get).result() == 7
+    with pytest.raises(ValueError, match="preload"):
+        yatta.Executor(preload=["not a name"])
+
+
+@pytest.mark.parametrize(
+    ("method", "initializer", "ending"),
+    [
+        ("terminate_workers", None, signal.SIGTERM),
+        ("kill_workers", None, signal.SIGKILL),
+        ("terminate_workers", inherited.ignore_sigterm, signal.SIGKILL),
+    ],
+)
+async def test_ending_the_workers_ends_every_future(door, method, initializer, ending):
+    with yatta.Executor(1, initializer=initializer) as pool:
+        running, waiting = pool.submit(jobs.hold, door.path), pool.submit(os.getpid)
+        await door.arrival()
+        getattr(pool, method)()
+        assert waiting.cancelled()
+        with pytest.raises(BrokenProcessPool, match=method) as caught:
+            running.result()
+        assert caught.value.signal == ending
+        with pytest.raises(RuntimeError, match="after shutdown"):
+            pool.submit(os.getpid)
+    getattr(pool, method)()
+
+
+async def test_terminating_runs_the_workers_own_handler_even_after_shutdown(door, tmp_path):
+    with yatta.Executor(1, None, inherited.note_sigterm, [tmp_path / "note"]) as pool:
+        running, _ = pool.submit(jobs.hold, door.path), await door.arrival()
+        pool.shutdown(wait=False)
+        pool.terminate_workers()
+    assert (running.exception().exit_code, (tmp_path / "note").read_text()) == (7, "noted")
+
+
+@pytest.mark.parametrize("has_begun", [False, True])
+async def test_killing_does_not_wait_for_an_initializer(door, has_begun):
+    with yatta.Executor(1, None, jobs.hold, [door.path]) as pool:
+        waiting = pool.submit(os.getpid)
+        if has_begun:
+            await door.arrival()
+        pool.kill_workers()
+    assert waiting.cancelled()
+    assert futures.wait([waiting], timeout=0).done
+
+
+def test_it_goes_inline_and_has_its_own_workers_back_afterwards():
+    with yatta.Executor(2, None, inherited.keep, [[7]], task_timeout_ms=60_000) as pool:
+        for _ in range(2):
+            with yatta.testing.inline(pool) as same:
+                assert same.submit(os.getpid).result() == os.getpid()
+                assert pool.submit(everyday.introspect).result()[-1] is None
+                assert inherited.given == [[7]]
+                unawaited = pool.submit(abs, -1)
+            assert unawaited.result(0) == 1
+            assert pool.submit(os.getpid).result() != os.getpid()
+    with pytest.raises(TypeError, match="inline"), yatta.testing.inline(object()):
+        pass

@@ -2,12 +2,16 @@
 
 from __future__ import annotations
 
+import os
 from concurrent.futures import Future
+from contextlib import suppress
+from signal import Signals
 from typing import Any
 
 from yatta._checks import MAX_MS
 from yatta._errors import YattaError
 from yatta._executor.future import ExecutorFuture, as_broken
+from yatta._executor.initializer import Initializer
 from yatta.runtime._control import (
     LoopThread,
     RuntimeControl,
@@ -16,24 +20,30 @@ from yatta.runtime._control import (
 )
 
 _FOR_EVER_S = MAX_MS / 1000
+_EXITING = "cannot schedule new futures after interpreter shutdown"
 
 
 class RuntimeThread:
-    def __init__(self, settings: Settings) -> None:
+    def __init__(self, settings: Settings, initializer: Initializer | None) -> None:
         refuse_during_script_import()
         self._control = RuntimeControl(settings)
         self._thread = LoopThread(self._control, "yatta-executor", _FOR_EVER_S)
-        self.pid = self._thread.pid
+        self._initializer = initializer  # any new worker needs what it keeps open
+        self._thread.ended.add_done_callback(self._release_initializer)
         # The runtime must note the script's file before we return, since Python forgets that when
         # the script ends. From then on it also accepts calls.
-        self._thread.start_entered.result()
+        self._thread.wait_until_start_is_entered()
+
+    @property
+    def is_ours(self) -> bool:
+        """False in a process that was forked from the one that made it."""
+        return self._thread.pid == os.getpid()
 
     def submit(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Future[Any]:
         if self._thread.is_stopping:
-            raise as_broken(
-                self._thread.started.exception()
-                or RuntimeError("cannot schedule new futures after interpreter shutdown")
-            )
+            raise as_broken(self._thread.started.exception() or RuntimeError(_EXITING))
+        if self._thread.is_draining_at_exit:  # or a daemon thread could put off the exit for ever
+            raise RuntimeError(_EXITING)
         try:
             return self._control.call_from_thread(function, args, kwargs, ExecutorFuture)
         except YattaError as error:
@@ -47,5 +57,14 @@ class RuntimeThread:
         """Finish what has been submitted, then end the workers. It does not wait for that."""
         self._thread.stop(_FOR_EVER_S)
 
+    def end_workers(self, number: Signals, reason: str) -> None:
+        with suppress(RuntimeError):  # the loop has closed
+            self._thread.loop.call_soon_threadsafe(self._control.end_workers, number, reason)
+
     def join(self) -> None:
         self._thread.join()
+        if self._thread.ended.done():
+            self._release_initializer()
+
+    def _release_initializer(self, *_: object) -> None:
+        self._initializer = None

@@ -21,7 +21,9 @@ from yatta._launch.interface import Origin
 from yatta._launch.interpreter import Interpreter
 from yatta._launch.process import LocalProcess, explain
 from yatta._platform import BOOTING_VARIABLE, set_memfd_safe
+from yatta._threads import green
 from yatta._wire.frames import FORK_SERVER_EVENT, FORKED
+from yatta._wire.specs import Inheritance
 
 _EXIT_HOOKS_S = 0.4  # what the workers' teardown leaves of a shutdown's five seconds
 _REAP_WAIT_S = 0.25  # how long a shutdown waits for a killed fork server to exit
@@ -39,6 +41,7 @@ class ForkServerClient:
         loop: asyncio.AbstractEventLoop,
         interpreter: Interpreter,
         origin: Origin,
+        inheritance: Inheritance,
         env: Mapping[str, str],
         on_change: Callable[[ForkServerClient], None],
     ) -> None:
@@ -55,11 +58,12 @@ class ForkServerClient:
         self._stop_timer: asyncio.TimerHandle | None = None
         self.reaped: asyncio.Future[None] = loop.create_future()
         with ExitStack() as owner:
-            self._control, theirs = map(owner.enter_context, socket.socketpair())
+            self._control, theirs = pipes.socket_pair(owner)
             with theirs, pipes.parent_death_pipe(owner) as parent_death_pipe:
                 descriptors = theirs.fileno(), parent_death_pipe.fileno()
-                command = interpreter.fork_server_command(descriptors, origin)
-                self._popen = _start_process(command, descriptors, origin.cwd, env)
+                command = interpreter.fork_server_command(descriptors, origin, inheritance)
+                passed = *descriptors, *inheritance.descriptors
+                self._popen = _start_process(command, passed, origin.cwd, env)
             self._owner = owner.pop_all()
         self._control.setblocking(False)
         loop.add_reader(self._control.fileno(), self._read_events)
@@ -187,15 +191,16 @@ class ForkServerClient:
 
 
 def _start_process(
-    command: list[str], descriptors: tuple[int, int], cwd: str, env: Mapping[str, str]
+    command: list[str], descriptors: tuple[int, ...], cwd: str, env: Mapping[str, str]
 ) -> subprocess.Popen[bytes]:
+    popen: type[subprocess.Popen[bytes]] = green.unpatched_subprocess().Popen
     # If the host closed a standard stream, its number may now belong to a file that is private.
     stdout, stderr = (None if os.get_inheritable(each) else subprocess.DEVNULL for each in (1, 2))
     # The child inherits this mask, and clears it once it has set itself to ignore these signals.
     # Otherwise a SIGTERM sent to the whole service could kill it while it boots.
     mask = signal.pthread_sigmask(signal.SIG_BLOCK, (signal.SIGINT, signal.SIGTERM, signal.SIGHUP))
     try:
-        return subprocess.Popen(
+        return popen(
             command,
             stdin=subprocess.DEVNULL,
             stdout=stdout,

@@ -12,6 +12,7 @@ from dataclasses import dataclass
 from yatta._errors import YattaError
 from yatta._launch.interface import Origin
 from yatta._platform import BOOTING_VARIABLE
+from yatta._wire.specs import Inheritance
 
 _VERSION = "{}.{}".format(*sys.version_info)
 _ADVICE = (
@@ -22,22 +23,25 @@ _CHECK_VERSION = (
     f"sys.version_info[:2] == {sys.version_info[:2]} "
     f"or sys.exit(sys.executable + ' is not Python {_VERSION}, as its host is.')"
 )
-_RUN = "from yatta._worker.fork_server import main; main(*map(int, sys.argv[1:3]), sys.argv[3])"
+_RUN = "from yatta._worker.fork_server import main; main(*map(int, sys.argv[1:3]), *sys.argv[3:5])"
 
 
 @dataclass(frozen=True)
 class Interpreter:
     path: str
 
-    def fork_server_command(self, descriptors: tuple[int, int], origin: Origin) -> list[str]:
+    def fork_server_command(
+        self, descriptors: tuple[int, int], origin: Origin, inheritance: Inheritance
+    ) -> list[str]:
         if _is_frozen():
             # The host's flags and import path are for its bundle, which no Python can import from.
-            flags, set_path = ["-P"], "sys.path += sys.argv[4:]"
+            flags, set_path = ["-P"], "sys.path += sys.argv[5:]"
         else:
             flags = subprocess._args_from_interpreter_flags()  # type: ignore[attr-defined]
-            set_path = "sys.path[:] = sys.argv[4:]"
+            set_path = "sys.path[:] = sys.argv[5:]"
         code = f"import sys; {_CHECK_VERSION}; {set_path}; {_RUN}"
-        arguments = *map(str, descriptors), " ".join(origin.preload), *origin.path
+        preload, inherited = " ".join(origin.preload), repr(tuple(inheritance))
+        arguments = *map(str, descriptors), preload, inherited, *origin.path
         # `-u` makes output unbuffered, so that none is lost when a worker is killed.
         return [self.path, *flags, "-u", "-c", code, *arguments]
 

@@ -4,17 +4,20 @@ from __future__ import annotations
 
 import asyncio
 import os
+import signal
 from collections.abc import Hashable
 from contextlib import suppress
+from dataclasses import dataclass
 from typing import TYPE_CHECKING
 from weakref import WeakSet
 
 from yatta._launch.fork_server import ForkServerClient
-from yatta._launch.interface import Origin, Watcher
+from yatta._launch.interface import LauncherChoice, Origin, Watcher
 from yatta._launch.interpreter import Interpreter, find_interpreter
 from yatta._launch.process import FailedSpawn, LocalProcess
 from yatta._platform import fill_standard_streams
-from yatta._wire.specs import WorkerNeeds
+from yatta._wire.frames import INTERRUPT_SIGNAL
+from yatta._wire.specs import TERMINATE_ID, Inheritance, WorkerNeeds
 
 if TYPE_CHECKING:
     from yatta._launch.memory import MemorySampler
@@ -30,7 +33,20 @@ _THREAD_LIMITS = (
     "NUMEXPR_NUM_THREADS",
 )
 
+_TERMINATE_S = 1.0  # for a SIGTERM handler to run, which it cannot while the worker is stuck in C
+_NOTHING = Inheritance()
+
 Env = frozenset[tuple[str, str]]  # a pool's `env` as a dict key; empty for the default environment
+
+
+@dataclass(frozen=True)
+class LocalWorkers(LauncherChoice):
+    """The default launcher, for workers that inherit descriptors. The caller keeps those open."""
+
+    inheritance: Inheritance
+
+    def _open(self, origin: Origin) -> LocalLauncher:
+        return LocalLauncher(origin, self.inheritance)
 
 
 class LocalLauncher:
@@ -39,7 +55,8 @@ class LocalLauncher:
     They cannot share one, because environment variables must be set before anything is imported.
     """
 
-    def __init__(self, origin: Origin) -> None:
+    def __init__(self, origin: Origin, inheritance: Inheritance = _NOTHING) -> None:
+        self._inheritance = inheritance
         self._loop = asyncio.get_running_loop()
         self._origin = origin
         self._environ = dict(os.environ)
@@ -67,6 +84,18 @@ class LocalLauncher:
         self._processes.add(process)
         fork_server.fork(process)
         return process
+
+    def end_workers(self, number: signal.Signals) -> None:
+        """Send every worker SIGKILL, or a SIGTERM that it heeds and SIGKILL a little later."""
+        for process in list(self._processes):
+            if number == signal.SIGKILL or process.pid is None or process.ended:
+                process.kill()
+                continue
+            process.interrupt(TERMINATE_ID)
+            with suppress(ProcessLookupError, PermissionError):
+                os.kill(process.pid, signal.SIGTERM)
+                os.kill(process.pid, INTERRUPT_SIGNAL)  # SIGTERM alone breaks no system call
+            self._loop.call_later(_TERMINATE_S, process.kill)
 
     async def close(self) -> None:
         if self._sampler:
@@ -103,7 +132,12 @@ class LocalLauncher:
             interpreter = self._interpreter or find_interpreter()
             fill_standard_streams()
             fork_server = ForkServerClient(
-                self._loop, interpreter, self._origin, env, self._on_fork_server_change
+                self._loop,
+                interpreter,
+                self._origin,
+                self._inheritance,
+                env,
+                self._on_fork_server_change,
             )
             self._fork_servers[key] = fork_server
             self._unreaped.add(fork_server)

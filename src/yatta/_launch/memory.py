@@ -9,7 +9,6 @@ from __future__ import annotations
 
 import os
 import signal
-import threading
 from asyncio import AbstractEventLoop
 from contextlib import suppress
 from io import FileIO
@@ -20,6 +19,7 @@ import psutil
 
 from yatta._launch.interface import Watcher
 from yatta._launch.process import LocalProcess
+from yatta._threads import Flag, start_thread
 from yatta._wire import frames
 from yatta._wire.frames import Frame
 
@@ -37,9 +37,9 @@ class MemorySampler:
 
     def __init__(self) -> None:
         self._busy: set[LimitedProcess] = set()
-        self._has_work = threading.Event()
-        self._closed = threading.Event()
-        threading.Thread(target=self._run, name="yatta-memory", daemon=True).start()
+        self._has_work = Flag()
+        self._closed = Flag()
+        start_thread("yatta-memory", self._run)
 
     def watch(self, process: LimitedProcess) -> None:
         """Sample this worker until it is found idle."""

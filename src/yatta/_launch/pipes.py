@@ -2,12 +2,16 @@
 
 from __future__ import annotations
 
+import _socket
 import os
+import socket
 from asyncio import AbstractEventLoop
 from collections import deque
 from contextlib import ExitStack
 from io import FileIO
 from weakref import WeakSet
+
+from yatta._threads import green
 
 _parent_death_pipes: WeakSet[FileIO] = WeakSet()
 
@@ -16,6 +20,13 @@ def pipe(owner: ExitStack) -> tuple[FileIO, FileIO]:
     """Make a pipe that `owner` will close. Return its reading end and its writing end."""
     read, write = os.pipe()
     return owner.enter_context(FileIO(read, "r")), owner.enter_context(FileIO(write, "w"))
+
+
+def socket_pair(owner: ExitStack) -> tuple[socket.socket, socket.socket]:
+    """Make two connected sockets that `owner` will close. They are never gevent's."""
+    plain = green.unpatched(socket).socket
+    one, other = (owner.enter_context(plain(fileno=raw.detach())) for raw in _socket.socketpair())
+    return one, other
 
 
 def parent_death_pipe(owner: ExitStack) -> FileIO:

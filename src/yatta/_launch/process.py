@@ -6,7 +6,6 @@ import errno
 import os
 import resource
 import signal
-import socket
 from asyncio import AbstractEventLoop, TimerHandle
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
@@ -67,7 +66,7 @@ class LocalProcess:
             their_requests, requests = pipes.pipe(owner)
             self._replies, their_replies = pipes.pipe(owner)
             self._unclaimed, self._claims = pipes.pipe(owner)
-            self._descriptor_socket, their_socket = map(owner.enter_context, socket.socketpair())
+            self._descriptor_socket, their_socket = pipes.socket_pair(owner)
             self._control_file = owner.enter_context(anonymous_file("control_file"))
             their_parent_death_pipe = pipes.parent_death_pipe(owner)
             self._control_file.truncate(_STACKS_OFFSET)

@@ -5,6 +5,7 @@ specs.py           what frames carry to a worker: its settings, its mounts and i
 values.py          pickles arguments and results, and builds the error when that fails
 pickling.py        pickle itself, guarded against descriptors and against imports on the loop
 shared_buffers.py  passes large values in an anonymous file instead of through a pipe
+semaphores.py      passes a `multiprocessing` lock that only a fork could inherit
 journal.py         keeps small results in shared memory, until several can share a frame
 chunks.py          packs the items of a map's chunk, and their outcomes, so that each can fail alone
 exceptions.py      carries a handler's exception to its caller
@@ -12,6 +13,6 @@ stand_ins.py       builds a RemoteError with the bases of an exception that cann
 tracebacks.py      carries a traceback's frames, and rebuilds them as a real traceback
 records.py         carries log records to the host, and the host's log levels to workers
 
-Only shared_buffers.py and journal.py touch files. Both the host and the workers import this
+Only shared_buffers.py, semaphores.py and journal.py touch files. Host and workers both import this
 package, so it may import nothing of Yatta's but the leaf modules, such as `_errors`.
 """

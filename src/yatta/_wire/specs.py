@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import itertools
+import os
+import sys
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -12,6 +15,9 @@ from yatta._wire.values import Payload
 # script's `__main__` guard does not run there. It is the name that `multiprocessing` uses, so that
 # either kind of pool can be nested in the other.
 SCRIPT_MODULE = "__mp_main__"
+
+# A worker ignores SIGTERM, unless its host has first asked it to interrupt the task with this id.
+TERMINATE_ID = 2**64 - 1
 
 # The function that a task calls. It is a plain tuple, which is much cheaper to pickle than a class.
 Target = tuple[str, str, bytes | None]
@@ -60,6 +66,31 @@ class Script:
 
     file: str
     package: str | None
+    is_zipped: bool = False  # the path leads into an archive, as a zipapp's does
+
+
+class Lineage(NamedTuple):
+    """What `multiprocessing` says of a worker and its parent."""
+
+    number: int  # a host counts all the workers that it ever starts, from 1
+    host_pid: int
+    host_name: str
+
+
+_worker_numbers = itertools.count(1)
+
+
+def _next_lineage() -> Lineage:
+    process = sys.modules.get("multiprocessing.process")
+    name = process.current_process().name if process else "MainProcess"
+    return Lineage(next(_worker_numbers), os.getpid(), name)
+
+
+class Inheritance(NamedTuple):
+    """The host's descriptors that a fork server keeps open for its workers."""
+
+    descriptors: tuple[int, ...] = ()
+    initializer: int | None = None  # the one among them that holds an executor's large `initargs`
 
 
 @dataclass(frozen=True)
@@ -81,6 +112,7 @@ class WorkerSpec:
     max_memory_bytes: int | None
     argv: list[str]
     script: Script | None
+    lineage: Lineage = field(default_factory=_next_lineage)
 
 
 @dataclass(frozen=True, slots=True)

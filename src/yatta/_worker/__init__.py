@@ -11,6 +11,8 @@ replies.py            lets a one-task worker send several small results in one f
 chunks.py             runs the items of one chunk of a map
 calls.py              turns a request into a call, and its outcome into a reply
 mounts.py             mounts and unmounts subsystems, and looks up their handlers
+initializer.py        loads and calls an executor's initializer
+identity.py           gives the worker its name and its parent, in `multiprocessing`
 variables.py          gives each task context variables of its own
 imports.py            lets an import finish, whatever the deadline
 pins.py               imports the app's modules as the pool first imported them

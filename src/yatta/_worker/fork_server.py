@@ -7,6 +7,7 @@ side.
 
 from __future__ import annotations
 
+import ast
 import errno
 import gc
 import importlib
@@ -22,7 +23,8 @@ from typing import NoReturn
 from yatta import _task_context
 from yatta._platform import BOOTING_VARIABLE, adopt_orphans, is_safe, memfd, set_memfd_safe
 from yatta._wire.frames import EXITED, FORK_SERVER_EVENT, FORKED
-from yatta._worker import exiting, parent_death, scheduling_policy
+from yatta._wire.specs import Inheritance
+from yatta._worker import exiting, initializer, parent_death, scheduling_policy
 from yatta._worker import main as worker_main
 
 _MAX_DESCRIPTORS = 8
@@ -38,7 +40,7 @@ class ForkServer:
         self._wakeups, self._waker = socket.socketpair()
         self._memfd_is_safe = False
 
-    def serve(self, preload: list[str]) -> NoReturn:
+    def serve(self, preload: list[str], inheritance: Inheritance) -> NoReturn:
         """Import the `preload` modules, then fork and reap workers until the host has gone."""
         parent_death.ignore_stop_signals()
         parent_death.die_with_host(self._parent_death_pipe)
@@ -48,11 +50,15 @@ class ForkServer:
         self._memfd_is_safe = is_safe(memfd)
         set_memfd_safe(self._memfd_is_safe)
         _task_context.is_fork_server = True
+        for descriptor in inheritance.descriptors:
+            os.set_inheritable(descriptor, False)
         if preload:
             with exiting.preloading():
                 for name in preload:
                     with suppress(BaseException):  # each worker tries again, and reports it
                         importlib.import_module(name)
+        if inheritance.initializer is not None:
+            initializer.load_plain_data(inheritance.initializer)
         parent_death.ignore_stop_signals()  # again: an import may have set handlers of its own
         self._waker.setblocking(False)
         signal.set_wakeup_fd(self._waker.fileno(), warn_on_full_buffer=False)
@@ -121,8 +127,10 @@ class ForkServer:
                     self._control.sendall(FORK_SERVER_EVENT.pack(EXITED, pid, status))
 
 
-def main(control: int, parent_death_fd: int, preload: str) -> NoReturn:
+def main(control: int, parent_death_fd: int, preload: str, inherited: str) -> NoReturn:
     """The entry point that the host's command line calls."""
     del sys.argv[1:]
     os.environ.pop(BOOTING_VARIABLE, None)
-    ForkServer(control, parent_death_fd).serve(preload.split())
+    ForkServer(control, parent_death_fd).serve(
+        preload.split(), Inheritance(*ast.literal_eval(inherited))
+    )

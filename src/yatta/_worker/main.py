@@ -7,12 +7,13 @@ import os
 import pickle
 import signal
 import sys
+from functools import partial
 from typing import NoReturn
 
 from yatta import _task_context
-from yatta._wire.frames import INTERRUPT_SIGNAL, SLACK_BYTES, STACK_SIGNAL
-from yatta._wire.specs import WorkerSpec
-from yatta._worker import exiting, imports, logs, parent_death, script
+from yatta._wire.frames import INTERRUPT_SIGNAL, INTERRUPT_TARGET, SLACK_BYTES, STACK_SIGNAL
+from yatta._wire.specs import TERMINATE_ID, WorkerSpec
+from yatta._worker import exiting, identity, imports, logs, parent_death, script
 from yatta._worker.channel import Channel
 from yatta._worker.multitask import MultitaskWorker
 from yatta._worker.pins import pins
@@ -26,6 +27,8 @@ def run_worker(descriptors: list[int]) -> NoReturn:
     requests, replies, claims, descriptor_socket, control_file, parent_death_fd = descriptors
     os.setsid()
     parent_death.die_with_host(parent_death_fd)
+    signal.signal(signal.SIGTERM, partial(_end_if_host_asked, control_file))
+    signal.siginterrupt(signal.SIGTERM, False)
     faulthandler.enable(control_file)
     faulthandler.register(STACK_SIGNAL, control_file)
 
@@ -39,6 +42,7 @@ def run_worker(descriptors: list[int]) -> NoReturn:
 
     spec: WorkerSpec = pickle.loads(channel.receive_first())
     _reseed()
+    identity.assume(spec.lineage, parent_death_fd)
     sys.argv[:] = spec.argv
     script.install(spec.script)
     logs.forward_to_host()
@@ -54,6 +58,12 @@ def run_worker(descriptors: list[int]) -> NoReturn:
     os.register_at_fork(after_in_child=_forget_context)
     worker.serve()
     exiting.exit_worker(handler_thread_prefix=f"{spec.worker_id}_")
+
+
+def _end_if_host_asked(control_file: int, *_: object) -> None:
+    if os.pread(control_file, INTERRUPT_TARGET.size, 0) == INTERRUPT_TARGET.pack(TERMINATE_ID):
+        signal.signal(signal.SIGTERM, signal.SIG_DFL)
+        os.kill(os.getpid(), signal.SIGTERM)
 
 
 def _forget_context() -> None:

@@ -145,19 +145,6 @@ class MountManager:
                 mount.log_failed_teardown()
 
 
-def initialize(authkey: bytes, initializer: bytes | None) -> None:
-    """The setup hook of an executor's workers: set the host's authkey, then call the initializer.
-
-    The key comes first because the initializer's arguments may include a `multiprocessing`
-    manager's proxy, which connects as it is unpickled.
-    """
-    import multiprocessing
-
-    multiprocessing.current_process().authkey = authkey
-    if initializer is not None:
-        pickle.loads(initializer)()
-
-
 def _import(spec: MountSpec) -> ModuleType:
     if spec.module is not None and spec.module not in sys.modules:
         importlib.invalidate_caches()  # the file may be newer than this process

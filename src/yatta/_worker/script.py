@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import os
 import sys
 import threading
 from importlib.util import module_from_spec, spec_from_file_location
 from types import ModuleType
 from typing import Any
+from zipimport import zipimporter
 
 from yatta._errors import MountError
 from yatta._task_context import raise_if_interrupted
@@ -50,6 +52,8 @@ class _LazyScript(ModuleType):
         super().__init__(SCRIPT_MODULE)
         self.__file__, self.__package__ = script.file, script.package
         self._loaded = False
+        if script.is_zipped:
+            self.__loader__ = zipimporter(os.path.dirname(script.file))
 
     def __getattr__(self, name: str) -> Any:
         if not name.startswith("__"):  # `inspect` and `warnings` probe every module for these
@@ -65,7 +69,11 @@ def _load(module: _LazyScript) -> None:
         module._loaded, blank, file = True, dict(vars(module)), str(module.__file__)
         try:
             with imports.uninterrupted(pinned=True):
-                pins.loader_for(SCRIPT_MODULE, file).exec_module(module)
+                if isinstance(archive := module.__loader__, zipimporter):
+                    name, _ = os.path.splitext(os.path.basename(file))
+                    exec(archive.get_code(name), vars(module))
+                else:
+                    pins.loader_for(SCRIPT_MODULE, file).exec_module(module)
         except BaseException as error:
             module._loaded = False
             vars(module).clear()

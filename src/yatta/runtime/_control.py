@@ -8,15 +8,18 @@ from __future__ import annotations
 
 import asyncio
 import os
+import signal
 from asyncio import get_running_loop
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
+from time import monotonic
 from typing import TYPE_CHECKING, Never, Protocol
 from weakref import WeakSet
 
 from yatta._core.pool import Pool
 from yatta._core.stats import BOUNDS_S, OTHER
 from yatta._errors import RuntimeClosedError
+from yatta._launch.local import LocalLauncher, LocalWorkers
 from yatta._task_context import NO_CALLS_FROM_HANDLERS, in_a_handler
 from yatta._threads import CallbackThread
 from yatta.runtime._api.reader import ReaderScope
@@ -27,7 +30,7 @@ from yatta.runtime._loop_thread import LoopThread
 from yatta.runtime._observe import metrics, snapshots
 from yatta.runtime._observe.metrics import MAX_INCIDENTS, Histogram, History, Metrics
 from yatta.runtime._observe.snapshots import Health, Topology
-from yatta.runtime._run.entrypoint import refuse_during_script_import
+from yatta.runtime._run.entrypoint import adopt_profiled_script, refuse_during_script_import
 from yatta.runtime._run.session import Session
 from yatta.runtime._submit.call import Args, Call, Kwargs, Options
 from yatta.runtime._submit.futures import ThreadFuture
@@ -40,11 +43,13 @@ __all__ = [
     "MAX_INCIDENTS",
     "OTHER",
     "Histogram",
+    "LocalWorkers",
     "LoopThread",
     "ReaderScope",
     "RuntimeControl",
     "Settings",
     "ThreadFuture",
+    "adopt_profiled_script",
     "control_of",
     "refuse_during_script_import",
 ]
@@ -115,6 +120,26 @@ class RuntimeControl:
             session.inbox.cancel_waiting()
 
     # The life cycle.
+
+    def end_workers(self, number: signal.Signals, reason: str) -> None:
+        """Send each worker SIGTERM or SIGKILL, and start no more. A shutdown must follow.
+
+        Of the calls from `call_from_thread`, those that have begun end as in a crash, and the rest
+        are cancelled.
+        """
+        if (session := self._live_session()) is None:
+            return
+        for pool in session.core.pools:
+            pool.closed = True
+            for worker in pool.workers:
+                worker.life.kill_reason = reason
+                session.core.scheduler.revoke(worker, monotonic())
+        session.inbox.withdraw_waiting()
+        if isinstance(session.launcher, LocalLauncher):
+            session.launcher.end_workers(number)
+            if self._running:
+                return
+        self._close(session)  # there is no crash to wait for
 
     async def start(self) -> None:
         refuse_during_script_import()

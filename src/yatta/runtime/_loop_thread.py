@@ -6,14 +6,15 @@ import asyncio
 import atexit
 import os
 import threading
-from concurrent.futures import Future, wait
+from concurrent.futures import wait
 from contextlib import suppress
 from functools import cache
 from time import monotonic
 from typing import TYPE_CHECKING
 
 from yatta._platform import fill_standard_streams
-from yatta._threads import start_thread
+from yatta._threads import LightFuture, held_lock, start_thread
+from yatta.runtime._run.entrypoint import adopt_profiled_script
 
 if TYPE_CHECKING:
     from yatta.runtime._control import RuntimeControl
@@ -32,12 +33,14 @@ class LoopThread:
         import uvloop
 
         fill_standard_streams()
+        adopt_profiled_script()
         self.pid = os.getpid()
         self.loop = uvloop.new_event_loop()
         self.is_stopping = False
-        self.start_entered: Future[None] = Future()
-        self.started: Future[None] = Future()  # also done if it is stopped first
-        self.ended: Future[None] = Future()
+        self.is_draining_at_exit = False
+        self._start_entered = held_lock()
+        self.started = LightFuture[None]()  # also done if it is stopped first
+        self.ended = LightFuture[None]()
         self.ended.set_running_or_notify_cancel()  # so that no waiter can cancel it
         self._control = control
         self._exit_drain_s = exit_drain_s
@@ -59,6 +62,10 @@ class LoopThread:
         """Whether the caller is on such a thread, and it is the one that runs this runtime."""
         loop = asyncio._get_running_loop()
         return any(each.loop is loop and each._control is control for each in list(_running))
+
+    def wait_until_start_is_entered(self) -> None:
+        """Call it once. It takes a moment, in which no other greenlet runs."""
+        self._start_entered.acquire()
 
     def stop(self, drain_s: float) -> None:
         """Give the calls this long to finish, then end the workers. It does not wait for that."""
@@ -83,18 +90,23 @@ class LoopThread:
         if self.pid != os.getpid():
             return
         if not self.is_stopping:
-            drained: Future[None] = Future()
-
-            def begin() -> None:
-                self._draining = self.loop.create_task(self._drain(self._exit_drain_left_s()))
-                self._draining.add_done_callback(lambda _: drained.set_result(None))
-
-            with suppress(RuntimeError):  # the loop has closed
-                self.loop.call_soon_threadsafe(begin)
-            wait([drained, self.ended], self._exit_drain_left_s(), "FIRST_COMPLETED")
+            self.is_draining_at_exit = True
+            self._wait_until_drained()
             self._control.join_callbacks(self._exit_drain_left_s())
-        else:
+            self.is_draining_at_exit = False  # an exit hook may make calls of its own
+        if self.is_stopping:
             self.join(self._exit_drain_left_s())
+
+    def _wait_until_drained(self) -> None:
+        drained = LightFuture[None]()
+
+        def begin() -> None:
+            self._draining = self.loop.create_task(self._drain(self._exit_drain_left_s()))
+            self._draining.add_done_callback(lambda _: drained.set_result(None))
+
+        with suppress(RuntimeError):  # the loop has closed
+            self.loop.call_soon_threadsafe(begin)
+        wait([drained, self.ended], self._exit_drain_left_s(), "FIRST_COMPLETED")
 
     def _finish_at_exit(self) -> None:
         self.stop(self._exit_drain_left_s())
@@ -123,7 +135,7 @@ class LoopThread:
 
     async def _serve(self) -> None:
         self._starting = asyncio.create_task(self._control.start())
-        self.loop.call_soon(self.start_entered.set_result, None)
+        self.loop.call_soon(self._start_entered.release)
         stopping = asyncio.create_task(self._stop_requested.wait())
         try:
             await asyncio.wait([self._starting, stopping], return_when="FIRST_COMPLETED")
@@ -154,8 +166,15 @@ def _drain_before_atexit_hooks() -> None:
     """Hooks run newest first, so ours is registered at the last moment, as threads are joined."""
 
     def drain_all() -> None:
-        for thread in list(_running):
-            thread._drain_at_exit()
+        try:
+            for thread in list(_running):
+                thread._drain_at_exit()
+        except KeyboardInterrupt:
+            for thread in list(_running):
+                thread._exit_by = monotonic()  # or the last hook would wait all over again
+            raise
 
-    with suppress(RuntimeError):  # that moment has passed
+    try:
         threading._register_atexit(atexit.register, drain_all)  # type: ignore[attr-defined]
+    except RuntimeError:  # the main thread has ended, and this is one that Python is waiting for
+        atexit.register(drain_all)

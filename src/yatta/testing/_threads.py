@@ -6,13 +6,14 @@ import asyncio
 import os
 import pickle
 import selectors
-import threading
 from collections.abc import Hashable
 from contextlib import suppress
+from functools import partial
 
 from yatta._launch.interface import LauncherChoice, Origin, Watcher
 from yatta._launch.process import LocalProcess
 from yatta._platform import fill_standard_streams
+from yatta._threads import start_thread
 from yatta._wire.specs import WorkerNeeds, WorkerSpec
 from yatta._worker.channel import Channel
 from yatta._worker.multitask import MultitaskWorker
@@ -34,12 +35,10 @@ class ThreadProcess(LocalProcess):
     """A worker on a thread. It has no pid to signal, so `kill` only stops waiting for it."""
 
     def start(self) -> None:
-        channel = Channel(*map(os.dup, self.descriptors[:5]))
+        descriptors = [os.dup(each) for each in self.descriptors[:5]]
         self.handed_over()
         self.forked(None)
-        threading.Thread(
-            target=_run_worker, args=[channel], name="yatta-inline", daemon=True
-        ).start()
+        start_thread("yatta-inline", partial(_run_worker, descriptors))
 
     def fileno(self) -> int:
         return self._replies.fileno()
@@ -83,7 +82,8 @@ class ThreadLauncher:
             process.abandon()
 
 
-def _run_worker(channel: Channel) -> None:
+def _run_worker(descriptors: list[int]) -> None:
+    channel = Channel(*descriptors)
     try:
         with suppress(BrokenPipeError):
             spec: WorkerSpec = pickle.loads(channel.receive_first())

@@ -17,6 +17,7 @@ from yatta.runtime._observe.metrics import Metrics
 from yatta.runtime._observe.snapshots import Health, Topology
 from yatta.runtime._run.session import Session
 from yatta.runtime._submit.call import DEFAULTS
+from yatta.runtime._submit.futures import run_from_thread
 
 T = TypeVar("T")
 
@@ -137,7 +138,7 @@ class BlockingRuntime(BlockingCaller):
         self._control.bridge.check_thread(session)
         coroutine = function(*args)
         try:
-            future = asyncio.run_coroutine_threadsafe(coroutine, session.loop)
+            future = run_from_thread(coroutine, session.loop)
         except RuntimeError:
             coroutine.close()
         else:

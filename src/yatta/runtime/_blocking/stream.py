@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import asyncio
 from collections.abc import Callable
-from concurrent.futures import Future, wait
+from concurrent.futures import wait
 from functools import partial
 from typing import Any, Generic, TypeVar
 
+from yatta._threads import LightFuture
 from yatta._wire import values
 from yatta._wire.frames import MIN_ITEM_BYTES, STREAM_WINDOW_BYTES
 from yatta._wire.values import Packed
@@ -26,7 +27,7 @@ class BlockingStream(Generic[T]):
         self._mailbox = Mailbox[Packed | BlockingCall]()  # the items, and last the call
         self._taken = 0  # the weight of items that the worker does not yet know were read
         self._is_over = True
-        self._released: Future[None] = Future()  # the call has ended, and no worker holds it
+        self._released = LightFuture[None]()  # the call has ended, and no worker holds it
 
     def open(self) -> None:
         self._call = self._dispatch(self)

@@ -5,25 +5,56 @@ from __future__ import annotations
 import hashlib
 import os
 import sys
+import traceback
 from collections.abc import Sequence
 from importlib.machinery import PathFinder
 from pathlib import Path
 from types import ModuleType
+from typing import Any
+from zipimport import zipimporter
 
 from yatta._errors import MountError
 from yatta._launch.interface import Origin
 from yatta._wire.specs import SCRIPT_MODULE, MountSpec, Script
 from yatta.runtime._config.subsystem import Subsystem
 
+# These run a script under the name "__main__", but stay in `sys.modules` under it themselves.
+_PROFILERS = ("cProfile", "profile", "trace")
+
+
+class _ProfiledScript:
+    """Serves as the module of a namespace that has none. A real module makes its own."""
+
+    __spec__ = __package__ = __loader__ = None
+
+    def __init__(self, namespace: dict[str, Any]) -> None:
+        self.__dict__ = namespace
+
+
+def adopt_profiled_script() -> None:
+    """Under a profiler, make `__main__` the script, so that pickle can find what it defines."""
+    profiler = sys.modules["__main__"]
+    if getattr(vars(profiler).get("__spec__"), "name", None) not in _PROFILERS:
+        return
+    for top in sys._current_frames().values():
+        for frame, _ in traceback.walk_stack(top):
+            namespace = frame.f_globals
+            if namespace.get("__name__") == "__main__" and namespace is not vars(profiler):
+                script: Any = _ProfiledScript(namespace)
+                sys.modules["__main__"] = sys.modules[SCRIPT_MODULE] = script
+                return
+
 
 def host_script() -> Script | None:
+    adopt_profiled_script()
     main = sys.modules["__main__"]
     file = vars(main).get("__file__")
-    if not file or not os.path.isfile(file):
+    is_zipped = isinstance(vars(main).get("__loader__"), zipimporter)
+    if not file or not (is_zipped or os.path.isfile(file)):
         return None
     # Workers know the script by this name, and so do the pickles of its classes that they return.
     sys.modules.setdefault(SCRIPT_MODULE, main)
-    return Script(os.path.abspath(file), main.__package__ or None)
+    return Script(os.path.abspath(file), main.__package__ or None, is_zipped)
 
 
 def mount_spec(subsystem: Subsystem, origin: Origin) -> MountSpec:
@@ -62,7 +93,7 @@ def _existing_file(graph_id: str, given: Path) -> Path:
 def _real_name(source: Path, roots: Sequence[Path]) -> str | None:
     """The name under which `import` finds this file, if there is one."""
     script = host_script()
-    if script and os.path.samefile(script.file, source):
+    if script and not script.is_zipped and os.path.samefile(script.file, source):
         return "__main__"
     stem = source.parent if source.name == "__init__.py" else source.with_suffix("")
     ranks = []

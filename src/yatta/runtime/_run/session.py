@@ -25,7 +25,7 @@ from yatta.runtime._observe.metrics import History
 from yatta.runtime._run.driver import Driver
 from yatta.runtime._run.entrypoint import host_script, mount_spec
 from yatta.runtime._submit.call import Call
-from yatta.runtime._submit.futures import ThreadFuture
+from yatta.runtime._submit.futures import ThreadFuture, run_from_thread
 from yatta.runtime._submit.inbox import Inbox
 from yatta.runtime._submit.intake import Intake
 from yatta.runtime._submit.router import Router
@@ -149,7 +149,7 @@ class Session:
         if asyncio._get_running_loop() is self.loop:
             action()
         elif self.loop.is_running():
-            asyncio.run_coroutine_threadsafe(act(), self.loop).result()
+            run_from_thread(act(), self.loop).result()
         else:
             self.loop.run_until_complete(act())
 

@@ -2,17 +2,33 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from concurrent.futures import Future
+import asyncio
+import sys
+from collections.abc import Callable, Coroutine
 from concurrent.futures._base import FINISHED, PENDING, RUNNING
-from typing import Any
+from typing import Any, TypeVar
 
-from yatta._threads import CallbackThread, Condition
+from yatta._threads import CallbackThread, Condition, LightFuture, green
+
+T = TypeVar("T")
 
 UNFINISHED = PENDING, RUNNING
 
 
-class ThreadFuture(Future[Any]):
+def run_from_thread(
+    coroutine: Coroutine[Any, Any, T], loop: asyncio.AbstractEventLoop
+) -> LightFuture[T]:
+    """Like `asyncio.run_coroutine_threadsafe`, with a future for which a greenlet can wait."""
+    future = LightFuture[T]()
+
+    def begin() -> None:
+        asyncio.futures._chain_future(loop.create_task(coroutine), future)  # type: ignore[attr-defined]
+
+    loop.call_soon_threadsafe(begin)
+    return future
+
+
+class ThreadFuture(LightFuture[Any]):
     """A cheaper `concurrent.futures.Future`, whose done callbacks never run on the loop.
 
     An outcome that comes after a cancellation is dropped.
@@ -21,15 +37,25 @@ class ThreadFuture(Future[Any]):
     __slots__ = ("_callback_thread",)
 
     def __init__(self, callback_thread: CallbackThread) -> None:
+        # This repeats `LightFuture.__init__`, to save each call two Python calls.
         self._condition = Condition()  # type: ignore[assignment]
         self._state = PENDING
         self._result = self._exception = None
-        self._waiters = []
+        is_green = "gevent.monkey" in sys.modules and green.is_patched()
+        self._waiters = green.GreenWaiters() if is_green else []
         self._done_callbacks: list[Any] = []
         self._callback_thread = callback_thread
 
     def done(self) -> bool:
         return self._state not in UNFINISHED
+
+    def add_done_callback(self, fn: Callable[[Any], object]) -> None:
+        # A greenlet may go on to wait for what the callback does, with nothing else left to run.
+        is_green = isinstance(self._waiters, green.GreenWaiters)
+        handoff = green.Handoff() if is_green and not self.done() else None
+        super().add_done_callback(fn)
+        if handoff is not None:
+            super().add_done_callback(lambda _: handoff.call(handoff.close))
 
     def result(self, timeout: float | None = None) -> Any:
         if self._state is FINISHED and self._exception is None:

@@ -80,7 +80,7 @@ class Inbox:
     def cancel_waiting(self) -> None:
         for call in self.unsettled.copy():
             call.future.cancel()
-        self.call_soon(self._withdraw_waiting)
+        self.call_soon(self.withdraw_waiting)
 
     def close(self, error: BaseException) -> None:
         """Fail the calls that have not reached the core, and all later ones."""
@@ -119,7 +119,7 @@ class Inbox:
         self.core.admission.waiters.append(room := self.loop.create_future())
         room.add_done_callback(lambda _: self.post(call))
 
-    def _withdraw_waiting(self) -> None:
+    def withdraw_waiting(self) -> None:
         self.deliver()
         for call in self.unsettled.copy():
             if (task := call.task) is not None and not task.started:
@@ -164,8 +164,11 @@ class InboxCall:
         self._withdrawn = False
 
     def admit(self, now: float) -> None:
+        router = self.inbox.router
+        if "io-pool" not in router.defaults:  # an executor's one pool runs `async def` too
+            router.defaults["io-pool"] = router.defaults["cpu-pool"]
         try:
-            route, self.args = self.inbox.router.find(self.function, self.args)
+            route, self.args = router.find(self.function, self.args)
             self.task = LazyTask(route, self)
             self.inbox.core.scheduler.accept(self.task, now, is_counted=True)
         except Exception as error:

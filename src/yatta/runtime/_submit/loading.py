@@ -5,11 +5,11 @@ from __future__ import annotations
 import asyncio
 import importlib
 import pickle
-import threading
 from collections.abc import Callable
 from contextlib import suppress
 from typing import TypeVar
 
+from yatta._threads import start_thread
 from yatta._wire.pickling import ImportNeeded, Loader, loads_without_importing
 
 T = TypeVar("T")
@@ -50,5 +50,8 @@ def _import_on_thread(name: str) -> asyncio.Future[bool]:
         return in_progress
     done = _imports[loop, name] = loop.create_future()
     # A daemon, and not the loop's executor, so that an endless import cannot hold up exit.
-    threading.Thread(target=run, name="yatta-import", daemon=True).start()
+    try:
+        start_thread("yatta-import", run)
+    except RuntimeError:  # no thread is left, or Python 3.12 is exiting
+        run()
     return done

@@ -1,4 +1,7 @@
-"""The threads that Yatta starts in a host: how they start, and how other threads wait for them."""
+"""The threads that Yatta starts in a host: how they start, and how other threads wait for them.
+
+`green` has what that takes under gevent.
+"""
 
 from __future__ import annotations
 
@@ -8,6 +11,12 @@ import threading
 from collections import deque
 from collections.abc import Callable
 from concurrent.futures import Future, wait
+from concurrent.futures._base import PENDING
+from typing import Any, TypeVar
+
+from yatta._threads import green
+
+T = TypeVar("T")
 
 _log = logging.getLogger("yatta")
 
@@ -16,21 +25,38 @@ _IDLE_S = 0.1  # a callback thread ends after this long with nothing to do
 
 def start_thread(name: str, function: Callable[[], None]) -> None:
     """Start a daemon, so that only Yatta's own exit hooks decide how long it may delay exit."""
-    threading.Thread(target=function, name=name, daemon=True).start()
+    if not green.is_patched("_thread"):
+        threading.Thread(target=function, name=name, daemon=True).start()
+        return
+
+    def run() -> None:
+        try:
+            function()
+        finally:
+            green.end_thread()
+
+    green.unpatched(_thread).start_new_thread(run, ())
+
+
+def held_lock() -> Any:
+    """A lock on which to sleep until another thread releases it. No greenlet runs meanwhile."""
+    lock = green.unpatched(_thread).allocate_lock()
+    lock.acquire()
+    return lock
 
 
 class Condition(_thread.RLock):  # type: ignore[misc]
     """As much of a `threading.Condition` as Yatta needs.
 
     The real one is ten objects, and several Python calls for each use. In a future, that came to
-    more than the whole of a call to a worker.
+    more than the whole of a call to a worker. And gevent's is not made for real threads. Here the
+    lock is always a real one, so a greenlet must not yield while it holds it, except in `wait`.
     """
 
-    sleepers: tuple[_thread.LockType, ...] = ()
+    sleepers: tuple[Any, ...] = ()
 
     def wait(self, timeout: float | None = None) -> None:
-        sleeper = _thread.allocate_lock()
-        sleeper.acquire()
+        sleeper = green.GreenSleeper() if green.is_greenlet() else held_lock()
         self.sleepers += (sleeper,)
         self.release()
         try:
@@ -45,10 +71,48 @@ class Condition(_thread.RLock):  # type: ignore[misc]
                 sleeper.release()
 
 
+class Flag:
+    """A `threading.Event` that works between real threads, even under gevent."""
+
+    def __init__(self) -> None:
+        self._changed = Condition()
+        self._is_set = False
+
+    def is_set(self) -> bool:
+        return self._is_set
+
+    def set(self) -> None:
+        with self._changed:
+            self._is_set = True
+            self._changed.notify_all()
+
+    def clear(self) -> None:
+        self._is_set = False
+
+    def wait(self, timeout: float | None = None) -> bool:
+        with self._changed:
+            if self._is_set:
+                return True
+            self._changed.wait(timeout)
+            return timeout is None or self._is_set
+
+
+class LightFuture(Future[T]):
+    """A `Future` with that `Condition`, for which any thread or greenlet may wait."""
+
+    def __init__(self) -> None:
+        self._condition = Condition()  # type: ignore[assignment]
+        self._state = PENDING
+        self._result = self._exception = None
+        self._waiters = green.GreenWaiters() if green.is_patched() else []
+        self._done_callbacks: list[Any] = []
+
+
 class CallbackThread:
     """Runs a user's callbacks in order, away from the loop that supervises.
 
-    The thread exists only while there are some to run.
+    The thread exists only while there are some to run. Under gevent it is a greenlet, as the
+    callbacks will expect.
     """
 
     def __init__(self) -> None:
@@ -57,6 +121,8 @@ class CallbackThread:
         self.is_running = False
         self._thread_id = 0
         self._idle_s = _IDLE_S
+        if green.is_patched():
+            green.note_hub()
 
     def put(self, callback: Callable[[], object], max_pending: int | None = None) -> None:
         """With `max_pending` callbacks already waiting, this one replaces the newest."""
@@ -68,7 +134,8 @@ class CallbackThread:
             was_running, self.is_running = self.is_running, True
         if not was_running:
             try:
-                start_thread("yatta-callbacks", self._run)
+                if not green.spawn(self._run):
+                    start_thread("yatta-callbacks", self._run)
             except RuntimeError:  # the interpreter is exiting, or no thread is left
                 self._idle_s = 0
                 self._run()
@@ -82,7 +149,7 @@ class CallbackThread:
     def join(self, timeout_s: float | None = None) -> None:
         """Wait for the callbacks that have been put, unless one of them is the caller."""
         if self.is_running and self._thread_id != threading.get_ident():
-            done: Future[None] = Future()
+            done = LightFuture[None]()
             self.put(lambda: done.set_result(None))
             wait([done], timeout_s)
 

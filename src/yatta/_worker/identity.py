@@ -1,0 +1,18 @@
+"""Has `multiprocessing` see a worker as it sees the processes that it starts itself."""
+
+from __future__ import annotations
+
+from multiprocessing import process
+from typing import Any
+
+from yatta._wire.specs import Lineage
+
+
+def assume(lineage: Lineage, parent_death_fd: int) -> None:
+    """Set what `current_process()` and `parent_process()` say. The parent is the host."""
+    state: Any = process
+    current = state.current_process()
+    current.name, current._identity = f"YattaProcess-{lineage.number}", (lineage.number,)
+    current._parent_pid = lineage.host_pid
+    parent = state._ParentProcess(lineage.host_name, lineage.host_pid, parent_death_fd)
+    state._parent_process = parent

@@ -1,0 +1,140 @@
+"""What an executor's workers inherit: `multiprocessing`'s objects, and large values."""
+
+import ctypes
+import multiprocessing
+import os
+import threading
+from concurrent.futures.process import BrokenProcessPool
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+
+import yatta
+from support import inherited
+from support.scripts import run_script
+from yatta._platform import has_linux_extras
+
+FORK = multiprocessing.get_context("fork")
+MB = 2**20
+
+needs_linux = pytest.mark.skipif(not has_linux_extras(), reason="it needs Linux")
+
+
+# These are programs of their own, because `multiprocessing` keeps descriptors and a process.
+@pytest.mark.parametrize("method", [pytest.param("fork", marks=needs_linux), "spawn"])
+def test_shared_objects_outlive_crashes_and_retirements(tmp_path, method):
+    source = """
+        import gc, multiprocessing, os, sys, yatta
+        from support import inherited
+
+        context = multiprocessing.get_context(sys.argv[1])
+        queue, value, array = context.Queue(), context.Value("i"), context.Array("d", 4)
+        event, condition, (ours, theirs) = context.Event(), context.Condition(), context.Pipe()
+        shared = context.Lock(), queue, value, array, event, condition, theirs
+        pool = yatta.Executor(1, None, inherited.keep, shared, max_tasks_per_child=2)
+        theirs.close()
+        del shared
+        gc.collect()
+        with pool:
+            for number in range(4):
+                with condition:
+                    call = pool.submit(inherited.use_everything, number)
+                    condition.wait()
+                assert (call.result(), queue.get(), ours.recv()) == (None, number, number)
+                if number == 2:
+                    assert pool.submit(os._exit, 1).exception()
+        print(value.value, array[:], event.is_set())
+        try:
+            ours.recv()
+        except EOFError:
+            print("closed")
+    """
+    result = run_script(tmp_path, source, method)
+    assert (result.stdout, result.stderr) == ("4 [1.0, 2.0, 3.0, 4.0] True\nclosed\n", "")
+
+
+@needs_linux
+def test_a_lock_keeps_its_state_its_sleepers_and_stays_held_if_its_holder_dies():
+    held, semaphore = FORK.Lock(), FORK.Semaphore(0)
+    held.acquire()
+    sleeper = threading.Thread(target=semaphore.acquire, daemon=True)
+    sleeper.start()
+    with yatta.Executor(1, None, inherited.keep, (held, semaphore)) as pool:
+        pool.submit(inherited.call, 1, "release").result()
+        sleeper.join()
+        assert not pool.submit(inherited.call, 0, "acquire", False).result()
+        held.release()
+        with yatta.Executor(1, None, inherited.keep, [held]) as other:
+            assert other.submit(inherited.call, 0, "acquire", False).result()
+            assert isinstance(other.submit(os._exit, 1).exception(), BrokenProcessPool)
+        assert not held.acquire(block=False)
+        held.release()
+        assert pool.submit(inherited.call, 0, "acquire", False).result()
+
+
+@needs_linux
+def test_a_lock_excludes_the_host_the_workers_and_later_forks(tmp_path):
+    source = """
+        import ctypes, multiprocessing, yatta
+        from support import inherited
+
+        context = multiprocessing.get_context("fork")
+        shared = context.Lock(), context.RawValue("i")
+        inherited.keep(*shared)
+        with yatta.Executor(2, None, inherited.keep, shared) as pool:
+            child = context.Process(target=inherited.count, args=[5000])
+            child.start()
+            calls = pool.map(inherited.count, [5000] * 2)
+            inherited.count(5000), list(calls), child.join()
+        print(shared[1].value)
+        with yatta.Executor(1, None, inherited.keep, [ctypes.c_int(3)]) as pool:
+            print(pool.submit(inherited.get).result())
+    """
+    result = run_script(tmp_path, source)
+    assert (result.stdout, result.stderr) == ("20000\nc_int(3)\n", "")
+
+
+@needs_linux
+def test_a_lock_that_a_fork_shares_already_is_refused_and_unharmed(tmp_path):
+    source = """
+        import multiprocessing, yatta
+
+        context = multiprocessing.get_context("fork")
+        event = context.Event()
+        child = context.Process(target=event.wait)
+        child.start()
+        try:
+            yatta.Executor(1, None, print, [event])
+        except yatta.PayloadError as error:
+            print(f"process {child.pid}" in str(error), '"spawn"' in str(error))
+        event.set(), child.join()
+    """
+    assert run_script(tmp_path, source).stdout == "True True\n"
+
+
+def test_off_linux_a_lock_of_the_fork_context_is_refused(monkeypatch):
+    monkeypatch.setenv("_YATTA_PORTABLE", "1")
+    with pytest.raises(yatta.PayloadError, match='get_context."spawn"'):
+        yatta.Executor(1, None, print, [FORK.Lock()])
+
+
+@needs_linux
+def test_large_values_are_held_once_and_are_copied_on_write():
+    array, blob = np.ones(8 * MB), bytes(64 * MB)
+    given = array, blob, ctypes.c_int()
+    with yatta.Executor(1, None, inherited.keep, given, max_tasks_per_child=1) as pool:
+        array[0] = 3  # they were copied as the executor was made
+        for _ in range(2):
+            first, own_bytes = pool.submit(inherited.read_all_and_write_one).result()
+            assert first == 1
+            assert own_bytes < 48 * MB
+
+
+@pytest.mark.parametrize("size", [2000, MB])
+def test_arguments_that_share_a_part_still_do(size):
+    inner = [bytes(size)]
+    given = [inner], SimpleNamespace(inner=inner), np.zeros(size, "u1")
+    with yatta.Executor(1, None, inherited.keep, given) as pool:
+        assert pool.submit(inherited.are_the_same).result()
+        assert pool.submit(inherited.call, 2, "fill", 1).result() is None

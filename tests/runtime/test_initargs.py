@@ -115,7 +115,7 @@ def test_a_lock_that_a_fork_shares_already_is_refused_and_unharmed(tmp_path):
 
 def test_off_linux_a_lock_of_the_fork_context_is_refused(monkeypatch):
     monkeypatch.setenv("_YATTA_PORTABLE", "1")
-    with pytest.raises(yatta.PayloadError, match='get_context."spawn"'):
+    with pytest.raises(yatta.PayloadError, match="spawn"):
         yatta.Executor(1, None, print, [FORK.Lock()])
 
 

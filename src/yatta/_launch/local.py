@@ -16,7 +16,6 @@ from yatta._launch.interface import LauncherChoice, Origin, Watcher
 from yatta._launch.interpreter import Interpreter, find_interpreter
 from yatta._launch.process import FailedSpawn, LocalProcess
 from yatta._platform import fill_standard_streams
-from yatta._wire.frames import INTERRUPT_SIGNAL
 from yatta._wire.specs import TERMINATE_ID, Inheritance, WorkerNeeds
 
 if TYPE_CHECKING:
@@ -34,6 +33,7 @@ _THREAD_LIMITS = (
 )
 
 _TERMINATE_S = 1.0  # for a SIGTERM handler to run, which it cannot while the worker is stuck in C
+_WAKE_AFTER_S = (0.002, 0.02, 0.1, 0.3, 0.6)
 _NOTHING = Inheritance()
 
 Env = frozenset[tuple[str, str]]  # a pool's `env` as a dict key; empty for the default environment
@@ -94,7 +94,9 @@ class LocalLauncher:
             process.interrupt(TERMINATE_ID)
             with suppress(ProcessLookupError, PermissionError):
                 os.kill(process.pid, signal.SIGTERM)
-                os.kill(process.pid, INTERRUPT_SIGNAL)  # SIGTERM alone breaks no system call
+            # A worker's system calls resume after SIGTERM. An interrupt lets Python see to it.
+            for delay_s in _WAKE_AFTER_S:
+                self._loop.call_later(delay_s, process.interrupt, TERMINATE_ID)
             self._loop.call_later(_TERMINATE_S, process.kill)
 
     async def close(self) -> None:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import atexit
+import concurrent.futures.thread  # noqa: F401  # uvloop needs it, and it cannot load at exit
 import os
 import threading
 from concurrent.futures import wait
@@ -108,6 +109,16 @@ class LoopThread:
             self.loop.call_soon_threadsafe(begin)
         wait([drained, self.ended], self._exit_drain_left_s(), "FIRST_COMPLETED")
 
+    def _stop_now(self) -> None:
+        """Unlike `stop`, this cuts short a drain that has begun."""
+        self._exit_by = monotonic()
+        self.stop(0)
+        if self.pid == os.getpid():
+            with suppress(RuntimeError):  # the loop has closed
+                self.loop.call_soon_threadsafe(
+                    lambda: asyncio.create_task(self._control.shutdown())
+                )
+
     def _finish_at_exit(self) -> None:
         self.stop(self._exit_drain_left_s())
         self.join(self._exit_drain_left_s() + _SHUTDOWN_S)
@@ -171,7 +182,7 @@ def _drain_before_atexit_hooks() -> None:
                 thread._drain_at_exit()
         except KeyboardInterrupt:
             for thread in list(_running):
-                thread._exit_by = monotonic()  # or the last hook would wait all over again
+                thread._stop_now()  # or the last hook would wait all over again
             raise
 
     try:

@@ -136,7 +136,8 @@ def test_a_greenlet_that_never_yields_puts_off_no_deadline_limit_or_import(tmp_p
                     calls.submit(hoard),
                 ):
                     print(type(spin_until(future).exception()).__name__)
-                print(spin_until(calls.submit(eval, "__import__('fractions').Fraction(1, 2)")).result())
+                half = calls.submit(eval, "__import__('fractions').Fraction(1, 2)")
+                print(spin_until(half).result())
                 hub = gevent.get_hub()
                 calls.options(on_progress=lambda *_: print(gevent.get_hub() is hub)).run(report)
                 with yatta.testing.inline(runtime):

@@ -178,7 +178,10 @@ class Session:
                 self.router.defaults[pool.role] = default
         self._definitions = {each.name: each for each in definitions}
         declared = [self._prepare(each) for each in self._definitions.values()]
-        return [self._add(each) for each in (*self.router.defaults.values(), *declared)]
+        subsystems = *self.router.defaults.values(), *declared
+        if settings.initializer is not None:  # an executor, whose one pool runs `async def` too
+            self.router.defaults.setdefault("io-pool", self.router.defaults["cpu-pool"])
+        return [self._add(each) for each in subsystems]
 
     def _admit_calls(self) -> None:
         for pool in self.core.pools:

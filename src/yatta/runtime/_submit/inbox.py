@@ -164,11 +164,8 @@ class InboxCall:
         self._withdrawn = False
 
     def admit(self, now: float) -> None:
-        router = self.inbox.router
-        if "io-pool" not in router.defaults:  # an executor's one pool runs `async def` too
-            router.defaults["io-pool"] = router.defaults["cpu-pool"]
         try:
-            route, self.args = router.find(self.function, self.args)
+            route, self.args = self.inbox.router.find(self.function, self.args)
             self.task = LazyTask(route, self)
             self.inbox.core.scheduler.accept(self.task, now, is_counted=True)
         except Exception as error:

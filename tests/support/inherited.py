@@ -8,6 +8,11 @@ import sys
 given = []
 
 
+class Model:
+    def __init__(self, layer):
+        self.layer = layer
+
+
 def keep(*values):
     given[:] = values
 

@@ -5,11 +5,13 @@ _worker/initializer.py is the other side.
 
 from __future__ import annotations
 
+import _thread
 import os
 import pickle
 import sys
+import threading
 import weakref
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import ExitStack
 from functools import partial
 from multiprocessing import context, current_process
@@ -25,6 +27,9 @@ from yatta._wire.specs import Inheritance
 from yatta._worker.initializer import InheritedDescriptor, Stored, initialize
 
 _MAPPED_BYTES = 1 << 10  # a buffer of this size is mapped by each worker, and not copied
+# The search for plain data enters only containers and objects with few parts, and only so far.
+_MAX_PARTS = 32
+_MAX_DEPTH = 3
 
 
 class Initializer:
@@ -54,7 +59,7 @@ class Initializer:
                 ) from error
         self.hook = pickle.dumps(partial(initialize, bytes(current_process().authkey), stored))
         file = stored.number if isinstance(stored, InheritedDescriptor) else None
-        self.inheritance = Inheritance(tuple(self._descriptors), file)
+        self.inheritance = partial(_inheritance, tuple(self._descriptors), file)
 
     def duplicate_for_child(self, descriptor: int) -> int:
         """The program may close its own, and workers that start later need it all the same."""
@@ -73,7 +78,7 @@ class Initializer:
 
         pickler = _InheritingPickler(pieces, PROTOCOL, buffer_callback=stays_in_pickle)
         pickler.initializer, pickler.in_use = self, self._in_use
-        pickler.dump(list(filter(_is_plain_data, args)))
+        pickler.dump(list(_find_plain_data(args, _MAX_DEPTH)))
         earlier = context.get_spawning_popen()
         context.set_spawning_popen(self)  # type: ignore[arg-type]
         try:
@@ -88,6 +93,19 @@ class Initializer:
         return stored
 
 
+def _inheritance(descriptors: tuple[int, ...], initializer: int | None) -> Inheritance:
+    """What a fork server that starts now is given.
+
+    That includes the host's resource tracker, if it has one. A worker would otherwise start its
+    own, which unlinks every `SharedMemory` that the worker has opened as soon as the worker exits.
+    """
+    trackers = sys.modules.get("multiprocessing.resource_tracker")
+    tracker = getattr(getattr(trackers, "_resource_tracker", None), "_fd", None)
+    if tracker is not None:
+        descriptors += (tracker,)
+    return Inheritance(descriptors, initializer, tracker)
+
+
 class _InheritingPickler(GuardedPickler):
     initializer: Initializer
     in_use: list[object]
@@ -95,14 +113,15 @@ class _InheritingPickler(GuardedPickler):
 
     def reducer_override(self, value: Any) -> Any:
         kind = type(value)
+        if kind is _thread.RLock:  # tqdm's lock has one beside its lock for processes
+            return threading.RLock, ()
         if any(_is_multiprocessing(base) for base in kind.__mro__):
             self.in_use.append(value)
             locks = sys.modules.get("multiprocessing.synchronize")
             if locks and isinstance(value, locks.SemLock) and value._semlock.name is None:
                 return self._reduce_unnamed_lock(value)
-        return (
-            reducer(value) if (reducer := _reducer_of(value)) else super().reducer_override(value)
-        )
+        reducer = _reducer_of(value) or super().reducer_override
+        return reducer(value)
 
     def _reduce_unnamed_lock(self, lock: Any) -> Any:
         from yatta._wire import semaphores  # imported late, because some systems have none
@@ -125,9 +144,33 @@ def _reducer_of(value: object) -> Any:
     if not _is_multiprocessing(reducer):  # PyTorch's would move the host's tensors
         return None
     # It is registered for a whole ctypes class, of which only some instances are shared.
-    return (
-        None if reducer.__name__ == "reduce_ctype" and not hasattr(value, "_wrapper") else reducer
-    )
+    is_private = reducer.__name__ == "reduce_ctype" and not hasattr(value, "_wrapper")
+    return None if is_private else reducer
+
+
+def _find_plain_data(parts: Iterable[object], depth: int) -> Iterator[object]:
+    """Yield the built-in data in these. The fork server loads it once, for all its workers."""
+    for part in parts:
+        if _is_plain_data(part):
+            yield part
+        elif depth and len(inner := _parts_of(part)) <= _MAX_PARTS:
+            yield from _find_plain_data(inner, depth - 1)
+
+
+def _parts_of(value: object) -> Collection[object]:
+    """What pickle will store of it. A class with pickling of its own may store anything."""
+    if type(value) is SimpleNamespace:
+        value = vars(value)
+    if isinstance(value, dict):
+        return value.values()
+    if isinstance(value, list | tuple):
+        return value
+    hooks = "__reduce_ex__", "__reduce__", "__getstate__"
+    if isinstance(value, type) or any(
+        getattr(type(value), hook) is not getattr(object, hook) for hook in hooks
+    ):
+        return ()
+    return getattr(value, "__dict__", {}).values()
 
 
 class _PlainDataPickler(pickle.Pickler):

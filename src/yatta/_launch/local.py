@@ -5,7 +5,7 @@ from __future__ import annotations
 import asyncio
 import os
 import signal
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
@@ -34,7 +34,6 @@ _THREAD_LIMITS = (
 
 _TERMINATE_S = 1.0  # for a SIGTERM handler to run, which it cannot while the worker is stuck in C
 _WAKE_AFTER_S = (0.002, 0.02, 0.1, 0.3, 0.6)
-_NOTHING = Inheritance()
 
 Env = frozenset[tuple[str, str]]  # a pool's `env` as a dict key; empty for the default environment
 
@@ -43,7 +42,7 @@ Env = frozenset[tuple[str, str]]  # a pool's `env` as a dict key; empty for the 
 class LocalWorkers(LauncherChoice):
     """The default launcher, for workers that inherit descriptors. The caller keeps those open."""
 
-    inheritance: Inheritance
+    inheritance: Callable[[], Inheritance]  # asked each time that a fork server starts
 
     def _open(self, origin: Origin) -> LocalLauncher:
         return LocalLauncher(origin, self.inheritance)
@@ -55,7 +54,9 @@ class LocalLauncher:
     They cannot share one, because environment variables must be set before anything is imported.
     """
 
-    def __init__(self, origin: Origin, inheritance: Inheritance = _NOTHING) -> None:
+    def __init__(
+        self, origin: Origin, inheritance: Callable[[], Inheritance] = Inheritance
+    ) -> None:
         self._inheritance = inheritance
         self._loop = asyncio.get_running_loop()
         self._origin = origin
@@ -137,7 +138,7 @@ class LocalLauncher:
                 self._loop,
                 interpreter,
                 self._origin,
-                self._inheritance,
+                self._inheritance(),
                 env,
                 self._on_fork_server_change,
             )

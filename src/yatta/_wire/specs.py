@@ -91,6 +91,7 @@ class Inheritance(NamedTuple):
 
     descriptors: tuple[int, ...] = ()
     initializer: int | None = None  # the one among them that holds an executor's large `initargs`
+    resource_tracker: int | None = None  # the one that leads to `multiprocessing`'s tracker
 
 
 @dataclass(frozen=True)

@@ -24,7 +24,7 @@ from yatta import _task_context
 from yatta._platform import BOOTING_VARIABLE, adopt_orphans, is_safe, memfd, set_memfd_safe
 from yatta._wire.frames import EXITED, FORK_SERVER_EVENT, FORKED
 from yatta._wire.specs import Inheritance
-from yatta._worker import exiting, initializer, parent_death, scheduling_policy
+from yatta._worker import exiting, identity, initializer, parent_death, scheduling_policy
 from yatta._worker import main as worker_main
 
 _MAX_DESCRIPTORS = 8
@@ -52,6 +52,8 @@ class ForkServer:
         _task_context.is_fork_server = True
         for descriptor in inheritance.descriptors:
             os.set_inheritable(descriptor, False)
+        if inheritance.resource_tracker is not None:
+            identity.share_resource_tracker(inheritance.resource_tracker)
         if preload:
             with exiting.preloading():
                 for name in preload:

@@ -16,3 +16,10 @@ def assume(lineage: Lineage, parent_death_fd: int) -> None:
     current._parent_pid = lineage.host_pid
     parent = state._ParentProcess(lineage.host_name, lineage.host_pid, parent_death_fd)
     state._parent_process = parent
+
+
+def share_resource_tracker(descriptor: int) -> None:
+    """Report shared memory and semaphores to the host's tracker, as a spawned process does."""
+    from multiprocessing import resource_tracker  # imported late, because few programs have one
+
+    resource_tracker._resource_tracker._fd = descriptor  # type: ignore[attr-defined]

@@ -1,7 +1,7 @@
 """Loads and calls an executor's initializer. _executor/initializer.py is the host's side.
 
-It comes as two pickles that share a memo. The first holds the arguments that are plain data. To
-load those runs none of the app's code, so the fork server does it, and its workers share the pages.
+It comes as two pickles that share a memo. The first holds the plain data in the arguments. To
+load that runs none of the app's code, so the fork server does it, and its workers share the pages.
 """
 
 from __future__ import annotations

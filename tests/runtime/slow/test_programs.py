@@ -3,11 +3,13 @@
 import signal
 import subprocess
 import sys
+import time
 import zipapp
 from textwrap import dedent
 
 import pytest
 
+import yatta
 from support.scripts import run_script, running_script, write
 
 SCRIPT = """
@@ -55,6 +57,26 @@ def test_under_a_profiler_and_in_a_zipapp(tmp_path, arguments):
     command = [sys.executable, *arguments.split()]
     result = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, check=False)
     check(result, "True\nTrue\n")
+
+
+@each_kind
+@pytest.mark.parametrize("closed", [[1], [0, 1]])
+def test_with_standard_streams_closed(tmp_path, make, closed):
+    source = f"""
+        import os, sys, yatta
+
+        list(map(os.close, {closed}))
+        with {make} as pool:
+            print(pool.submit(os.write, 1, b"noise").result(), file=sys.stderr)
+    """
+    result = run_script(tmp_path, source)
+    assert (result.stderr, result.returncode) == ("5\n", 0)
+
+
+def test_a_task_that_was_prefetched_behind_slow_ones_does_not_time_out():
+    with yatta.Executor(1, task_timeout_ms=1000) as pool:
+        list(pool.map(time.sleep, [0] * 500))  # after quick tasks, a worker is sent many at a time
+        assert list(pool.map(time.sleep, [0.3] * 5 + [0])) == [None] * 6
 
 
 @each_kind

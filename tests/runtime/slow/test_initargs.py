@@ -3,6 +3,7 @@
 import ctypes
 import multiprocessing
 import os
+import signal
 import threading
 from concurrent.futures.process import BrokenProcessPool
 from types import SimpleNamespace
@@ -119,16 +120,69 @@ def test_off_linux_a_lock_of_the_fork_context_is_refused(monkeypatch):
         yatta.Executor(1, None, print, [FORK.Lock()])
 
 
+def test_shared_memory_outlives_the_workers_that_opened_it(tmp_path):
+    source = """
+        import os, yatta
+        from multiprocessing import resource_tracker
+        from multiprocessing.shared_memory import SharedMemory
+
+        def increment(memory):
+            memory.buf[0] += 1
+            return os.fstat(resource_tracker.getfd()).st_ino
+
+        if __name__ == "__main__":
+            with yatta.Executor(1, max_tasks_per_child=1) as pool:
+                memory = SharedMemory(create=True, size=1)
+                trackers = {increment(memory), *pool.map(increment, [memory] * 2)}
+            print(memory.buf[0], len(trackers))
+            memory.unlink()
+    """
+    result = run_script(tmp_path, source)
+    assert (result.stdout, result.stderr) == ("3 1\n", "")
+
+
+@needs_linux
+def test_tqdm_shares_its_lock_as_its_manual_says(tmp_path):
+    pytest.importorskip("tqdm")
+    source = """
+        import yatta
+        from tqdm import tqdm
+
+        def is_free():
+            return tqdm.get_lock().locks[0].acquire(False)
+
+        if __name__ == "__main__":
+            with yatta.Executor(1, None, tqdm.set_lock, [tqdm.get_lock()]) as pool:
+                with tqdm.get_lock():
+                    print(pool.submit(is_free).result())
+                print(pool.submit(is_free).result())
+    """
+    result = run_script(tmp_path, source)
+    assert (result.stdout, result.stderr) == ("False\nTrue\n", "")
+
+
 @needs_linux
 def test_large_values_are_held_once_and_are_copied_on_write():
     array, blob = np.ones(8 * MB), bytes(64 * MB)
-    given = array, blob, ctypes.c_int()
+    model = inherited.Model(SimpleNamespace(weights=bytes(64 * MB), size=ctypes.c_int()))
+    given = array, blob, {"model": model}
     with yatta.Executor(1, None, inherited.keep, given, max_tasks_per_child=1) as pool:
         array[0] = 3  # they were copied as the executor was made
         for _ in range(2):
             first, own_bytes = pool.submit(inherited.read_all_and_write_one).result()
             assert first == 1
             assert own_bytes < 48 * MB
+
+
+@needs_linux
+def test_a_new_fork_server_has_the_same_locks_and_large_values():
+    lock = FORK.Lock()
+    with yatta.Executor(1, None, inherited.keep, (lock, bytes(MB))) as pool:
+        os.kill(pool.submit(os.getppid).result(), signal.SIGKILL)
+        assert isinstance(pool.submit(os._exit, 1).exception(), BrokenProcessPool)
+        assert pool.submit(inherited.get, 1).result() == bytes(MB)
+        with lock:
+            assert not pool.submit(inherited.call, 0, "acquire", False).result()
 
 
 @pytest.mark.parametrize("size", [2000, MB])

@@ -5,7 +5,6 @@ from __future__ import annotations
 import os
 import resource
 import signal
-import subprocess
 import sys
 import threading
 import time
@@ -14,6 +13,7 @@ from io import FileIO
 from pathlib import Path
 
 from yatta._platform import has_linux_extras
+from yatta._threads import green
 
 # A task that was quicker than this cannot have started a process, so it needs no checkpoint.
 MIN_SPAWN_S = 100e-6
@@ -131,6 +131,7 @@ def _descends_from(pid: int, ancestors: set[int], parents: dict[int, int]) -> bo
 def _group_from_ps() -> dict[int, int]:
     """Map each pid in this process group to its parent's."""
     command = ["/bin/ps", "-A", "-o", "pid=", "-o", "ppid=", "-o", "pgid="]
+    subprocess = green.unpatched_subprocess()  # an inline worker is not on the main thread
     try:
         listing = subprocess.check_output(command, start_new_session=True)
     except (OSError, subprocess.CalledProcessError):

@@ -26,7 +26,7 @@ from yatta.runtime._observe.metrics import History
 from yatta.runtime._run.driver import Driver
 from yatta.runtime._run.entrypoint import host_script, mount_spec
 from yatta.runtime._submit.call import Call
-from yatta.runtime._submit.futures import ThreadFuture
+from yatta.runtime._submit.futures import ThreadFuture, run_from_thread
 from yatta.runtime._submit.inbox import Inbox
 from yatta.runtime._submit.intake import Intake
 from yatta.runtime._submit.router import Router
@@ -150,7 +150,7 @@ class Session:
         if asyncio._get_running_loop() is self.loop:
             action()
         elif self.loop.is_running():
-            asyncio.run_coroutine_threadsafe(act(), self.loop).result()
+            run_from_thread(act(), self.loop).result()
         else:
             self.loop.run_until_complete(act())
 
@@ -179,7 +179,10 @@ class Session:
                 self.router.defaults[pool.role] = default
         self._definitions = {each.name: each for each in definitions}
         declared = [self._prepare(each) for each in self._definitions.values()]
-        return [self._add(each) for each in (*self.router.defaults.values(), *declared)]
+        subsystems = *self.router.defaults.values(), *declared
+        if settings.initializer is not None:  # an executor, whose one pool runs `async def` too
+            self.router.defaults.setdefault("io-pool", self.router.defaults["cpu-pool"])
+        return [self._add(each) for each in subsystems]
 
     def _admit_calls(self) -> None:
         for pool in self.core.pools:

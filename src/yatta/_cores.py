@@ -11,6 +11,8 @@ from pathlib import Path, PurePosixPath
 # `yatta serve` sets this to its number of members. Each has a runtime, and they share the machine's
 # cores.
 MEMBERS_VARIABLE = "_YATTA_MEMBERS"
+# It sets this if it has an admin port, from which the stacks of running tasks can be asked for.
+STACKS_VARIABLE = "_YATTA_LIVE_STACKS"
 
 
 def our_cores() -> int:

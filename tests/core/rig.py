@@ -3,6 +3,7 @@
 from concurrent.futures import Future
 from math import inf
 
+from yatta._wire.specs import WorkerNeeds
 from yatta._core.core import Core
 from yatta._core.interface import Exit
 from yatta._core.pool import Pool
@@ -61,7 +62,7 @@ class Rig:
             mount_timeout_s=60,
             drain_timeout_s=10,
         )
-        self.pool = Pool("w", "dedicated", None, size, concurrency)
+        self.pool = Pool("w", "dedicated", WorkerNeeds(), size, concurrency)
         self.subsystem, mounted = self.add("jobs", **policy)
         self.boot()
         assert mounted.result(0) is None

@@ -72,6 +72,9 @@ class Process:
     def request_stack(self):
         pass
 
+    def request_live_stacks(self):
+        pass
+
     def kill(self):
         self._post(self.die, Exit(signal=9))
 

@@ -9,6 +9,7 @@ from simulation.checks import Checks
 from simulation.process import Process
 from yatta._core.admission import Window
 from yatta._core.batches import Batch
+from yatta._wire.specs import WorkerNeeds
 from yatta._core.core import Core
 from yatta._core.interface import Exit
 from yatta._core.pool import Pool
@@ -404,7 +405,8 @@ class World:
     def _new_pool(self):
         choice = self.random.choice
         size, concurrency, most = choice([1, 1, 2, 3]), choice([1, 1, 3]), choice([0, 0, 0, 1, 4])
-        pool = Pool("w", "dedicated", None, size, concurrency, max_tasks=most)
+        needs = WorkerNeeds(has_live_stacks=self.random.random() < 0.5)
+        pool = Pool("w", "dedicated", needs, size, concurrency, max_tasks=most)
         pool.is_exclusive = choice([False, False, True])
         return pool
 

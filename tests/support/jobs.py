@@ -370,3 +370,19 @@ class FreedAtTheDoor:
     def __del__(self):
         if os.getpid() != self.pid:
             hold(self.door)
+
+
+async def await_a_task_that_holds(door):
+    await asyncio.create_task(hold_async(door))
+
+
+async def yield_after_holding(door):
+    yield await hold_async(door)
+
+
+def read_in_c_with_the_gil(door, fifo):
+    """It gives -1 if a signal cuts the wait short. Unlike `read`, `poll` is never restarted."""
+    descriptor = os.open(fifo, os.O_RDWR)
+    waiting = (ctypes.c_int * 2)(descriptor, 1)
+    with _knock(door):
+        return ctypes.PyDLL(None).poll(waiting, 1, -1)

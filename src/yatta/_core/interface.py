@@ -62,6 +62,9 @@ class Link(Protocol):
     def interrupt(self, task: Task) -> None: ...
     def request_stack(self) -> None: ...
 
+    def request_live_stacks(self) -> None:
+        """Ask where its tasks are, without disturbing them. Only if it `has_live_stacks`."""
+
     def credit(self, task: Task, weight: int) -> None:
         """Tell a stream how much its reader has taken. A weight of 0 says that it has left."""
 
@@ -108,6 +111,9 @@ class WorkerIncident:
     worker_id: str
     cause: str
     stack: str | None
+    subsystem: str | None = None
+    handler: str | None = None
+    is_over_memory: bool = False
 
 
 class Host(Protocol):

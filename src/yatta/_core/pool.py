@@ -58,6 +58,7 @@ class Pool:
         concurrency: int = 1,
         max_tasks: int | None = None,
     ) -> None:
+        self.name = name
         self.role = role
         self.concurrency = concurrency
         self.multitask = role == "io-pool" or concurrency > 1

@@ -55,6 +55,11 @@ class TaskQueue:
     def waiting(self) -> list[Task]:
         return [task for task in (*self.stale, *self.tasks) if self._holds(task)]
 
+    def oldest_accepted_at(self) -> float | None:
+        """Any thread."""
+        heads = (next(filter(self._holds, each.copy()), None) for each in (self.stale, self.tasks))
+        return min((each.accepted_at for each in heads if each), default=None)
+
     def oldest_id(self) -> int:
         return self.tasks[0].id if self.tasks else 0
 

@@ -181,6 +181,8 @@ class Scheduler:
         elif error is None:
             future.set_result(result)
         else:
+            if outcome == "error":
+                task.route.stats.note_error(error)
             future.set_exception(error)
         self.active -= 1
         if not self.active:
@@ -192,6 +194,7 @@ class Scheduler:
         if on_ended_early := task.route.subsystem.loading.pop(task, None):
             on_ended_early()
         elif task.worker is None:
+            task.route.stats.shed += outcome == "timeout" or isinstance(error, QueueFullError)
             task.route.stats.time(now - task.accepted_at)
             task.route.subsystem.pool.drop(task)
 

@@ -47,7 +47,7 @@ class TaskStopper:
         task.stop_option = "on_cancel" if has_own_policy else "on_timeout"
         self.stop(worker, task, now)
 
-    def stop(self, worker: Worker, task: Task, now: float) -> None:
+    def stop(self, worker: Worker, task: Task, now: float, *, has_asked: bool = False) -> None:
         """Apply the policy that the task's `stop_option` names."""
         policy, action = task.route.subsystem.policy, _action(task)
         if not worker.alive:
@@ -60,6 +60,14 @@ class TaskStopper:
                 return  # a later task has begun, so this one has ended and its reply is on its way
             worker.last_cost_s = PREFETCH_S  # count it as slow, so nothing is prefetched behind it
             worker.pool.offer(worker)
+        if action != "interrupt" and not has_asked and _wants_stack(worker, task, now):
+            worker.link.request_live_stacks()  # an interrupted task reports its own
+            if action == "kill":
+                if not worker.multitask:
+                    worker.link.request_stack()  # this works in C code too
+                kill = partial(self.stop, worker, task, has_asked=True)
+                self._timers.set(task, now + STACK_DUMP_S, kill)
+                return
         if action == "abandon" and not worker.pool.closed:
             if task.stop_option == "on_cancel" and task.deadline is not None:
                 task.stop_option = "on_timeout"
@@ -157,6 +165,10 @@ class TaskStopper:
         self._supervisor.retire(worker, now)
         worker.move(STUCK)
         self.end_if_unneeded(worker, now)
+
+
+def _wants_stack(worker: Worker, task: Task, now: float) -> bool:
+    return worker.slot.needs.has_live_stacks and task.has_timed_out(now) and not worker.pool.closed
 
 
 def _silence_allowed_s(task: Task) -> float:

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from functools import partial
 from math import inf
 from typing import Literal
 
-from yatta._core import messages
+from yatta._core import blame, messages
 from yatta._core.batches import Batch
 from yatta._core.interface import Exit, Host, WorkerIncident
 from yatta._core.pool import Pool, WorkerSlot
@@ -98,7 +99,11 @@ class WorkerSupervisor:
         cause = messages.describe_exit(worker, exit, running)
         if running or not asked_to_stop or exit.code != 0:
             kind: Literal["kill", "crash"] = "kill" if life.kill_reason else "crash"
-            self._host.report(WorkerIncident(kind, worker.id, cause, exit.stack))
+            incident = WorkerIncident(kind, worker.id, cause, exit.stack)
+            if route := blame.at_fault(worker, running, exit):
+                route.stats.workers_lost += 1
+                incident = replace(incident, subsystem=route.subsystem.name, handler=route.handler)
+            self._host.report(replace(incident, is_over_memory=exit.memory is not None))
 
         for task in reversed(running):  # so that those which are requeued keep their order
             self._timers.clear(task)

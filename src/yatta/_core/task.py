@@ -236,6 +236,9 @@ class Task:
         is_timed = self.timing is FROM_CALL and self.timeout_ms > 0
         return is_timed and now - self.accepted_at >= self.timeout_ms / 2000
 
+    def has_timed_out(self, now: float) -> bool:
+        return self.future is None and self.deadline is not None and now >= self.deadline
+
     def is_overdue(self, now: float) -> bool:
         """Whether its `queue_timeout_ms` has passed, and it has never begun."""
         wait_s = self.queue_timeout_ms / 1000

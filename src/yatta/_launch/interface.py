@@ -94,6 +94,9 @@ class Process(Protocol):
     def request_stack(self) -> None:
         """Have the worker dump its stack. The dump comes to `Watcher.on_exit`."""
 
+    def request_live_stacks(self) -> None:
+        """Ask for a STACKS frame, if the worker's needs include `has_live_stacks`."""
+
     def kill(self) -> None: ...
 
     def kill_now(self) -> None:

@@ -85,6 +85,8 @@ class LocalLauncher:
         except Exception as error:  # the core expects every failure to be reported as an exit
             return FailedSpawn(self._loop, watcher, error)
         self._processes.add(process)
+        if needs.has_live_stacks:
+            process.allow_live_stacks()
         if needs.is_exclusive:
             earlier = self._exclusive.get(slot)
             if earlier is not None and earlier.may_be_alive():

@@ -15,10 +15,18 @@ from time import monotonic
 from yatta._launch import pipes
 from yatta._launch.interface import Watcher
 from yatta._launch.journal import JournalReader
+from yatta._launch.stacks import StackRequester
 from yatta._platform import anonymous_file, has_linux_extras
 from yatta._polling import BusyPoll
-from yatta._wire import journal, shared_buffers
-from yatta._wire.frames import INTERRUPT_SIGNAL, INTERRUPT_TARGET, STACK_SIGNAL, Decoder, Frame
+from yatta._wire import journal, shared_buffers, stacks
+from yatta._wire.frames import (
+    INTERRUPT_SIGNAL,
+    INTERRUPT_TARGET,
+    STACK_SIGNAL,
+    STACK_THREAD,
+    Decoder,
+    Frame,
+)
 from yatta._wire.shared_buffers import SharedBuffer
 
 _READ_BYTES = 1 << 16
@@ -27,6 +35,7 @@ _READ_BYTES = 1 << 16
 _STATUS_WAIT_S = 0.25
 _KILL_WAIT_S = 0.5  # how long to wait for the exit status after SIGKILL
 _MAX_STACK_BYTES = 1 << 15
+_HEADER_BYTES = INTERRUPT_TARGET.size + STACK_THREAD.size  # of the control file
 
 
 class LocalProcess:
@@ -37,7 +46,8 @@ class LocalProcess:
       task, and the host revokes tasks by reading the remaining bytes itself;
     - the descriptor socket, which carries the descriptors of shared buffers;
     - the control file, which holds the id of the task to interrupt, the journal and stack dumps;
-    - the parent-death pipe, whose closing kills the worker.
+    - the parent-death pipe, whose closing kills the worker;
+    - after `allow_live_stacks`, a pipe on which those are requested.
 
     It is made before the worker is forked. `descriptors` lists the worker's ends, in that order.
     """
@@ -70,9 +80,7 @@ class LocalProcess:
             self._control_file = owner.enter_context(anonymous_file("control_file"))
             their_parent_death_pipe = pipes.parent_death_pipe(owner)
             has_journal = journal.reserve(self._control_file.fileno())
-            self._stacks_at = (
-                journal.OFFSET + journal.SIZE if has_journal else INTERRUPT_TARGET.size
-            )
+            self._stacks_at = journal.OFFSET + journal.SIZE if has_journal else _HEADER_BYTES
             self._control_file.truncate(self._stacks_at)
             self._control_file.seek(self._stacks_at)  # the worker shares this position
             for pipe in (self._replies, self._unclaimed, self._claims, self._descriptor_socket):
@@ -84,6 +92,7 @@ class LocalProcess:
             self.descriptors = [each.fileno() for each in theirs]
             self._owner = owner.pop_all()
         self._watched: list[FileIO] = []
+        self._stacks: StackRequester | None = None
         self._busy_poll = BusyPoll(self._replies.fileno())
         self._journal = JournalReader(
             loop, self._control_file, self._unclaimed, self._drain, watcher.on_frames
@@ -151,6 +160,10 @@ class LocalProcess:
     def request_stack(self) -> None:
         self._signal(STACK_SIGNAL)
 
+    def request_live_stacks(self) -> None:
+        if self._stacks is not None and not self.ended:
+            self._stacks.request()
+
     def kill(self) -> None:
         if not (self.ended or self._killed):
             self._killed = True
@@ -165,6 +178,12 @@ class LocalProcess:
                 os.killpg(self.pid, signal.SIGKILL)
 
     # Called by the fork server's client, and by the launcher.
+
+    def allow_live_stacks(self) -> None:
+        with suppress(OSError):  # no descriptor is free, and the worker can do without
+            deliver = self._watcher.on_frames
+            self._stacks = StackRequester(self._loop, self._owner, self._control_file, deliver)
+            self.descriptors.append(self._stacks.theirs.fileno())
 
     def handed_over(self) -> None:
         """Close the host's copies of the ends that only the worker may keep open."""
@@ -222,7 +241,7 @@ class LocalProcess:
             self._watcher.on_exit(
                 None if signalled else code,
                 -code if code and signalled else None,
-                stack.decode(errors="replace").strip() or None,
+                stacks.handlers_first(stack.decode(errors="replace").strip()) or None,
                 trouble or self._trouble,
                 self.used_mb,
             )
@@ -276,6 +295,8 @@ class LocalProcess:
         if data and self._decoder.error is None:
             if frames := self._decoder.feed(data):
                 self._journal.on_frames(frames)
+                if self._stacks is not None:
+                    self._stacks.on_frames(frames)
                 self._deliver(frames)
             if self._decoder.error is not None:
                 self._watcher.on_garbage(str(self._decoder.error))
@@ -358,6 +379,7 @@ class FailedSpawn:
     def expect_reply(self) -> None: ...
     def interrupt(self, task_id: int) -> None: ...
     def request_stack(self) -> None: ...
+    def request_live_stacks(self) -> None: ...
     def kill(self) -> None: ...
     def kill_now(self) -> None: ...
 

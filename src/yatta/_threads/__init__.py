@@ -21,6 +21,8 @@ T = TypeVar("T")
 _log = logging.getLogger("yatta")
 
 _IDLE_S = 0.1  # a callback thread ends after this long with nothing to do
+# Python overlooks a Ctrl-C that lands just before a wait, so the main thread wakes this often.
+_SIGNAL_CHECK_S = 0.2
 
 
 def start_thread(name: str, function: Callable[[], None]) -> None:
@@ -60,7 +62,12 @@ class Condition(_thread.RLock):  # type: ignore[misc]
         self.sleepers += (sleeper,)
         self.release()
         try:
-            sleeper.acquire(timeout=-1 if timeout is None else max(timeout, 0))
+            if timeout is not None:
+                sleeper.acquire(timeout=max(timeout, 0))
+            elif not sleeper.acquire(timeout=_SIGNAL_CHECK_S):
+                is_main = threading.get_ident() == threading.main_thread().ident
+                while not sleeper.acquire(timeout=_SIGNAL_CHECK_S if is_main else -1):
+                    pass
         finally:
             self.acquire()
             self.sleepers = tuple(each for each in self.sleepers if each is not sleeper)

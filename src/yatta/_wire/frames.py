@@ -45,9 +45,10 @@ IMPORT_ENDED: Final = 21  # empty
 MODULE_CODE: Final = 22  # a pickled ModuleCode; the task id is 0 if a mount imported the module
 RESULTS: Final = 23  # entries from the journal; the task id field counts them
 ITEM_RAISED: Final = 30  # a packed exception, in place of one result of a batch
+STACKS: Final = 31  # JSON: see _wire/stacks.py
 KINDS_FROM_WORKER = frozenset({
     RESULT, RAISED, ITEM, PROGRESS, LOG, PONG, MOUNTED, MOUNT_FAILED, OVER_MEMORY_LIMIT,
-    IMPORT_BEGAN, IMPORT_ENDED, MODULE_CODE, RESULTS, ITEM_RAISED,
+    IMPORT_BEGAN, IMPORT_ENDED, MODULE_CODE, RESULTS, ITEM_RAISED, STACKS,
 })  # fmt: skip
 
 KINDS = KINDS_TO_WORKER | KINDS_FROM_WORKER
@@ -63,8 +64,10 @@ MIN_ITEM_BYTES = 1 << 12
 INTERRUPT_SIGNAL = signal.SIGURG
 STACK_SIGNAL = signal.SIGWINCH
 # Each worker shares a control file with the host. It starts with this field, the id of the task
-# that INTERRUPT_SIGNAL is meant for. The journal follows, and then the worker's stack dumps.
+# that INTERRUPT_SIGNAL is meant for. The id of the thread that reports live stacks follows, then
+# the journal, and then the worker's stack dumps.
 INTERRUPT_TARGET = Struct("<Q")
+STACK_THREAD = Struct("<Q")
 
 # What the fork server reports to the host: (FORKED, pid or minus errno, whether `memfd_create` is
 # allowed) after each request to fork, and (EXITED, pid, wait status) when a worker ends. These are

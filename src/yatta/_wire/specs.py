@@ -108,6 +108,7 @@ class WorkerNeeds:
     resources: Mapping[str, float] = field(default_factory=dict)
     hard_memory_limit_mb: int | None = None
     is_exclusive: bool = False  # it may start only when the last worker of its slot has exited
+    has_live_stacks: bool = False  # whether it keeps a thread that can say where its tasks are
 
 
 @dataclass(frozen=True, slots=True)

@@ -13,7 +13,7 @@ from typing import NoReturn
 from yatta import _task_context
 from yatta._wire.frames import INTERRUPT_SIGNAL, INTERRUPT_TARGET, SLACK_BYTES, STACK_SIGNAL
 from yatta._wire.specs import TERMINATE_ID, WorkerSpec
-from yatta._worker import exiting, identity, imports, logs, parent_death, script
+from yatta._worker import exiting, identity, imports, logs, parent_death, script, stacks
 from yatta._worker.channel import Channel
 from yatta._worker.multitask import MultitaskWorker
 from yatta._worker.pins import pins
@@ -24,7 +24,7 @@ def run_worker(descriptors: list[int]) -> NoReturn:
     """Set up a newly forked process as a worker, serve the host, and exit."""
     for descriptor in descriptors:
         os.set_inheritable(descriptor, False)
-    requests, replies, claims, descriptor_socket, control_file, parent_death_fd = descriptors
+    requests, replies, claims, descriptor_socket, control_file, parent_death_fd = descriptors[:6]
     os.setsid()
     parent_death.die_with_host(parent_death_fd)
     signal.signal(signal.SIGTERM, partial(_end_if_host_asked, control_file))
@@ -56,6 +56,9 @@ def run_worker(descriptors: list[int]) -> NoReturn:
     pins.max_code_bytes = spec.max_payload_bytes + SLACK_BYTES // 2
     imports.install(worker.variables)
     os.register_at_fork(after_in_child=_forget_context)
+    for stack_requests in descriptors[6:]:
+        worker.reports_stacks = True
+        stacks.answer_requests(stack_requests, channel, worker.locate_tasks)
     worker.serve()
     exiting.exit_worker(handler_thread_prefix=f"{spec.worker.id}_")
 

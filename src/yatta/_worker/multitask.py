@@ -6,6 +6,7 @@ import asyncio
 import contextvars
 import inspect
 import operator
+import threading
 from collections import deque
 from collections.abc import AsyncIterable, Awaitable, Callable
 from concurrent.futures import ThreadPoolExecutor
@@ -18,7 +19,7 @@ from typing import Any
 import uvloop
 
 from yatta._task_context import TaskContext, current_context
-from yatta._wire import frames
+from yatta._wire import frames, stacks
 from yatta._wire.json_values import result_to_json
 from yatta._wire.specs import Request, RequestView, Target, WorkerSpec
 from yatta._worker import logs
@@ -30,6 +31,7 @@ from yatta._worker.memory import MemoryLimit
 from yatta._worker.mounts import Function, MountManager
 from yatta._worker.pins import pins
 from yatta._worker.serial import RETRY_INTERRUPT_S
+from yatta._worker.stacks import of_task, of_thread
 from yatta._worker.streams import StreamWriter
 from yatta._worker.threads import ThreadCall
 from yatta._worker.variables import BaseVariables
@@ -40,6 +42,7 @@ _STOP_WAIT_S = 1.0  # how long teardown waits for tasks that are being stopped
 # one turn of the loop, and the silence would look to the host like a blocked loop.
 _CANCELS_PER_TURN = 16
 _MAX_RETRY_INTERRUPT_S = 0.05
+_MAX_STACKS = 32
 
 _is_async_function = lru_cache(maxsize=1024)(inspect.iscoroutinefunction)
 
@@ -63,6 +66,8 @@ class MultitaskWorker:
         self._writers: dict[int, StreamWriter] = {}
         self._to_cancel: deque[int] = deque()
         self._cancelled: set[int] = set()
+        self.reports_stacks = False
+        self._thread_id = threading.get_ident()
         self._finished = False
         self._failure: Exception | None = None
 
@@ -245,6 +250,16 @@ class MultitaskWorker:
         finally:
             del self._thread_calls[task_id]
 
+    def locate_tasks(self) -> dict[int, str]:
+        """Any thread: the stacks of the oldest tasks, by their ids."""
+        return {task_id: self._locate(task_id) for task_id in list(self._tasks)[:_MAX_STACKS]}
+
+    def _locate(self, task_id: int) -> str:
+        if call := self._thread_calls.get(task_id):
+            return of_thread(call.thread_id)
+        task = self._tasks.get(task_id)
+        return of_task(task, self._thread_id) if task else ""
+
     def _queue_cancel(self, task_id: int) -> None:
         if not self._to_cancel:
             self._loop.call_soon(self._cancel_some)
@@ -254,6 +269,9 @@ class MultitaskWorker:
         for _ in range(min(len(self._to_cancel), _CANCELS_PER_TURN)):
             if (task_id := self._to_cancel.popleft()) in self._tasks:
                 self._cancelled.add(task_id)
+                if self.reports_stacks:
+                    where = stacks.encode({task_id: self._locate(task_id)})
+                    self._run_or_exit(self._channel.send, frames.STACKS, where, task_id)
                 self._cancel(task_id)
         if self._to_cancel:
             self._loop.call_soon(self._cancel_some)

@@ -22,7 +22,7 @@ import uvloop
 from yatta._errors import TaskInterrupted
 from yatta._polling import BACK_TO_BACK_S, BusyPoll
 from yatta._task_context import TaskContext, current_context
-from yatta._wire import frames
+from yatta._wire import frames, stacks
 from yatta._wire.frames import RESULT, RESULTS, Frame
 from yatta._wire.journal import MAX_RESULT_BYTES
 from yatta._wire.json_values import result_to_json
@@ -39,6 +39,7 @@ from yatta._worker.mounts import Function, MountManager
 from yatta._worker.pins import pins
 from yatta._worker.replies import ResultBuffer
 from yatta._worker.scheduling_policy import SchedulingPolicy
+from yatta._worker.stacks import of_task, of_thread
 from yatta._worker.streams import StreamWriter
 from yatta._worker.variables import BaseVariables
 
@@ -81,6 +82,8 @@ class SerialWorker:
         self._current_id = 0  # the task that is running, or 0 between tasks
         self._stop_requested_id = 0  # the last task that the host asked to stop
         self._cleaning_up_id = 0  # the last task that is cleaning up, and must not be interrupted
+        self.reports_stacks = False
+        self._interrupted_at = ""  # the stack of the last task that was asked to stop, at the time
         self._coroutine: asyncio.Task[Any] | None = None
         self._writer: StreamWriter | None = None
         # Frames that are not yet handled. A stream that looks for CREDIT leaves the others here.
@@ -179,6 +182,8 @@ class SerialWorker:
             seconds = monotonic() - began
             if self._stop_requested_id == task_id:
                 self._children.kill_since_checkpoint()
+                if self.reports_stacks:
+                    send(frames.STACKS, stacks.encode({task_id: self._interrupted_at}), task_id)
             elif seconds > MIN_SPAWN_S:
                 self._children.checkpoint_after_task()
             if self._memory_limit:
@@ -276,6 +281,16 @@ class SerialWorker:
             # If it stopped the loop it is unfinished, and must not resume during another call.
             task.cancel()
 
+    def locate_tasks(self) -> dict[int, str]:
+        """Any thread: the stack of the running task, by its id."""
+        task_id, stack = self._current_id, self._locate()
+        return {task_id: stack} if task_id and task_id == self._current_id else {}
+
+    def _locate(self) -> str:
+        if (coroutine := self._coroutine) is not None:
+            return of_task(coroutine, self._thread_id)
+        return of_thread(self._thread_id)
+
     def on_interrupt(self, _: int, frame: FrameType | None) -> None:
         """Handle INTERRUPT_SIGNAL: stop the task that the control file names, if it is running.
 
@@ -286,6 +301,8 @@ class SerialWorker:
         (task_id,) = frames.INTERRUPT_TARGET.unpack(word)
         if not task_id or task_id != self._current_id:
             return
+        if self.reports_stacks and self._stop_requested_id != task_id:
+            self._interrupted_at = self._locate()
         self._stop_requested_id = task_id
         if task_id == self._cleaning_up_id:
             self._acknowledge(task_id)  # it is cleaning up already

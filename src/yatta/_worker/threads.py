@@ -23,7 +23,7 @@ class ThreadCall:
     def __init__(self, function: Function, args: Any, kwargs: dict[str, Any]) -> None:
         self._call: tuple[Function, Any, Any] | None = function, args, kwargs
         self._lock = threading.Lock()
-        self._thread_id = 0
+        self.thread_id = 0
         self._finished = False
         self._requested = False
         self._interrupted = False
@@ -33,7 +33,7 @@ class ThreadCall:
 
         The exception is returned, not raised, because a future cannot hold some kinds.
         """
-        self._thread_id = threading.get_ident()
+        self.thread_id = threading.get_ident()
         # Taken from `self`, which the task's context refers to, and a context can outlive its task.
         call, self._call = self._call, None
         assert call is not None
@@ -57,17 +57,17 @@ class ThreadCall:
         with self._lock:
             self._requested = True
             if not (self._finished or self._interrupted):
-                if not in_handler(sys._current_frames().get(self._thread_id)):
+                if not in_handler(sys._current_frames().get(self.thread_id)):
                     return False
                 self._interrupted = True
                 ctypes.pythonapi.PyThreadState_SetAsyncExc(
-                    ctypes.c_ulong(self._thread_id), ctypes.py_object(TaskInterrupted)
+                    ctypes.c_ulong(self.thread_id), ctypes.py_object(TaskInterrupted)
                 )
         return True
 
     def deliver_interrupt(self) -> None:
         """On the handler's own thread: raise the interrupt that `interrupt` could not."""
-        if self._requested and self._thread_id == threading.get_ident() and called_from_handler():
+        if self._requested and self.thread_id == threading.get_ident() and called_from_handler():
             with self._lock:
                 is_due, self._interrupted = not (self._finished or self._interrupted), True
             if is_due:

@@ -69,6 +69,9 @@ class RemoteProcess:
     def request_stack(self) -> None:
         self._request("request_stack")
 
+    def request_live_stacks(self) -> None:
+        self._request("request_live_stacks")
+
     def kill(self) -> None:
         self._request("kill")
         self._connection.close_unless_placed()

@@ -17,7 +17,7 @@ from typing import TYPE_CHECKING, Never, Protocol
 from weakref import WeakSet
 
 from yatta._core.pool import Pool
-from yatta._core.stats import BOUNDS_S, OTHER
+from yatta._core.stats import BOUNDS_S, FINE_BOUNDS_S, OTHER
 from yatta._errors import RuntimeClosedError
 from yatta._launch.local import LocalLauncher, LocalWorkers
 from yatta._task_context import NO_CALLS_FROM_HANDLERS, in_a_handler
@@ -28,7 +28,8 @@ from yatta.runtime._config.settings import Settings
 from yatta.runtime._config.subsystem import Subsystem
 from yatta.runtime._jobs import HandlerCapacity, capacities_of, find_ref
 from yatta.runtime._loop_thread import LoopThread
-from yatta.runtime._observe import metrics, snapshots
+from yatta.runtime._observe import details, metrics, snapshots
+from yatta.runtime._observe.details import Details
 from yatta.runtime._observe.metrics import MAX_INCIDENTS, Histogram, History, Metrics
 from yatta.runtime._observe.snapshots import Health, Topology
 from yatta.runtime._run.entrypoint import adopt_profiled_script, refuse_during_script_import
@@ -43,8 +44,10 @@ if TYPE_CHECKING:
 
 __all__ = [
     "BOUNDS_S",
+    "FINE_BOUNDS_S",
     "MAX_INCIDENTS",
     "OTHER",
+    "Details",
     "HandlerCapacity",
     "Histogram",
     "JobRun",
@@ -254,7 +257,7 @@ class RuntimeControl:
                 thread.join()
                 self.bridge.starts_on_first_call = could_start
 
-    # What is happening. None of these waits for a worker.
+    # What is happening. Only `live_stacks` waits for a worker.
 
     def active_count(self) -> int:
         """Any thread."""
@@ -263,6 +266,17 @@ class RuntimeControl:
     def metrics(self) -> Metrics:
         """Any thread."""
         return metrics.measure(self._history, self._pools(), self.active_count())
+
+    def details(self) -> Details:
+        """Any thread."""
+        return details.gather(self._history.stats_table, self._pools())
+
+    def active_handlers(self) -> dict[str, int]:
+        return details.count_active(self._pools())
+
+    async def live_stacks(self) -> dict[int, str]:
+        """Where the running tasks are, by id. It takes half a second at most."""
+        return await self._session.live_stacks() if self._session else {}
 
     def incident_counts(self) -> Mapping[str, int]:
         """Any thread: how many incidents of each kind there have ever been."""

@@ -14,6 +14,7 @@ from types import MappingProxyType
 
 from yatta._core.pool import Pool
 from yatta._core.stats import BOUNDS_S, Distribution, HandlerStats, StatsTable
+from yatta._core.task import Task
 from yatta._core.worker import Worker
 from yatta.runtime._observe.snapshots import in_slot_order
 
@@ -65,6 +66,9 @@ class Incident:
     worker_id: str
     cause: str
     stack: str | None
+    subsystem: str | None = None  # of the handler at fault, if that is known
+    handler: str | None = None
+    is_over_memory: bool = False  # it was killed for passing `hard_memory_limit_mb`
 
 
 @dataclass(frozen=True, slots=True)
@@ -117,14 +121,18 @@ def _of_handler(subsystem: str, handler: str, stats: HandlerStats) -> HandlerMet
 
 
 def _histogram(times: Distribution) -> Histogram:
-    at_most, total_s, _ = times.folded()
-    buckets = zip((bound * 1000 for bound in BOUNDS_S), at_most, strict=True)
-    return Histogram(at_most[-1], total_s * 1000, tuple(buckets))
+    times = times.folded()
+    buckets = tuple((bound * 1000, times.at_most(bound)) for bound in BOUNDS_S)
+    return Histogram(sum(times.counts.values()), times.total_s * 1000, buckets)
+
+
+def running_tasks(worker: Worker) -> list[Task]:
+    return list(worker.tasks.copy().values())[: None if worker.multitask else 1]
 
 
 def _of_worker(worker: Worker, now: float) -> WorkerMetrics:
     memory_bytes, cpu_s = worker.link.usage() or (None, None)
-    running = list(worker.tasks.copy().values())[: None if worker.multitask else 1]
+    running = running_tasks(worker)
     tasks = tuple(
         RunningTask(
             task.route.subsystem.name,

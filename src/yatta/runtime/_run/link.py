@@ -27,6 +27,7 @@ from yatta._wire.values import unpack
 from yatta.runtime._run import outcomes
 from yatta.runtime._run.batches import BatchLink
 from yatta.runtime._run.pins import PinLog
+from yatta.runtime._run.stacks import StackLink
 from yatta.runtime._submit.loading import load_after_importing
 from yatta.runtime._submit.observer import log_record
 
@@ -54,6 +55,7 @@ class WorkerLink:
         self._dispatch = dispatch
         self._on_gone = on_gone
         self._batches = BatchLink(core.scheduler, worker)
+        self.stacks = StackLink(worker)
         self._pins = pins
         self._pins_sent = 0
         self._loading: asyncio.Task[None] | None = None  # the error of a mount
@@ -126,6 +128,9 @@ class WorkerLink:
 
     def request_stack(self) -> None:
         self.process.request_stack()
+
+    def request_live_stacks(self) -> None:
+        self.process.request_live_stacks()
 
     def usage(self) -> Usage | None:
         usage = self.process.usage()
@@ -274,6 +279,8 @@ class WorkerLink:
             core.import_began(worker, task_id, monotonic())
         elif kind == frames.IMPORT_ENDED:
             core.import_ended(worker, task_id, monotonic())
+        elif kind == frames.STACKS:
+            return self.stacks.on_frame(body, is_answer=not task_id)
         elif kind == frames.MODULE_CODE:
             return self._on_module_code(body, is_from_mount=not task_id)
         elif kind in (frames.MOUNTED, frames.MOUNT_FAILED):
@@ -343,6 +350,7 @@ class WorkerLink:
             for call in task.calls():
                 if call.observer is not None:
                     call.observer.on_release(worker.id, worker.began_at(task))
+        self.stacks.on_exit(stack)
         limit_mb = worker.slot.needs.hard_memory_limit_mb
         memory = MemoryExcess(limit_mb, used_mb) if limit_mb and used_mb else None
         self._core.exited(worker, Exit(code, signal, stack, trouble, memory), monotonic())

@@ -13,7 +13,7 @@ from typing import Any
 
 from yatta._core.pool import Pool
 from yatta._core.task import SubsystemState, Task
-from yatta._cores import member_count
+from yatta._cores import STACKS_VARIABLE, member_count
 from yatta._errors import MountError, RuntimeClosedError
 from yatta._launch.interface import Origin
 from yatta._launch.local import LocalLauncher
@@ -25,6 +25,7 @@ from yatta.runtime._config.subsystem import Subsystem
 from yatta.runtime._observe.metrics import History
 from yatta.runtime._run.driver import Driver
 from yatta.runtime._run.entrypoint import host_script, mount_spec
+from yatta.runtime._run.link import WorkerLink
 from yatta.runtime._submit.call import Call
 from yatta.runtime._submit.futures import ThreadFuture, run_from_thread
 from yatta.runtime._submit.inbox import Inbox
@@ -32,6 +33,7 @@ from yatta.runtime._submit.intake import Intake
 from yatta.runtime._submit.router import Router
 
 _SHUTDOWN_S = 5.0
+_STACKS_S = 0.5
 
 
 class Session:
@@ -39,6 +41,10 @@ class Session:
         self.loop = asyncio.get_running_loop()
         self._settings = settings
         self.is_inline = settings.inline
+        self._needs = WorkerNeeds(
+            hard_memory_limit_mb=settings.hard_memory_limit_mb,
+            has_live_stacks=STACKS_VARIABLE in os.environ and not settings.inline,
+        )
         path = tuple(entry for entry in sys.path if isinstance(entry, str))
         max_body_bytes = settings.max_payload_bytes + SLACK_BYTES
         self._origin = Origin(os.getcwd(), path, settings.preload, max_body_bytes)
@@ -116,6 +122,13 @@ class Session:
             self._driver.idle_waiters.discard(idle)
         return idle.done()
 
+    async def live_stacks(self) -> dict[int, str]:
+        busy = (each for pool in self.core.pools for each in pool.workers if each.tasks)
+        links = [each.link for each in busy if self._needs.has_live_stacks]
+        if answers := [each.stacks.ask() for each in links if isinstance(each, WorkerLink)]:
+            await asyncio.wait(answers, timeout=_STACKS_S)
+        return {id_: text for each in answers if each.done() for id_, text in each.result().items()}
+
     def close(self) -> asyncio.Task[None]:
         """Begin to shut down, once. It goes on whether or not anyone waits."""
         if self.closing is None:
@@ -165,8 +178,7 @@ class Session:
     def _begin_mounts(self, definitions: Iterable[Subsystem]) -> list[asyncio.Future[object]]:
         """Start the pools. Each shared one has a default subsystem, for functions of no other."""
         settings, max_tasks = self._settings, self._settings.max_tasks_per_worker
-        plain = WorkerNeeds(hard_memory_limit_mb=settings.hard_memory_limit_mb)
-        one_cpu = replace(plain, resources={"CPU": 1})
+        plain, one_cpu = self._needs, replace(self._needs, resources={"CPU": 1})
         for pool in (
             Pool("cpu", "cpu-pool", one_cpu, settings.cpu_workers, 1, max_tasks),
             Pool("io", "io-pool", plain, settings.io_workers, settings.io_concurrency, max_tasks),
@@ -233,7 +245,12 @@ class Session:
             if self._settings.inline:
                 size, max_tasks = 1, None
             limit_mb = definition.hard_memory_limit_mb or self._settings.hard_memory_limit_mb
-            needs = WorkerNeeds({}, definition.resources, limit_mb, definition.exclusive)
+            needs = replace(
+                self._needs,
+                resources=definition.resources,
+                hard_memory_limit_mb=limit_mb,
+                is_exclusive=definition.exclusive,
+            )
             pool = Pool(definition.name, "dedicated", needs, size, concurrency, max_tasks)
             pool.is_exclusive = definition.exclusive
             for slot in pool.slots:

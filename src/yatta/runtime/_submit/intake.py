@@ -169,6 +169,7 @@ class Intake:
         except QueueFullError:
             if options.timing is not IN_SERIES:  # a map waits, and asks again
                 route.stats.outcomes["refused"] += 1
+                route.stats.shed += 1
             raise
 
     def _apply(
@@ -233,6 +234,7 @@ class Intake:
 
 def _note_refusal(task: Task, call: AnyFuture, error: YattaError) -> None:
     task.route.stats.outcomes["refused"] += 1
+    task.route.stats.shed += isinstance(error, QueueFullError)
     if task.observer is not None:
         call.set_exception(error)  # this ends its span, if it has one
         call.exception()

@@ -1,0 +1,25 @@
+"""Decides which handler cost a worker its life. The others that it was running are innocent."""
+
+from __future__ import annotations
+
+from yatta._core.interface import Exit
+from yatta._core.task import Route, Task
+from yatta._core.worker import Worker
+
+
+def at_fault(worker: Worker, running: list[Task], exit: Exit) -> Route | None:
+    """None if it ran no handler, or if it ran several and nothing tells them apart."""
+    suspects = running
+    if worker.life.kill_reason and not exit.memory:
+        stuck = worker.life.stuck_task
+        suspects = [stuck] if stuck else [each for each in running if each.future is None]
+    routes = {str(each.route): each.route for each in suspects}
+    if len(routes) > 1 and exit.stack:
+        # The dump of a crash marks the thread that crashed.
+        thread = exit.stack.partition("Current thread")[2].partition("\n\n")[0] + "\n"
+        routes = {name: each for name, each in routes.items() if is_in_stack(each, thread)}
+    return routes.popitem()[1] if len(routes) == 1 else None
+
+
+def is_in_stack(route: Route, stack: str) -> bool:
+    return f" in {route.handler.rpartition('.')[2]}\n" in stack

@@ -16,6 +16,7 @@ LEAVES = {"_checks", "_cores", "_errors", "_platform", "_polling", "_threads"}
 MAY_IMPORT = {
     "__init__": {"runtime", "asgi", "db", "prometheus", "ray", "testing", "_executor"},
     "_executor": {"runtime", "_wire", "_worker"},
+    "django": {"_task_context", "_worker"},
     "testing": {"runtime", "_launch", "_wire", "_worker"},
     "prometheus": {"_admin", "runtime"},
     "_admin": {"runtime"},

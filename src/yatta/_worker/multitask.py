@@ -20,7 +20,7 @@ import uvloop
 from yatta._task_context import TaskContext, current_context
 from yatta._wire import frames
 from yatta._wire.specs import Request, RequestView, Target, WorkerSpec
-from yatta._worker import logs
+from yatta._worker import hooks, logs
 from yatta._worker.calls import Codec, invoke, restore_context
 from yatta._worker.channel import Channel
 from yatta._worker.chunks import run_chunk
@@ -159,14 +159,16 @@ class MultitaskWorker:
                     function, args, is_async = run_chunk, (codec, target, function, args, {}), False
             if extras is not None and extras.streams:
                 result, error = None, await self._stream(request, function, args, kwargs)
-            elif is_async:
+            elif is_async and hooks.installed is None:
                 result = await function(*args, **kwargs)
+            elif is_async:
+                result = await hooks.wrap_coroutine(function(*args, **kwargs))
             else:
                 result, error = await self._run_on_thread(
                     task_id, ThreadCall(function, args, kwargs)
                 )
                 if type(result) is CoroutineType:
-                    result = await result
+                    result = await hooks.wrap_coroutine(result)
         except BaseException as raised:
             error = raised
         self._run_or_exit(self._reply, task_id, target, result, error, began, skew_s)
@@ -213,7 +215,7 @@ class MultitaskWorker:
             else:
                 items, error = await self._run_on_thread(task_id, ThreadCall(write_items, (), {}))
             if items is not None:
-                await writer.write_items_async(items)
+                await hooks.wrap_coroutine(writer.write_items_async(items))
         finally:
             del self._writers[task_id]
         return error

@@ -12,7 +12,7 @@ from collections import deque
 from collections.abc import AsyncIterable, Coroutine
 from contextlib import suppress
 from contextvars import Context
-from functools import cached_property
+from functools import cached_property, partial
 from time import monotonic
 from types import CoroutineType, FrameType
 from typing import Any
@@ -27,7 +27,7 @@ from yatta._wire.frames import RESULT, RESULTS, Frame
 from yatta._wire.journal import MAX_RESULT_BYTES
 from yatta._wire.specs import Extras, Request, Target, WorkerSpec
 from yatta._wire.values import SCALARS
-from yatta._worker import imports, logs
+from yatta._worker import hooks, imports, logs
 from yatta._worker.calls import Codec, called_from_handler, in_handler, invoke, restore_context
 from yatta._worker.channel import Channel
 from yatta._worker.child_processes import MIN_SPAWN_S, ChildProcesses
@@ -129,6 +129,9 @@ class SerialWorker:
         claim, send = self._channel.claim, self._channel.send
         codec, task_context, variables = self._codec, self.task_context, self.variables
         results, max_scalar_bytes = self._results, self._max_scalar_bytes
+        run: Any = Context.run
+        if hooks.installed is not None:
+            run = partial(hooks.installed.around_call, run)
         is_batch = len(requests) > 1
         loaded: Target | None = None  # the one that `function` is for
         function: Function
@@ -153,8 +156,8 @@ class SerialWorker:
                 context = variables.context.copy()
                 if extras is not None:
                     request, call = task_context.request, (function, args, kwargs)
-                    result = context.run(self._run_with_extras, extras, request, call)
-                elif type(result := context.run(invoke, function, args, kwargs)) is CoroutineType:
+                    result = run(context, self._run_with_extras, extras, request, call)
+                elif type(result := run(context, invoke, function, args, kwargs)) is CoroutineType:
                     result = self._await(result, context)
             except BaseException as error:
                 kind, body = codec.error(error)
@@ -249,6 +252,7 @@ class SerialWorker:
 
     def _await(self, coroutine: Coroutine[Any, Any, Any], context: Context | None = None) -> Any:
         """Run a coroutine to its end on this worker's loop, where an interrupt can cancel it."""
+        coroutine = hooks.wrap_coroutine(coroutine)
         self._coroutine = task = self._loop.create_task(coroutine, context=context)
         try:
             return self._loop.run_until_complete(task)

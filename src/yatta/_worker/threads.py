@@ -9,6 +9,7 @@ import time
 from typing import Any
 
 from yatta._errors import TaskInterrupted
+from yatta._worker import hooks
 from yatta._worker.calls import called_from_handler, in_handler, invoke
 from yatta._worker.mounts import Function
 
@@ -39,6 +40,8 @@ class ThreadCall:
         assert call is not None
         try:
             try:
+                if hooks.installed is not None:
+                    return hooks.installed.around_call(invoke, *call), None
                 return invoke(*call), None
             finally:
                 with self._lock:

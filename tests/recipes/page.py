@@ -1,0 +1,60 @@
+"""Takes the code and the commands from docs/recipes.md, and runs the servers that they name."""
+
+import re
+import shlex
+from contextlib import asynccontextmanager
+from pathlib import Path
+
+import psutil
+
+from support.door import is_running, until
+from support.server import launched
+
+TEXT = (Path(__file__).parents[2] / "docs" / "recipes.md").read_text()
+# What each server needs to take a free port on loopback, and to write nowhere else.
+OPTIONS = {
+    "gunicorn": ["--bind", "127.0.0.1:0", "--no-control-socket"],
+    "manage": ["127.0.0.1:0"],
+    "flask": ["--port", "0"],
+    "uvicorn": ["--port", "0"],
+    "yatta": ["--host", "127.0.0.1"],
+}
+
+
+def blocks(heading, language="python"):
+    section = TEXT.split(f"\n## {heading}\n")[1].split("\n## ")[0]
+    return re.findall(rf"^```{language}\n(.*?)^```", section, re.MULTILINE | re.DOTALL)
+
+
+def commands(heading):
+    (block,) = blocks(heading, "sh")
+    return block.splitlines()
+
+
+def save(folder, *headings):
+    """Save each block of these sections under the name in its first line."""
+    for heading in headings:
+        for code in blocks(heading):
+            (folder / re.match(r"# (\S+\.py)\n", code)[1]).write_text(code)
+
+
+def family(pid):
+    """A process's descendants, which must have ended once it has been stopped."""
+    return [each.pid for each in psutil.Process(pid).children(recursive=True)]
+
+
+async def all_end(pids):
+    await until(lambda: not any(map(is_running, pids)))
+
+
+@asynccontextmanager
+async def served(folder, line):
+    module, *arguments = shlex.split(line.replace("python manage.py", "manage"))
+    command = module, *arguments, *OPTIONS[module]
+    async with launched(folder, command=command, PYTHONUNBUFFERED="1") as server:
+        server.host, server.port = "127.0.0.1", await listening_port(server)
+        yield server
+
+
+async def listening_port(server, times=1):
+    return int(await server.logged(r"http://127\.0\.0\.1:([1-9]\d*)\D", times))

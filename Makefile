@@ -8,7 +8,7 @@ PYTEST := $(BIN)/python -m pytest -q -n 3
 # Without cached bytecode, every fork server would compile Yatta again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: test test-portable test-hosts test-models test-page test-ray test-uvicorn
+.PHONY: test test-portable test-hosts test-models test-page test-ray test-recipes test-uvicorn
 .PHONY: lint format demo bench bench-overload bench-ray faults soak fuzz
 
 test: $(VENV)/.has-dev
@@ -25,6 +25,10 @@ test-hosts: $(VENV)/.has-hosts
 # With PyTorch.
 test-models: $(VENV)/.has-models
 	$(BIN)/python -m pytest -q tests/models
+
+# The code of docs/recipes.md, in Gunicorn, Django, Flask, a Jupyter kernel and scikit-learn.
+test-recipes: $(VENV)/.has-recipes
+	$(PYTEST) tests/recipes
 
 # Ray contacts outside addresses by default, so it runs only where there is nothing but loopback.
 test-ray: $(VENV)/.has-test-ray

@@ -1,8 +1,6 @@
 """A Django project as `startproject` makes it, with the page's files and a few orders."""
 
 import shutil
-import subprocess
-import sys
 
 import pytest
 
@@ -54,13 +52,13 @@ for customer, cents in ("ada", 300), ("ada", 45), ("bob", 7):
 @pytest.fixture(scope="session")
 def pristine_project(tmp_path_factory):
     folder = tmp_path_factory.mktemp("django")
-    subprocess.run([sys.executable, "-m", "django", "startproject", "shop", folder], check=True)
+    page.run(folder, "-m", "django", "startproject", "shop", ".")
     (folder / "shop" / "urls.py").unlink()
     for name, text in ADDITIONS.items():
         with (folder / "shop" / name).open("a") as file:
             file.write(text)
     page.save(folder, "Django")
-    subprocess.run([sys.executable, "manage.py", "shell", "-c", FILL], cwd=folder, check=True)
+    page.run(folder, "manage.py", "shell", "-c", FILL)
     return folder
 
 

@@ -1,4 +1,4 @@
-"""Handlers that report on their database connections. Only workers import this."""
+"""Handlers that report on their database connections. Importing this needs the project."""
 
 import logging
 import os
@@ -47,6 +47,12 @@ def rows():
 async def rows_async():
     async for order in Order.objects.aiterator(chunk_size=1):
         yield order.cents
+
+
+def double(order):
+    order.cents *= 2
+    order.save()
+    return order
 
 
 def fail():

@@ -1,14 +1,16 @@
-"""Takes the code and the commands from docs/recipes.md, and runs the servers that they name."""
+"""Takes the code and the commands from docs/recipes.md, and runs them."""
 
 import re
 import shlex
+import subprocess
+import sys
 from contextlib import asynccontextmanager
 from pathlib import Path
 
 import psutil
 
 from support.door import is_running, until
-from support.server import launched
+from support.server import environment, launched
 
 TEXT = (Path(__file__).parents[2] / "docs" / "recipes.md").read_text()
 # What each server needs to take a free port on loopback, and to write nowhere else.
@@ -36,6 +38,16 @@ def save(folder, *headings):
     for heading in headings:
         for code in blocks(heading):
             (folder / re.match(r"# (\S+\.py)\n", code)[1]).write_text(code)
+
+
+def run(folder, *arguments):
+    """Run Python, which must succeed."""
+    command, env = [sys.executable, *arguments], environment()
+    result = subprocess.run(
+        command, cwd=folder, env=env, capture_output=True, text=True, check=False
+    )
+    assert result.returncode == 0, result.stderr
+    return result
 
 
 def family(pid):

@@ -3,23 +3,19 @@
 import asyncio
 import os
 import signal
-import subprocess
-import sys
 
 import psutil
 import pytest
 
 from recipes import page
+from support.door import until
 
 pytestmark = pytest.mark.anyio
 GUNICORN, PRELOADED, RUNSERVER = page.commands("Django")
 
 
 def manage(project, *arguments):
-    command = [sys.executable, "manage.py", *arguments]
-    result = subprocess.run(command, cwd=project, capture_output=True, text=True, check=False)
-    assert result.returncode == 0, result.stderr
-    return result
+    return page.run(project, "manage.py", *arguments)
 
 
 async def both_workers(server):
@@ -27,6 +23,7 @@ async def both_workers(server):
     first = (await server.request("/spent-here/bob")).json()["pid"]
     os.kill(first, signal.SIGSTOP)
     try:
+        await until(lambda: psutil.Process(first).status() == psutil.STATUS_STOPPED)
         return first, (await server.request("/spent-here/bob")).json()["pid"]
     finally:
         os.kill(first, signal.SIGCONT)
@@ -90,6 +87,36 @@ async def test_runserver_reloads_the_workers_too(project):
         await page.all_end(pids)
     assert [server.log.count(f"the orders of {name}") for name in ("ada", "bob")] == [1, 1]
     assert "Traceback" not in server.log
+
+
+async def test_a_sync_view_under_asgi_uses_the_middlewares_pool(project):
+    with (project / "shop" / "asgi.py").open("a") as file:
+        file.write(
+            "import yatta\nfrom shop.runtime import runtime\n"
+            "application = yatta.asgi.RuntimeMiddleware(application, runtime=runtime)\n"
+        )
+    async with page.served(project, "uvicorn shop.asgi:application") as server:
+        pids = server.descendants()
+        assert (await server.request("/spent/ada")).json() == {"cents": 345}
+        assert set(server.descendants()) == set(pids)
+        await server.stop()
+        await page.all_end(pids)
+    assert server.log.count("Adding up the orders of ada") == 1
+    assert "Traceback" not in server.log
+
+
+def test_model_instances_and_their_errors_cross(project):
+    code = """
+import pytest
+from recipes.django_handlers import double, fail
+from shop.models import Order
+from shop.runtime import runtime
+order = Order.objects.get(customer="bob")
+assert runtime.blocking.run(double, order) == order
+assert (order.cents, Order.objects.get(customer="bob").cents) == (7, 14)
+pytest.raises(Order.DoesNotExist, runtime.blocking.run, fail)
+"""
+    assert manage(project, "shell", "-c", code).stderr == ""
 
 
 def test_a_management_command_has_no_pool_until_it_makes_a_call(project):

@@ -1,21 +1,11 @@
 """The tqdm and scikit-learn recipes."""
 
-import subprocess
-import sys
-
 from recipes import page
-
-
-def run(folder, *arguments):
-    command = [sys.executable, *arguments]
-    result = subprocess.run(command, cwd=folder, capture_output=True, text=True, check=False)
-    assert result.returncode == 0, result.stderr
-    return result
 
 
 def test_tqdm_counts_a_map_to_its_end(tmp_path):
     page.save(tmp_path, "Flask", "tqdm")
-    result = run(tmp_path, "progress.py")
+    result = page.run(tmp_path, "progress.py")
     assert result.stdout == "196\n"  # the primes below 1 199
     bars = result.stderr.strip().splitlines()
     assert "0/200" in bars[0]
@@ -24,8 +14,8 @@ def test_tqdm_counts_a_map_to_its_end(tmp_path):
 
 # Runs the recipe, then the same search in this process alone, and then asks where fits run.
 COMPARE = """
-import os, runpy, sys
-import joblib
+import os, runpy
+import joblib, psutil
 from sklearn.base import clone
 from sklearn.datasets import load_iris
 import yatta
@@ -40,7 +30,6 @@ def worker_pid(*_):
     yatta.current_task()  # it raises outside Yatta's workers
     return os.getpid()
 
-import psutil
 warm = {each.pid for each in psutil.Process().children(recursive=True)}
 with joblib.parallel_config(backend="yatta"):
     again = clone(found).set_params(scoring=worker_pid, error_score="raise").fit(*data)
@@ -50,6 +39,6 @@ assert set(again.cv_results_["split0_test_score"]) <= warm
 
 def test_a_grid_search_runs_on_warm_workers_and_finds_the_same(tmp_path):
     page.save(tmp_path, "scikit-learn")
-    result = run(tmp_path, "-c", COMPARE)
+    result = page.run(tmp_path, "-c", COMPARE)
     in_workers, alone = result.stdout.splitlines()
     assert (in_workers, result.stderr) == (alone, "")

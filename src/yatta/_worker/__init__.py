@@ -10,6 +10,7 @@ channel.py            the worker's ends of its pipes: receives and sends frames
 replies.py            lets a one-task worker send several small results in one frame
 chunks.py             runs the items of one chunk of a map
 calls.py              turns a request into a call, and its outcome into a reply
+hooks.py              lets a framework's adapter run code around each task
 mounts.py             mounts and unmounts subsystems, and looks up their handlers
 variables.py          gives each task context variables of its own
 imports.py            lets an import finish, whatever the deadline

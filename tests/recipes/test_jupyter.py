@@ -34,7 +34,7 @@ class Notebook:
         """What the cell shows: its value, or the name of its exception."""
         shown = None
         while True:
-            message = await self.client.get_iopub_msg()
+            message = await self.client.get_iopub_msg(timeout=30)
             kind, content = message["msg_type"], message["content"]
             if message["parent_header"].get("msg_id") != cell_id:
                 continue

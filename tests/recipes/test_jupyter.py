@@ -2,11 +2,12 @@
 
 import tempfile
 
+import psutil
 import pytest
 from jupyter_client import AsyncKernelManager
 
 from recipes import page
-from support.door import is_running
+from support.door import is_running, until
 from support.server import environment
 
 pytestmark = pytest.mark.anyio
@@ -45,6 +46,12 @@ class Notebook:
                 print(*content["traceback"], sep="\n")
             elif content.get("execution_state") == "idle":
                 return shown
+
+    async def interrupt(self):
+        # Python overlooks a signal that lands just before it blocks, so let the cell block first.
+        kernel = psutil.Process(self.manager.provisioner.pid)
+        await until(lambda: kernel.status() == psutil.STATUS_SLEEPING)
+        await self.manager.interrupt_kernel()
 
     async def run(self, cell):
         return await self.outcome(self.begin(cell))
@@ -91,7 +98,7 @@ async def test_interrupting_a_cell_stops_the_work(notebook, door):
     ):
         cell_id = notebook.begin(cell.format(door.path))
         visitor = await door.arrival()
-        await notebook.manager.interrupt_kernel()
+        await notebook.interrupt()
         assert await notebook.outcome(cell_id) == "KeyboardInterrupt"
         await visitor.leaves()
         assert is_running(visitor.pid)

@@ -28,7 +28,7 @@ test-models: $(VENV)/.has-models
 
 # The code of docs/recipes.md, in Gunicorn, Django, Flask, a Jupyter kernel and scikit-learn.
 test-recipes: $(VENV)/.has-recipes
-	$(PYTEST) tests/recipes
+	$(BIN)/python -m pytest -q tests/recipes
 
 # Ray contacts outside addresses by default, so it runs only where there is nothing but loopback.
 test-ray: $(VENV)/.has-test-ray

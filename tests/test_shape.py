@@ -17,6 +17,7 @@ MAY_IMPORT = {
     "__init__": {"runtime", "asgi", "db", "prometheus", "ray", "testing", "_executor"},
     "_executor": {"runtime", "_wire", "_worker"},
     "testing": {"runtime", "_executor", "_launch", "_wire", "_worker"},
+    "django": {"_task_context", "_worker"},
     "prometheus": {"_admin", "runtime"},
     "_admin": {"runtime"},
     "ray": {"_launch", "_wire"},

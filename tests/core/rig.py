@@ -3,11 +3,11 @@
 from concurrent.futures import Future
 from math import inf
 
-from yatta._wire.specs import WorkerNeeds
 from yatta._core.core import Core
 from yatta._core.interface import Exit
 from yatta._core.pool import Pool
 from yatta._core.task import FROM_CALL, Policy, Route, SubsystemState, Task
+from yatta._wire.specs import WorkerNeeds
 
 
 class FakeLink:

@@ -9,7 +9,6 @@ from simulation.checks import Checks
 from simulation.process import Process
 from yatta._core.admission import Window
 from yatta._core.batches import Batch
-from yatta._wire.specs import WorkerNeeds
 from yatta._core.core import Core
 from yatta._core.interface import Exit
 from yatta._core.pool import Pool
@@ -25,6 +24,7 @@ from yatta._core.task import (
     Timing,
 )
 from yatta._errors import MountError, PayloadError, QueueFullError, WorkPausedError
+from yatta._wire.specs import WorkerNeeds
 
 STEPS = 250
 MAX_STOP_S = 3  # the longest grace, then `drain_timeout_s`, and a little more

@@ -22,7 +22,7 @@ from yatta._task_context import TaskContext, current_context
 from yatta._wire import frames, stacks
 from yatta._wire.json_values import result_to_json
 from yatta._wire.specs import Request, RequestView, Target, WorkerSpec
-from yatta._worker import logs
+from yatta._worker import hooks, logs
 from yatta._worker.batches import run_batch
 from yatta._worker.calls import Codec, invoke, restore_context
 from yatta._worker.channel import Channel
@@ -172,14 +172,16 @@ class MultitaskWorker:
                     is_async = False
             if extras is not None and extras.streams:
                 result, error = None, await self._stream(request, function, args, kwargs)
-            elif is_async:
+            elif is_async and hooks.installed is None:
                 result = await function(*args, **kwargs)
+            elif is_async:
+                result = await hooks.wrap_coroutine(function(*args, **kwargs))
             else:
                 result, error = await self._run_on_thread(
                     task_id, ThreadCall(function, args, kwargs)
                 )
                 if type(result) is CoroutineType:
-                    result = await result
+                    result = await hooks.wrap_coroutine(result)
             if extras is not None and extras.job:
                 result = result_to_json(result, codec.max_payload_bytes)
         except BaseException as raised:
@@ -228,7 +230,7 @@ class MultitaskWorker:
             else:
                 items, error = await self._run_on_thread(task_id, ThreadCall(write_items, (), {}))
             if items is not None:
-                await writer.write_items_async(items)
+                await hooks.wrap_coroutine(writer.write_items_async(items))
         finally:
             del self._writers[task_id]
         return error

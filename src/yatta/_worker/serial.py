@@ -12,7 +12,7 @@ from collections import deque
 from collections.abc import AsyncIterable, Coroutine
 from contextlib import suppress
 from contextvars import Context
-from functools import cached_property
+from functools import cached_property, partial
 from time import monotonic
 from types import CoroutineType, FrameType
 from typing import Any
@@ -28,7 +28,7 @@ from yatta._wire.journal import MAX_RESULT_BYTES
 from yatta._wire.json_values import result_to_json
 from yatta._wire.specs import Extras, Request, Target, WorkerSpec
 from yatta._wire.values import SCALARS
-from yatta._worker import imports, logs
+from yatta._worker import hooks, imports, logs
 from yatta._worker.batches import run_batch
 from yatta._worker.calls import Codec, called_from_handler, in_handler, invoke, restore_context
 from yatta._worker.channel import Channel
@@ -135,6 +135,9 @@ class SerialWorker:
         codec, task_context, variables = self._codec, self.task_context, self.variables
         results, max_scalar_bytes = self._results, self._max_scalar_bytes
         can_wait = len(requests) > 1 and results.has_journal  # for the next result to join it
+        run: Any = Context.run
+        if hooks.installed is not None:
+            run = partial(hooks.installed.around_call, run)
         loaded: Target | None = None  # the one that `function` is for
         function: Function
         args: Any
@@ -160,8 +163,8 @@ class SerialWorker:
                 context = variables.context.copy()
                 if extras is not None:
                     request, call = task_context.request, (function, args, kwargs)
-                    result = context.run(self._run_with_extras, extras, request, call)
-                elif type(result := context.run(invoke, function, args, kwargs)) is CoroutineType:
+                    result = run(context, self._run_with_extras, extras, request, call)
+                elif type(result := run(context, invoke, function, args, kwargs)) is CoroutineType:
                     result = self._await(result, context)
             except BaseException as error:
                 kind, body = codec.error(error)
@@ -273,6 +276,7 @@ class SerialWorker:
 
     def _await(self, coroutine: Coroutine[Any, Any, Any], context: Context | None = None) -> Any:
         """Run a coroutine to its end on this worker's loop, where an interrupt can cancel it."""
+        coroutine = hooks.wrap_coroutine(coroutine)
         self._coroutine = task = self._loop.create_task(coroutine, context=context)
         try:
             return self._loop.run_until_complete(task)

@@ -15,7 +15,7 @@ import sys
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from itertools import islice
-from types import AsyncGeneratorType, FrameType
+from types import FrameType
 from typing import Any
 
 from yatta._threads import green

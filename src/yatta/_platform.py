@@ -16,6 +16,7 @@ BOOTING_VARIABLE = "_YATTA_BOOTING"
 _PR_SET_DUMPABLE = 4
 _PR_SET_CHILD_SUBREAPER = 36
 _MFD_CLOEXEC = 1
+_MFD_ALLOW_SEALING = 2
 
 
 if os.name != "posix":
@@ -67,10 +68,11 @@ def set_memfd_safe(safe: bool) -> None:
     _memfd_is_safe = safe
 
 
-def memfd(name: str = "probe") -> FileIO:
+def memfd(name: str = "probe", *, can_be_sealed: bool = False) -> FileIO:
     # This calls libc because a Python that was built for old systems, as conda's is, has no
     # `os.memfd_create`.
-    descriptor = libc.memfd_create(f"yatta-{name}".encode(), _MFD_CLOEXEC)
+    flags = _MFD_CLOEXEC | (_MFD_ALLOW_SEALING if can_be_sealed else 0)
+    descriptor = libc.memfd_create(f"yatta-{name}".encode(), flags)
     if descriptor < 0:
         raise last_error()
     return FileIO(descriptor, "r+")

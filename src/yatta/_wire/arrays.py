@@ -34,6 +34,24 @@ def _reduce_array(array: Any, protocol: int) -> Any:
     return NotImplemented if array.flags.writeable else array.copy("K").__reduce_ex__(protocol)
 
 
+def reduce_to_view(value: Any) -> Any:
+    """Pickle a NumPy array so that it loads as a read-only view of an out-of-band buffer.
+
+    NumPy itself would copy one that has gaps or holds dates into the pickle.
+    """
+    kind = type(value)
+    is_array = _is_class(kind, "numpy", "ndarray") or _is_class(kind, "numpy", "memmap")
+    if not is_array or value.dtype.hasobject or not value.nbytes:
+        return NotImplemented
+    numpy, order = sys.modules["numpy"], "F" if value.flags.fnc else "C"
+    memory = memoryview(numpy.asarray(value).ravel(order).view("u1")).toreadonly()
+    return _rebuild_view, (value.dtype, value.shape, order, PickleBuffer(memory))
+
+
+def _rebuild_view(dtype: Any, shape: tuple[int, ...], order: str, memory: memoryview) -> Any:
+    return sys.modules["numpy"].frombuffer(memory, dtype).reshape(shape, order=order)
+
+
 def _reduce_tensor(tensor: Any) -> Any:
     """Give pickle a tensor's memory as a buffer. PyTorch would copy its whole storage in band.
 

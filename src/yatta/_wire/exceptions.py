@@ -16,7 +16,7 @@ from types import TracebackType
 from typing import Any, NamedTuple
 
 from yatta._errors import RemoteError, WorkerTraceback
-from yatta._wire import pickling, stand_ins, tracebacks
+from yatta._wire import by_value, stand_ins, tracebacks
 from yatta._wire.frames import SLACK_BYTES
 from yatta._wire.pickling import PROTOCOL, Loader
 from yatta._wire.values import text_of
@@ -198,7 +198,7 @@ def _checked_pickle(error: BaseException, message: str) -> bytes | None:
     loadable = None
     for form in (error, _WithoutInit(error)):
         with suppress(BaseException):
-            pickled = pickling.dumps(form)
+            pickled = _dumps(form)
             copy = pickle.loads(pickled)
             if type(copy) is type(error):
                 if text_of(copy) == message:
@@ -210,8 +210,14 @@ def _checked_pickle(error: BaseException, message: str) -> bytes | None:
 
 def _dump(value: object) -> bytes | None:
     with suppress(BaseException):
-        return pickling.dumps(value)
+        return _dumps(value)
     return None
+
+
+def _dumps(value: object) -> bytes:
+    # A class that a library makes as it runs is not copied. Its stand-in has the bases that a
+    # caller can catch, and brings none of the library's state along.
+    return by_value.dumps(value, is_reply=True, may_copy=False)
 
 
 def _as_text(value: object) -> str:

@@ -28,7 +28,12 @@ STOP: Final = 7  # empty; the worker runs its teardown hooks and exits
 LEVELS: Final = 8  # the pickled levels of the host's loggers
 CREDIT: Final = 9  # how many bytes of items a stream's reader has taken; empty if it has left
 PINS: Final = 19  # a pickled list of ModuleCode, to be imported in place of what is on disk
-KINDS_TO_WORKER = frozenset({HELLO, RUN, PING, MOUNT, UNMOUNT, CANCEL, STOP, LEVELS, CREDIT, PINS})
+# In these two, the task id field holds the id of a segment: the memory behind a `Shared`.
+SHARE: Final = 30  # its contents; empty if it was sent as a shared buffer
+RELEASE: Final = 31  # empty
+KINDS_TO_WORKER = frozenset({
+    HELLO, RUN, PING, MOUNT, UNMOUNT, CANCEL, STOP, LEVELS, CREDIT, PINS, SHARE, RELEASE,
+})  # fmt: skip
 
 # From a worker to the host.
 RESULT: Final = 10  # the packed result; empty if it was sent as a shared buffer

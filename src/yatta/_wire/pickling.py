@@ -3,17 +3,19 @@
 from __future__ import annotations
 
 import copyreg
+import functools
 import pickle
 import sys
 import traceback
 from collections.abc import Callable, Iterable
 from io import BytesIO
-from types import ModuleType
+from types import FunctionType, ModuleType
 from typing import Any
 
 from yatta._wire import arrays
 
 PROTOCOL = 5
+CACHED_FUNCTION: Any = type(functools.cache(abs))  # like a function, it is pickled as its name
 
 _MAX_KNOWN_TYPES = 4096  # a program can make classes as it runs
 _MAX_STATE_DEPTH = 4
@@ -106,11 +108,54 @@ Loader = Callable[..., Any]
 Reducer = Callable[[Any], Any]
 
 _reducers: dict[type, Reducer | None] = {}
+# The names in `__main__` that the other process can find. None, which costs nothing, means all.
+_main_names: frozenset[str] | None = None
+
+
+def limit_main_to(names: frozenset[str] | None) -> None:
+    """From now on, refuse to pickle by name whatever else `__main__` defines."""
+    global _main_names
+    if names is not None:
+        was_unlimited = _main_names is None
+        _main_names = names if _main_names is None else names & _main_names
+        if was_unlimited:
+            _reducers.clear()
+
+
+def has_name(definition: Any) -> bool:
+    """Whether another process can find this function or class by its module and its name."""
+    if _is_hidden(definition):
+        return False
+    found: object = sys.modules.get(definition.__module__)
+    for part in definition.__qualname__.split("."):
+        found = None if part.startswith("<") else getattr(found, part, None)
+    return found is definition
+
+
+def forget_classes(kinds: Iterable[type]) -> None:
+    for kind in kinds:
+        _reducers.pop(kind, None)
+
+
+def _is_hidden(definition: Any) -> bool:
+    return (
+        definition.__module__ == "__main__"
+        and _main_names is not None
+        and definition.__qualname__.partition(".")[0] not in _main_names
+    )
+
+
+def _refuse_hidden(definition: Any) -> Any:
+    if _is_hidden(definition):
+        raise pickle.PicklingError(f"no other process can import {definition.__qualname__}")
+    return NotImplemented
 
 
 def _choose_reducer(kind: type) -> Reducer | None:
     reducer = arrays.reducer_for(kind, PROTOCOL)
-    if reducer is None and _may_hold_descriptor(kind):
+    if kind is FunctionType or kind is CACHED_FUNCTION or issubclass(kind, type):
+        reducer = None if _main_names is None else _refuse_hidden
+    elif reducer is None and _may_hold_descriptor(kind):
         reducer = _refuse_descriptor
     if len(_reducers) >= _MAX_KNOWN_TYPES:
         _reducers.clear()

@@ -45,9 +45,10 @@ class TooLargeError(Exception):
 class SharedBuffer:
     """Owns the descriptor of a file that holds a packed value, and closes it when freed."""
 
-    def __init__(self, descriptor: int) -> None:
+    def __init__(self, descriptor: int, *, is_counted: bool = True) -> None:
         self.descriptor = descriptor
-        _open_descriptors.add(descriptor)
+        if is_counted:  # towards MAX_OPEN
+            _open_descriptors.add(descriptor)
 
     def __del__(self, close: Any = os.close, forget: Any = _open_descriptors.discard) -> None:
         # These are default arguments because at exit the module's globals may be gone already.
@@ -105,20 +106,25 @@ def store(
         raise TooLargeError(size)
     if size < LARGE_BYTES:
         return b"".join(pieces)
-    return _write([pieces, *([view] for view in views)])
+    layout = lay_out([pieces, *([view] for view in views)])
+    return write_file(layout) or b"".join(layout)
 
 
 def sections_of(packed: SharedBuffer | bytes | None) -> list[memoryview]:
     """The pickle and the buffers in a shared buffer or its contents. None is one that was lost."""
     if packed is None:
         raise OSError("too many open files")
-    view = memoryview(packed.map() if isinstance(packed, SharedBuffer) else bytearray(packed))
+    memory = packed.map() if isinstance(packed, SharedBuffer) else bytearray(packed)
+    return sections_in(memoryview(memory))
+
+
+def sections_in(view: memoryview) -> list[memoryview]:
     table = view[int.from_bytes(view[-8:], "little") : -8].cast("Q")
     return [view[start:end] for start, end in zip(table[::2], table[1::2], strict=True)]
 
 
-def _write(sections: list[list[Any]]) -> SharedBuffer | bytes:
-    """Write the layout to a new file, or if that fails, return it as bytes."""
+def lay_out(sections: list[list[Any]]) -> list[Any]:
+    """The pieces to write, in order, for these sections. Nothing is copied."""
     pieces, table, size = [_TAG], array("Q"), len(_TAG)
     for section in sections:
         padding = bytes(-size % _ALIGNMENT)
@@ -126,8 +132,7 @@ def _write(sections: list[list[Any]]) -> SharedBuffer | bytes:
         size = start + sum(map(len, section))
         pieces += [padding, *section]
         table.extend((start, size))
-    pieces += [table.tobytes(), size.to_bytes(8, "little")]
-    return write_file(pieces) or b"".join(pieces)
+    return [*pieces, table.tobytes(), size.to_bytes(8, "little")]
 
 
 def write_file(pieces: list[Any]) -> SharedBuffer | None:

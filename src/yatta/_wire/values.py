@@ -2,13 +2,18 @@
 
 from __future__ import annotations
 
+import inspect
 import pickle
+from collections.abc import Callable
+from contextlib import suppress
 from pickle import dumps, loads
-from typing import Any
+from typing import Any, TypeVar
 
 from yatta._errors import PayloadError
-from yatta._wire import pickling, shared_buffers
+from yatta._wire import shared_buffers
+from yatta._wire.by_value import NAME_ERRORS, ValuePickler, WithAttachments
 from yatta._wire.pickling import PROTOCOL, GuardedPickler, Loader, Pieces
+from yatta._wire.segments import Shared, segment_of
 from yatta._wire.shared_buffers import LARGE_BYTES, SharedBuffer, TooLargeError
 
 # A value that is ready to send: a pickle, a shared buffer, or a shared buffer's contents as bytes.
@@ -17,8 +22,10 @@ Packed = bytes | SharedBuffer | None
 # Small scalar arguments, left unpacked. They are immutable and always load, so they need no pickle
 # of their own, and go inside the one that holds the whole batch of requests.
 InlineArgs = tuple[object, ...]
-# A call's arguments, in whichever form they travel.
-Payload = InlineArgs | Packed
+# A call's arguments, in whichever form they travel. Attachments stay behind in the host.
+Payload = InlineArgs | Packed | WithAttachments
+
+T = TypeVar("T")
 
 _PICKLE_START = pickle.PROTO[0]
 _NUMBERS = frozenset({int, float, bool, type(None)})
@@ -26,7 +33,7 @@ _NUMBERS = frozenset({int, float, bool, type(None)})
 # share one object, and native code does write into `bytes`.
 SCALARS = _NUMBERS | {str}
 _MAX_INLINE_BYTES = 1 << 10
-_ADVICE = "Pass plain data, or objects whose classes can be imported by name."
+_ADVICE = "Pass plain data, or objects that can be pickled."
 
 
 class _LargeBuffers(list[pickle.PickleBuffer]):
@@ -40,13 +47,41 @@ class _LargeBuffers(list[pickle.PickleBuffer]):
         return False
 
 
-def pack(value: Any, max_bytes: int) -> bytes | SharedBuffer:
-    """Pickle a value, into a shared buffer if it is large. Raise `TooLargeError` past the limit."""
+def _pack_by_value(
+    value: Any, max_bytes: int, attachments: list[object] | None = None
+) -> bytes | SharedBuffer:
+    pieces, buffers = Pieces(), _LargeBuffers()
+    pickler = ValuePickler(pieces, PROTOCOL, buffer_callback=buffers.sort_out)
+    pickler.attachments, pickler.is_reply = attachments, attachments is None
+    pickler.dump(value)
+    return shared_buffers.store(pieces, buffers, max_bytes)
+
+
+def _pack_with_attachments(value: Any, max_bytes: int) -> bytes | SharedBuffer | WithAttachments:
+    attachments: list[object] = []
+    packed = _pack_by_value(value, max_bytes, attachments)
+    return WithAttachments(packed, attachments) if attachments else packed
+
+
+def pack(
+    value: Any,
+    max_bytes: int,
+    fallback: Callable[[Any, int], T] = _pack_by_value,  # type: ignore[assignment]
+) -> bytes | SharedBuffer | T:
+    """Pickle a value, into a shared buffer if it is large. Raise `TooLargeError` past the limit.
+
+    `fallback` takes a value that holds something with no name. The default one is for replies.
+    """
     if type(value) in _NUMBERS:
         data = dumps(value, PROTOCOL)
     else:
         pieces, buffers = Pieces(), _LargeBuffers()
-        GuardedPickler(pieces, PROTOCOL, buffer_callback=buffers.sort_out).dump(value)
+        try:
+            GuardedPickler(pieces, PROTOCOL, buffer_callback=buffers.sort_out).dump(value)
+        except NAME_ERRORS:
+            pieces.clear()
+        if not pieces:  # outside the handler, so that a failure is not chained to the first one
+            return fallback(value, max_bytes)
         if buffers or len(pieces) > 1 or len(data := pieces[0]) >= LARGE_BYTES:
             return shared_buffers.store(pieces, buffers, max_bytes)
     if len(data) > max_bytes:
@@ -54,25 +89,52 @@ def pack(value: Any, max_bytes: int) -> bytes | SharedBuffer:
     return data
 
 
-def pack_call(
-    args: tuple[Any, ...], kwargs: dict[str, Any], max_bytes: int
-) -> InlineArgs | bytes | SharedBuffer:
+def pack_item(item: object, max_bytes: int) -> bytes | WithAttachments:
+    """Pack an argument that will travel inside a call's own pickle."""
+    packed = pack(item, max_bytes, _pack_with_attachments)
+    if isinstance(packed, WithAttachments):
+        return WithAttachments(bytes(packed.payload), packed.attachments)
+    return bytes(packed)
+
+
+def pack_call(args: tuple[Any, ...], kwargs: dict[str, Any], max_bytes: int) -> Payload:
     """Pack a call's arguments, or return `args` as it is if it holds only small scalars."""
     if not kwargs:
         size = 0
         for arg in args:
             if type(arg) not in SCALARS:
+                if type(arg) is Shared and (inline := _inline_with_shared(args, max_bytes)):
+                    return inline
                 break
             size += arg.__sizeof__()
         else:
             # The size is doubled because a string can take twice the space in UTF-8.
             if size <= _MAX_INLINE_BYTES and 2 * size < max_bytes:
                 return args
-    return pack((args, kwargs), max_bytes)
+    return pack((args, kwargs), max_bytes, _pack_with_attachments)
+
+
+def _inline_with_shared(args: tuple[Any, ...], max_bytes: int) -> WithAttachments | None:
+    """A segment always loads, as a `Shared`, so it can be an inline argument too."""
+    inline, attachments, size = [], list[object](), 0
+    for arg in args:
+        if type(arg) is Shared:
+            attachments.append(segment := segment_of(arg))
+            inline.append(segment)
+        elif type(arg) in SCALARS:
+            size += arg.__sizeof__()
+            inline.append(arg)
+        else:
+            return None
+    if size <= _MAX_INLINE_BYTES and 2 * size < max_bytes:
+        return WithAttachments(tuple(inline), attachments)
+    return None
 
 
 def size_of(payload: Payload) -> int:
     """How many bytes a call's arguments take."""
+    if isinstance(payload, WithAttachments):
+        payload = payload.payload
     if isinstance(payload, tuple):
         return sum(arg.__sizeof__() for arg in payload)
     return 0 if payload is None else len(payload)
@@ -120,9 +182,22 @@ def blame_argument(args: tuple[Any, ...], kwargs: dict[str, Any]) -> str:
     return "The arguments"
 
 
+def blame_variable(function: Any) -> str | None:
+    """Name the global or enclosing variable of a function that cannot be pickled."""
+    with suppress(TypeError, ValueError):
+        found = inspect.getclosurevars(function)
+        for name, value in (*found.nonlocals.items(), *found.globals.items()):
+            # In a closure, since a module can cross only as a part of a function.
+            if value is not function and not can_pickle(lambda: value):  # noqa: B023
+                return f"The variable {name!r} ({type(value).__name__})"
+    return None
+
+
 def can_pickle(value: Any) -> bool:
+    pickler = ValuePickler(Pieces(), PROTOCOL)
+    pickler.attachments = []
     try:
-        pickling.dumps(value)
+        pickler.dump(value)
     except (Exception, SystemExit):
         return False
     return True

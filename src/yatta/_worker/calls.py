@@ -14,7 +14,7 @@ from yatta._wire import exceptions, values
 from yatta._wire.frames import RAISED, RESULT
 from yatta._wire.shared_buffers import SharedBuffer, TooLargeError
 from yatta._wire.specs import Extras, Target, TargetView
-from yatta._wire.values import Payload, pack, unpack
+from yatta._wire.values import pack, unpack
 from yatta._worker.mounts import Function, FunctionCache
 from yatta._worker.script import ScriptError
 
@@ -117,7 +117,7 @@ class Codec:
         self.functions = FunctionCache()
         self._limit = max_payload_bytes
 
-    def load(self, target: Target, payload: Payload) -> tuple[Function, Any, dict[str, Any]]:
+    def load(self, target: Target, payload: Any) -> tuple[Function, Any, dict[str, Any]]:
         """Find a request's function, and unpickle its positional and keyword arguments."""
         what = "The function"
         try:

@@ -10,8 +10,9 @@ import sys
 import threading
 from io import FileIO
 
-from yatta._wire import journal, shared_buffers
-from yatta._wire.frames import HEADER, TRAILER, Decoder, Frame, FrameHeader
+from yatta._wire import journal, segments, shared_buffers
+from yatta._wire.frames import HEADER, SHARE, TRAILER, Decoder, Frame, FrameHeader
+from yatta._wire.segments import Segment
 from yatta._wire.shared_buffers import SharedBuffer
 from yatta._wire.specs import Request
 
@@ -36,6 +37,7 @@ class Channel:
         self._descriptor_socket.setblocking(False)
         self._decoder = Decoder(sys.maxsize)
         self._failure: Exception | None = None
+        self._segments: dict[int, Segment] = {}
         # Any thread may log. The lock is reentrant because a `__del__` that runs in the middle of
         # `send` may log too.
         self._send_lock = threading.RLock()
@@ -79,6 +81,16 @@ class Channel:
                     payload_buffer = shared_buffers.receive(self._descriptor_socket)
                     requests[index] = task_id, target, payload_buffer, deadline, attempt, extras
         return requests
+
+    def update_segments(self, kind: int, segment_id: int, body: bytes) -> None:
+        """Handle a SHARE or a RELEASE frame."""
+        if kind == SHARE:
+            contents = body or shared_buffers.receive(self._descriptor_socket)
+            # An inline worker finds the host's own, which it must not keep alive.
+            if not (segment := segments.receive(segment_id, contents)).is_own:
+                self._segments[segment_id] = segment
+        elif segment_id in self._segments:
+            self._segments.pop(segment_id).release()
 
     def send(
         self,

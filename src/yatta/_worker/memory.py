@@ -9,12 +9,11 @@ from contextlib import suppress
 from mmap import PAGESIZE
 
 from yatta._platform import has_linux_extras
-
-_STATM_RESIDENT_PAGES = 1  # the position of that field in /proc/self/statm
+from yatta._wire import segments
 
 
 class MemoryLimit:
-    """Compares this process's resident memory with `max_worker_memory_mb`."""
+    """Compares this process's resident memory, less its segments, with `max_worker_memory_mb`."""
 
     def __init__(self, max_bytes: int) -> None:
         self._max_bytes = max_bytes
@@ -25,8 +24,12 @@ class MemoryLimit:
 
     def exceeded(self) -> bool:
         if self._statm is not None:
-            resident = int(os.pread(self._statm, 128, 0).split()[_STATM_RESIDENT_PAGES]) * PAGESIZE
+            _, resident_pages, file_pages, _ = os.pread(self._statm, 128, 0).split(maxsplit=3)
+            resident = int(resident_pages) * PAGESIZE
+            if segments.live:
+                resident -= min(segments.total_bytes(), int(file_pages) * PAGESIZE)
         else:  # POSIX offers only the peak size, not the current one
             unit = 1 if sys.platform == "darwin" else 1024
             resident = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit
+            resident -= segments.total_bytes()
         return resident > self._max_bytes

@@ -21,7 +21,18 @@ from yatta._launch.interface import Origin
 from yatta._launch.local import LocalLauncher
 from yatta._launch.process import FailedSpawn, LocalProcess
 from yatta._wire import shared_buffers
-from yatta._wire.frames import HEADER, ITEM, RESULT, RUN, Frame, encode, kind_of, with_clock_skew
+from yatta._wire.frames import (
+    HEADER,
+    ITEM,
+    RESULT,
+    RUN,
+    SHARE,
+    Frame,
+    FrameHeader,
+    encode,
+    kind_of,
+    with_clock_skew,
+)
 from yatta._wire.specs import RequestView, WorkerNeeds
 from yatta.ray._pieces import Message, join, split
 
@@ -101,7 +112,7 @@ class _RelayedWorker:
         self._relay = relay
         self._number = number
         self._tasks_received = 0  # how many tasks the host has sent for it
-        # For each shared buffer of the next RUN frame: its contents, if it could not be passed on.
+        # For each shared buffer of the next frame: its contents, if it could not be passed on.
         self._unsent: list[bytes | None] = []
 
     def handle_request(self, name: str, arguments: list[Any], skew_s: float) -> None:
@@ -119,6 +130,8 @@ class _RelayedWorker:
                 # Its deadlines are on the host's clock. With the skew, the worker in effect reads
                 # them as durations, counted from now.
                 frame = with_clock_skew(frame, skew_s)
+            elif kind_of(frame) == SHARE and self._unsent and (contents := self._unsent.pop()):
+                frame = encode(SHARE, contents, FrameHeader(*HEADER.unpack_from(frame)).task_id)
             self._tasks_received += tasks
             self.process.send(frame, tasks)
         elif name == "revoke":

@@ -2,7 +2,8 @@
 
 A call passes through `_api` or `_blocking`, then `_submit`, then the core, then `_run`. `_config`
 holds options, and `_observe` reports. `_bridge` and `_loop_thread` find or make the loop for code
-that has none. Other packages may use these public names and `_control`, and nothing else.
+that has none, and `_share` makes a `Shared`. Other packages may use these public names and
+`_control`, and nothing else.
 
 It may import `_core`, `_launch`, `_wire` and `_task_context`.
 """
@@ -22,10 +23,12 @@ from yatta._errors import (
     YattaError,
 )
 from yatta._task_context import current_task, progress
+from yatta._wire.segments import Shared
 from yatta.runtime._api.runtime import Runtime, create_runtime
 from yatta.runtime._config.subsystem import Subsystem, define_subsystem
 from yatta.runtime._observe.metrics import Metrics
 from yatta.runtime._observe.snapshots import Health, Topology
+from yatta.runtime._share import share
 from yatta.runtime._submit.router import ref
 
 __all__ = [
@@ -39,6 +42,7 @@ __all__ = [
     "RemoteError",
     "Runtime",
     "RuntimeClosedError",
+    "Shared",
     "Subsystem",
     "TaskInterrupted",
     "TaskTimeoutError",
@@ -51,4 +55,5 @@ __all__ = [
     "define_subsystem",
     "progress",
     "ref",
+    "share",
 ]

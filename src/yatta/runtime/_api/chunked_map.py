@@ -23,12 +23,14 @@ class ChunkedMapReader(MapReader[T]):
         super().__init__(*args)
         self._packer = packer
         self._sent: dict[asyncio.Future[Any], PackedChunk] = {}
+        self._reading: PackedChunk | None = None
         self._entries: deque[Any] = deque()  # of the chunk that is being read
 
     async def next(self) -> T:
         while not (self.ready or self._entries):
             future = await self._next_done()
-            entries, is_plain = open_chunk(self._sent.pop(future), future)
+            self._reading = self._sent.pop(future)  # it keeps alive the classes of its items
+            entries, is_plain = open_chunk(self._reading, future)
             (self.ready if is_plain else self._entries).extend(entries)
         if self.ready:
             return self.ready.popleft()
@@ -43,6 +45,7 @@ class ChunkedMapReader(MapReader[T]):
         super()._stop_work()
         self._sent.clear()
         self._entries.clear()
+        self._reading = None
 
     async def _start_all(self) -> None:
         try:

@@ -11,6 +11,7 @@ from typing import Any, Literal
 
 from yatta._errors import PayloadError
 from yatta._wire import exceptions, values
+from yatta._wire.by_value import WithAttachments
 from yatta._wire.chunks import ChunkResult, Failed
 from yatta._wire.pickling import Loader
 from yatta._wire.shared_buffers import TooLargeError
@@ -80,10 +81,10 @@ class ChunkPacker:
             most = min(max(self._size, _MAX_GROWTH * count), _MAX_AUTO_ITEMS)
             self._size = max(1, min(wanted, most))
 
-    def _pack(self, item: object) -> bytes | Failed:
+    def _pack(self, item: object) -> bytes | WithAttachments | Failed:
         what = f"An item of the map ({type(item).__name__})"
         try:
-            return bytes(values.pack(item, self._max_payload_bytes))
+            return values.pack_item(item, self._max_payload_bytes)
         except TooLargeError as error:
             self.filling.refusals.append(values.too_large(what, error, self._max_payload_bytes))
         except Exception as error:

@@ -211,7 +211,7 @@ class BlockingCaller:
         if bridge.session is not session:  # pickling takes time, and the runtime has moved on
             return self._call(function, args, kwargs, options, needs_task)
         assert call.packed is not None
-        _, route, _, _ = call.packed
+        _, _, route, _, _ = call.packed
         if not (needs_task or inbox.intake.may_refuse(route, options, len(inbox.arrivals))):
             inbox.post(call)
             return call

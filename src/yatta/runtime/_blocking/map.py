@@ -45,6 +45,7 @@ class BlockingMap:
         # In the order in which they will be read. If unordered, a call joins when it is done.
         self._unread: deque[Future[Any]] = deque()
         self._chunks: dict[Future[Any], PackedChunk] = {}
+        self._reading: PackedChunk | None = None
         self._results: deque[Any] = deque()  # of the chunk that is being read, if all are plain
         self._entries: deque[Any] = deque()  # if they are not
 
@@ -60,7 +61,8 @@ class BlockingMap:
             if self._packer is None:
                 error = future.exception() if self._return_exceptions else None
                 return future.result() if error is None else error
-            entries, is_plain = open_chunk(self._chunks.pop(future), future)
+            self._reading = self._chunks.pop(future)  # it keeps alive the classes of its items
+            entries, is_plain = open_chunk(self._reading, future)
             (self._results if is_plain else self._entries).extend(entries)
         return self._results.popleft()
 
@@ -71,6 +73,7 @@ class BlockingMap:
             future.cancel()
         for each in (self._running, self._unread, self._chunks, self._results, self._entries):
             each.clear()
+        self._reading = None
 
     def wait_until_stopped(self) -> None:
         pass

@@ -17,13 +17,15 @@ from yatta._core.task import SubsystemState, Task
 from yatta._core.worker import Worker
 from yatta._launch.interface import Process
 from yatta._polling import BACK_TO_BACK_S, POLL_S
-from yatta._wire import exceptions, frames, journal, records, values
+from yatta._wire import exceptions, frames, journal, records, segments, values
+from yatta._wire.by_value import WithAttachments
 from yatta._wire.frames import RAISED, RESULT, RESULTS, Frame, encode
 from yatta._wire.pickling import PROTOCOL, ImportNeeded, Loader, loads_without_importing
 from yatta._wire.shared_buffers import SharedBuffer
 from yatta._wire.specs import Levels, ModuleCode
-from yatta._wire.values import Packed, unpack
+from yatta._wire.values import Packed, Payload, unpack
 from yatta.runtime._run.pins import PinLog
+from yatta.runtime._run.sharing import SegmentSender
 from yatta.runtime._submit.loading import load_after_importing
 from yatta.runtime._submit.observer import log_record
 
@@ -31,6 +33,7 @@ _log = logging.getLogger("yatta")
 
 # This many replies in one read suggest many callers, each of which is about to call again.
 _MANY_REPLIES = 4
+_WRAPPERS = frozenset({SharedBuffer, WithAttachments})
 
 
 class WorkerLink:
@@ -52,6 +55,7 @@ class WorkerLink:
         self._on_gone = on_gone
         self._pins = pins
         self._pins_sent = 0
+        self._segments = SegmentSender()
         self._loading: asyncio.Task[None] | None = None  # the error of a mount
         self._mount_code: list[ModuleCode] = []  # what the mount in progress has imported
         self._trusted = True  # until it sends something that breaks the protocol
@@ -73,12 +77,14 @@ class WorkerLink:
             self._send_levels()
         if self._pins_sent < len(self._pins.modules):
             self._send_pins(len(self._pins.modules))
+        if segments.live:
+            self._segments.send_for(tasks, self.process)
         self._buffers_sent = 0
         requests = [
             (
                 task.id,
                 task.route.target,
-                self._share(task.payload) if type(task.payload) is SharedBuffer else task.payload,
+                self._unwrap(task.payload) if type(task.payload) in _WRAPPERS else task.payload,
                 task.deadline,
                 task.attempt,
                 task.observer and task.observer.extras,
@@ -133,6 +139,11 @@ class WorkerLink:
 
     def kill(self) -> None:
         self.process.kill()
+
+    def _unwrap(self, payload: Payload) -> Payload:
+        if type(payload) is WithAttachments:
+            payload = payload.payload
+        return self._share(payload) if type(payload) is SharedBuffer else payload
 
     def _share(self, buffer: SharedBuffer) -> bytes | None:
         """Send the buffer's descriptor and return None, or failing that, return its contents."""
@@ -350,6 +361,7 @@ class WorkerLink:
         for task in worker.tasks.values():
             if task.observer is not None:
                 task.observer.on_release(worker.began_at(task))
+        self._segments.close()
         limit_mb = worker.pool.needs.hard_memory_limit_mb
         memory = MemoryExcess(limit_mb, used_mb) if limit_mb and used_mb else None
         self._core.exited(worker, Exit(code, signal, stack, trouble, memory), monotonic())

@@ -8,7 +8,7 @@ from contextvars import Context, ContextVar
 from types import ModuleType
 from typing import Any
 
-from yatta._wire import pickling, values
+from yatta._wire import by_value, values
 
 
 class CarriedContext:
@@ -20,11 +20,19 @@ class CarriedContext:
             (*where, context[each]) for each, where in self._locations.items() if each in context
         ]
         try:
-            return pickling.dumps(held) if held else None
+            return by_value.dumps(held) if held else None
         except Exception as error:
-            names = [name for _, name, value in held if not values.can_pickle(value)]
+            names = [name for _, name, value in held if not _can_pickle(value)]
             what = f"The context variable {', '.join(names)}"
             raise values.cannot_cross(what, "pickled", error) from error
+
+
+def _can_pickle(value: object) -> bool:
+    try:
+        by_value.dumps(value)
+    except Exception:
+        return False
+    return True
 
 
 def _locate(variable: ContextVar[Any]) -> tuple[str, str]:

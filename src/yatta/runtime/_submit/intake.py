@@ -97,12 +97,13 @@ class Intake:
     def pack(self, function: object, args: Args, kwargs: Kwargs, options: Options) -> PackedCall:
         """On the caller's thread. A failure is kept for `admit`, which can name the handler."""
         route = self._router.find_known(function)
-        sent = (function, *args) if is_carried(function, route) else args
+        sent = (function, *args) if (carried := is_carried(function, route)) else args
         try:
             captured = None if options is self._plain else self._capture()
-            return function, route, pack_call(sent, kwargs, self.max_payload_bytes), captured
+            payload = pack_call(sent, kwargs, self.max_payload_bytes)
+            return function, carried, route, payload, captured
         except Exception as error:
-            return function, None, PackingFailure(sent, kwargs, error), None
+            return function, carried, None, PackingFailure(sent, kwargs, error), None
 
     def may_refuse(self, route: Route | None, options: Options, arriving: int) -> bool:
         """Any thread: whether a call could be refused, behind `arriving` others."""
@@ -114,10 +115,10 @@ class Intake:
         return subsystem.policy.max_queue is not None or pool.outage is not None
 
     def admit(self, call: BlockingCall, packed: PackedCall, options: Options, now: float) -> None:
-        function, route, payload, captured = packed
+        function, carried, route, payload, captured = packed
         if route is None or not route.subsystem.is_open:
             self._refuse_if_paused(function)
-            route, _ = self._router.find(function, ())
+            route, _ = self._router.find(function, (), carried)
         policy = route.subsystem.policy
         if self._scheduler.active >= self._admission.check_from or policy.max_queue is not None:
             self._refuse_if_paused(function)
@@ -234,9 +235,10 @@ class PackingFailure:
 
 
 Captured = tuple[Context, bytes | None]  # the caller's context, and its carried variables, pickled
-# The function, its route if that is known already, the arguments, and the caller's context if the
-# options need it. It is a plain tuple because one is built for every blocking call.
-PackedCall = tuple[object, Route | None, Payload | PackingFailure, Captured | None]
+# The function, whether it is among the arguments, its route if that is known already, the
+# arguments, and the caller's context if the options need it. It is a plain tuple because one is
+# built for every blocking call.
+PackedCall = tuple[object, bool, Route | None, Payload | PackingFailure, Captured | None]
 
 
 def explain_packing(
@@ -248,7 +250,9 @@ def explain_packing(
     if carries_function(route):
         function, *rest = args
         if not values.can_pickle(function):
-            return values.cannot_cross(f"The callable {route}", "pickled", error)
+            variable = values.blame_variable(function)
+            what = f"{variable} of {route}" if variable else f"The callable {route}"
+            return values.cannot_cross(what, "pickled", error)
         args = tuple(rest)
     what = f"{values.blame_argument(args, kwargs)} of {route}"
     return values.cannot_cross(what, "pickled", error)

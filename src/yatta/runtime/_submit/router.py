@@ -10,16 +10,17 @@ from contextlib import suppress
 from types import BuiltinFunctionType, FunctionType, ModuleType
 from typing import NamedTuple
 
-from yatta._core.stats import OTHER, HandlerStats, StatsTable
+from yatta._core.stats import MAX_HANDLERS, OTHER, HandlerStats, StatsTable
 from yatta._core.task import Route, SubsystemState
-from yatta._errors import HandlerNotFoundError, MountError, PayloadError, YattaError
-from yatta._wire import pickling, values
-from yatta._wire.specs import SCRIPT_MODULE
+from yatta._errors import HandlerNotFoundError, MountError, YattaError
+from yatta._wire import by_value, pickling, values
 from yatta.runtime._submit.call import Args
 
-# A callable with state, such as a `partial`, must be pickled anew for each call. So it travels as
-# the first argument, and the function that the worker calls is this one.
+# A callable with state or with no name, such as a `partial` or a lambda, must be pickled anew for
+# each call. So it travels as the first argument, and the worker calls this function.
 _CARRIED = pickle.dumps(operator.call)
+# A program can make up names as it runs, and each route takes room in the host and in workers.
+_MAX_CARRIED_ROUTES = 4 * MAX_HANDLERS
 
 
 class Ref(NamedTuple):
@@ -35,9 +36,9 @@ def ref(graph_id: str, handler: str, /) -> Ref:
 
 
 class Router:
-    def __init__(self, stats_table: StatsTable, has_script: bool) -> None:
+    def __init__(self, stats_table: StatsTable) -> None:
         self._stats_table = stats_table
-        self._has_script = has_script
+        by_value.note_script()
         self.subsystems: dict[str, SubsystemState] = {}
         self.defaults: dict[str, SubsystemState] = {}  # by role, for functions of no subsystem
         self.known: dict[object, Route] = {}  # by function or name: the fast path looks here first
@@ -55,14 +56,18 @@ class Router:
         del self._by_module[subsystem.spec.module][subsystem.name]
         self._forget_routes()
 
-    def find(self, function: object, args: Args) -> tuple[Route, Args]:
-        """The route, and the arguments to send along it."""
+    def find(self, function: object, args: Args, carried: bool | None = None) -> tuple[Route, Args]:
+        """The route, and the arguments to send along it.
+
+        Give `carried` if the arguments are packed already, since a name can be rebound meanwhile.
+        """
         try:
-            return self.known[function], args
+            if not carried:
+                return self.known[function], args
         except (KeyError, TypeError):
             pass
         try:
-            return self._find(function, args)
+            return self._find(function, args, carried)
         except YattaError:
             self.stats_of(function).outcomes["refused"] += 1
             raise
@@ -88,7 +93,9 @@ class Router:
             mounted = isinstance(graph_id, str) and graph_id in self.subsystems
             return self._stats_table.of(str(graph_id) if mounted else OTHER, OTHER)
 
-    def _find(self, function: object, args: Args) -> tuple[Route, Args]:
+    def _find(
+        self, function: object, args: Args, carried: bool | None = None
+    ) -> tuple[Route, Args]:
         if isinstance(function, Ref):
             self.known[function] = route = self._by_name(*function)
             return route, args
@@ -98,16 +105,15 @@ class Router:
                 "To call a handler by name, use execute(graph_id, name) or ref(graph_id, name)."
             )
         subsystem, name = self._place(function)
-        if _is_global(function):
+        if _is_global(function) if carried is None else not carried:
             try:
                 pickled = pickling.dumps(function)
             except Exception as error:
-                raise PayloadError(
-                    f"The function {name} could not be pickled: {values.describe(error)}. "
-                    "A worker finds a function by name, so define it at the top level of a module."
-                ) from error
+                raise values.cannot_cross(f"The function {name}", "pickled", error) from error
             self.known[function] = route = self._route(subsystem, name, pickled)
             return route, args
+        if len(self._carried) >= _MAX_CARRIED_ROUTES and (subsystem, name) not in self._carried:
+            name = OTHER
         if (subsystem, name) not in self._carried:
             self._carried[subsystem, name] = self._route(subsystem, name, _CARRIED)
         return self._carried[subsystem, name], (function, *args)
@@ -142,11 +148,6 @@ class Router:
 
     def _subsystem_of(self, function: object, name: str) -> SubsystemState:
         module = getattr(function, "__module__", None)
-        if module in ("__main__", SCRIPT_MODULE) and not self._has_script:
-            raise PayloadError(
-                f"The function {name} was defined interactively, where no worker can import it. "
-                "Move it to a file."
-            )
         owners = list(self._by_module.get(module, {}).values())
         if len(owners) > 1:
             raise ValueError(
@@ -177,7 +178,7 @@ def _is_global(function: object) -> bool:
     """Whether it pickles as a name, so that one pickle serves for every call."""
     if isinstance(function, BuiltinFunctionType):
         return isinstance(function.__self__, ModuleType)
-    return isinstance(function, FunctionType | type)
+    return isinstance(function, FunctionType | type) and pickling.has_name(function)
 
 
 def carries_function(route: Route) -> bool:

@@ -1,0 +1,245 @@
+"""The slower pickler, for what pickle refuses: a `Shared`, or a function or class with no name.
+
+cloudpickle takes such definitions apart, and is imported only when the first one is met.
+
+A class that a host sends is *lent*: the worker's replies refer to it by a token, and the call keeps
+it alive in the host. If it came back by value, cloudpickle would overwrite the host's own class
+with the worker's copy, whose methods have copies of the host's globals.
+"""
+
+from __future__ import annotations
+
+import _thread
+import copyreg
+import functools
+import importlib
+import io
+import marshal
+import os
+import pickle
+import sys
+import typing
+from collections.abc import Callable
+from types import CodeType, FunctionType, ModuleType
+from typing import Any, NoReturn
+from weakref import WeakKeyDictionary, WeakSet, WeakValueDictionary
+
+from yatta._wire import pickling, script_names, segments
+from yatta._wire.pickling import CACHED_FUNCTION, PROTOCOL, GuardedPickler, Pieces, Reducer
+from yatta._wire.segments import Shared
+
+# What pickle raises for an object that it cannot find by name.
+NAME_ERRORS = (pickle.PicklingError, AttributeError)
+
+_IMMUTABLE_TYPE = 1 << 8
+
+_classes: WeakValueDictionary[bytes, type] = WeakValueDictionary()
+_tokens: WeakKeyDictionary[type, bytes] = WeakKeyDictionary()
+_copies: WeakSet[type] = WeakSet()  # the classes that were defined in another process
+_borrowed: WeakSet[type] = WeakSet()  # those that a host has lent
+_registering = _thread.RLock()
+
+
+class WithAttachments:
+    """Packed arguments, with the segments and the lent classes that they refer to."""
+
+    __slots__ = ("attachments", "payload")
+
+    def __init__(self, payload: Any, attachments: list[object]) -> None:
+        self.payload = payload
+        self.attachments = attachments
+
+    def __len__(self) -> int:
+        return len(self.payload)
+
+    def __reduce__(self) -> NoReturn:
+        raise pickle.PicklingError("only a ValuePickler passes attachments on")
+
+
+class Standalone:
+    """Arrives as `value`, with all that is from `__main__` copied, so that no script is imported.
+
+    `reducer` is asked first about each object that is not built in.
+    """
+
+    def __init__(self, value: object, reducer: Reducer | None = None) -> None:
+        self.value = value
+        self.reducer = reducer
+
+    def __reduce__(self) -> NoReturn:
+        raise pickle.PicklingError("only a ValuePickler copies functions")
+
+
+class ValuePickler(GuardedPickler):
+    """Set `attachments` for a call, whose sender will keep them, and `is_reply` for a reply."""
+
+    attachments: list[object] | None = None
+    is_reply = False
+    may_copy = True
+    _standalone: Standalone | None = None
+    _cloudpickler: Any = None
+
+    def reducer_override(self, value: Any) -> Any:
+        kind = type(value)
+        if kind is FunctionType or kind is CACHED_FUNCTION or issubclass(kind, type):
+            return self._reduce_definition(value)
+        if self.attachments is not None:
+            if kind is Shared:
+                self.attachments.append(segment := segments.segment_of(value))
+                return segment.__reduce__()
+            if kind is WithAttachments:
+                self.attachments += value.attachments
+                return _same, (value.payload,)
+        if kind is Standalone:
+            self._standalone = value
+            return _same, (value.value,)
+        reducer = self._standalone and self._standalone.reducer
+        if reducer and (reduced := reducer(value)) is not NotImplemented:
+            return reduced
+        if self._cloudpickler is not None and (reducer := _reducer_for_part(kind)):
+            return reducer(value)
+        return super().reducer_override(value)
+
+    def dump(self, value: Any, /) -> None:
+        self._copied: list[type] = []
+        try:
+            super().dump(value)
+        finally:
+            pickling.forget_classes(self._copied)  # or each fresh one would be kept for long
+
+    def _reduce_definition(self, definition: Any) -> Any:
+        is_class = isinstance(definition, type)
+        if self.is_reply and is_class and _borrowed and definition in _borrowed:
+            self._copied.append(definition)
+            return _own_class, (_tokens[definition], definition.__qualname__)
+        if not self.may_copy or type(definition) in copyreg.dispatch_table:
+            return super().reducer_override(definition)
+        if pickling.has_name(definition) and not (
+            self._standalone and definition.__module__ == "__main__"
+        ):
+            return NotImplemented
+        if not is_class and not isinstance(definition, FunctionType):
+            return _cache, (definition.__wrapped__, definition.cache_parameters())
+        if self._cloudpickler is None:
+            import cloudpickle  # type: ignore[import-untyped, unused-ignore]
+
+            self._cloudpickler = cloudpickle.Pickler(io.BytesIO(), PROTOCOL)
+        reduced = self._cloudpickler.reducer_override(definition)
+        if not is_class or reduced is NotImplemented or len(reduced) == 2:
+            return reduced  # a function, or a built-in class
+        if definition.__flags__ & _IMMUTABLE_TYPE:
+            return NotImplemented  # it is written in C
+        make, arguments, state, _, _, fill = reduced
+        self._copied.append(definition)
+        is_lent = False
+        if self.attachments is not None:
+            self.attachments.append(definition)
+            is_lent = definition not in _copies or definition in _borrowed
+        identity = _register(definition, os.urandom(16)), is_lent
+        return _make_class, (*identity, make, arguments), (fill, state), None, None, _fill_class
+
+
+def dumps(value: object, *, is_reply: bool = False, may_copy: bool = True) -> bytes:
+    """Like `pickling.dumps`. Without `may_copy`, it adds only the classes that a host has lent."""
+    try:
+        return pickling.dumps(value)
+    except NAME_ERRORS:
+        pickler = ValuePickler(pieces := Pieces(), PROTOCOL)
+    pickler.is_reply, pickler.may_copy = is_reply, may_copy
+    pickler.dump(value)
+    return b"".join(pieces)
+
+
+def note_script() -> None:
+    """Call this before pickling for a worker, and while Python still knows the script's file."""
+    pickling.limit_main_to(script_names.importable_names())
+
+
+def _reducer_for_part(kind: type) -> Reducer | None:
+    """For what definitions are made of and refer to, such as code, cells and modules."""
+    if type(kind).__hash__ is None:
+        return None
+    own_table = sys.modules["cloudpickle"].Pickler.dispatch_table.maps[0]
+    return _PARTS.get(kind) or own_table.get(kind)
+
+
+def _reduce_module(module: ModuleType) -> Any:
+    if sys.modules.get(module.__name__) is module:
+        return _import, (module.__name__,)
+    return sys.modules["cloudpickle"].Pickler.dispatch_table[ModuleType](module)
+
+
+def _reduce_text_file(file: object) -> Any:
+    """cloudpickle would send a copy of an open file's text, in which writes would be lost."""
+    for name in ("stdout", "stderr"):
+        if file is getattr(sys, name):
+            return getattr, (sys, name)
+    return NotImplemented
+
+
+_PARTS: dict[type, Reducer] = {
+    # cloudpickle leaves out the name of the file, which a traceback needs.
+    CodeType: lambda code: (_load_code, (marshal.dumps(code),)),
+    ModuleType: _reduce_module,
+    io.TextIOWrapper: _reduce_text_file,
+    functools.cached_property: lambda it: (type(it), (it.func,), {"attrname": it.attrname}),
+    typing.NewType: lambda it: (typing.NewType, (it.__name__, it.__supertype__)),
+}
+
+
+def _register(kind: type, token: bytes) -> bytes:
+    with _registering:
+        token = _tokens.setdefault(kind, token)
+        _classes[token] = kind
+    return token
+
+
+# Pickles call the rest.
+
+
+def _same(value: object) -> object:
+    return value
+
+
+def _import(name: str) -> ModuleType:
+    __import__(name)  # unlike `import_module`, this shows a worker that the importer is Yatta
+    return importlib.import_module(name)
+
+
+def _cache(function: Callable[..., Any], parameters: dict[str, Any]) -> object:
+    return functools.lru_cache(**parameters)(function)
+
+
+def _load_code(marshalled: bytes) -> Any:
+    _expect_copies()
+    return marshal.loads(marshalled)
+
+
+def _make_class(token: bytes, is_lent: bool, make: Callable[..., type], arguments: Any) -> type:
+    _expect_copies()
+    if (kind := _classes.get(token)) is None:
+        kind = make(*arguments)
+        if kind not in _tokens:
+            _copies.add(kind)
+        _register(kind, token)
+    if is_lent:
+        _borrowed.add(kind)
+    return kind
+
+
+def _fill_class(kind: type, state: tuple[Callable[[type, Any], object], Any]) -> None:
+    if kind in _copies:
+        fill, attributes = state
+        fill(kind, attributes)
+
+
+def _own_class(token: bytes, name: str) -> type:
+    if (kind := _classes.get(token)) is None:
+        raise pickle.UnpicklingError(f"the class {name} no longer exists in the host")
+    return kind
+
+
+def _expect_copies() -> None:
+    """In a worker, to look a copy up in `__main__`, as pickle would, imports the host's script."""
+    if sys.modules["__main__"].__name__ != "__main__":
+        pickling.limit_main_to(frozenset())

@@ -4,6 +4,9 @@ frames.py          the kinds of frame, their header and trailer, and the decoder
 specs.py           what frames carry to a worker: its settings, its mounts and its task requests
 values.py          pickles arguments and results, and builds the error when that fails
 pickling.py        pickle itself, guarded against descriptors and against imports on the loop
+by_value.py        pickles what has no importable name, through cloudpickle
+script_names.py    works out which of the script's functions and classes a worker can import
+segments.py        `Shared`, and the memory behind it, which crosses to each worker once
 shared_buffers.py  passes large values in an anonymous file instead of through a pipe
 journal.py         keeps small results in shared memory, until several can share a frame
 chunks.py          packs the items of a map's chunk, and their outcomes, so that each can fail alone

@@ -118,6 +118,8 @@ class MultitaskWorker:
                 logs.apply_levels(body)
             elif kind == frames.PINS:
                 pins.update(body)
+            elif kind in (frames.SHARE, frames.RELEASE):
+                self._channel.update_segments(kind, task_id, body)
             elif kind == frames.CREDIT:
                 loop.call_soon(self._run_or_exit, self._apply_credit, task_id, body)
             elif kind == frames.PING:

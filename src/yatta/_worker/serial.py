@@ -113,6 +113,8 @@ class SerialWorker:
                 _run_without_loop(self._mounts.mount(body))
             elif kind == frames.UNMOUNT:
                 _run_without_loop(self._mounts.unmount(body))
+            elif kind in (frames.SHARE, frames.RELEASE):
+                channel.update_segments(kind, buffer_count, body)
             elif kind == frames.STOP:
                 return
 

@@ -46,7 +46,7 @@ class Session:
         self.launcher = make_launcher(self._origin)
         self._driver = Driver(settings, self.launcher, script, history, self._check_all_exited)
         self.core = self._driver.core
-        self.router = Router(history.stats_table, has_script=script is not None)
+        self.router = Router(history.stats_table)
         self.intake = Intake(settings, self.core, self.router)
         self.inbox = Inbox(self.core, self.router, self.intake, callbacks)
         # A name is taken from the start of its mount to the end of its unmount.

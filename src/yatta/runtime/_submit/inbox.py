@@ -18,6 +18,7 @@ from yatta._core.core import Core
 from yatta._core.task import FROM_SEND, Route, Task
 from yatta._errors import RuntimeClosedError
 from yatta._threads import CallbackThread
+from yatta._wire import segments
 from yatta._wire.values import pack_call
 from yatta.runtime._submit.call import Args, Kwargs
 from yatta.runtime._submit.futures import ThreadFuture
@@ -51,6 +52,7 @@ class Inbox:
         self._closed_by: BaseException | None = None
         self._delivery_due = True  # the loop need not be woken: `open` will deliver
         self._loop_watch: AsyncGenerator[None] | None = None
+        segments.late_picklers.add(self)
 
     # From any thread.
 
@@ -76,6 +78,11 @@ class Inbox:
             self.loop.call_soon_threadsafe(action)
         except RuntimeError:
             self.close(_loop_ended())
+
+    def keep_for_unpickled_calls(self, kept: object) -> None:
+        for call in self.unsettled.copy():
+            if (task := call.task) is None or task.payload is None:
+                call.kept += (kept,)
 
     def cancel_waiting(self) -> None:
         for call in self.unsettled.copy():
@@ -149,7 +156,9 @@ def _loop_ended() -> RuntimeClosedError:
 class InboxCall:
     """The core's `Future` for an executor's call, which cannot be cancelled once it is sent."""
 
-    __slots__ = ("_running", "_withdrawn", "args", "function", "future", "inbox", "kwargs", "task")
+    __slots__ = (
+        "_running", "_withdrawn", "args", "function", "future", "inbox", "kept", "kwargs", "task",
+    )  # fmt: skip
 
     def __init__(
         self, inbox: Inbox, function: object, args: Args, kwargs: Kwargs, future: ThreadFuture
@@ -157,6 +166,7 @@ class InboxCall:
         self.function = function
         self.args = args
         self.kwargs = kwargs
+        self.kept: tuple[object, ...] = ()  # what its arguments need until they are pickled
         self.future = future
         self.task: LazyTask | None = None
         self.inbox = inbox
@@ -187,7 +197,7 @@ class InboxCall:
             task.payload = pack_call(args, kwargs, limit)
         except BaseException as error:  # even `SystemExit` must not unwind the core
             raise explain_packing(task.route, args, kwargs, error, limit) from error
-        self.args, self.kwargs = (), {}
+        self.args, self.kwargs, self.kept = (), {}, ()
 
     def withdraw(self) -> None:
         """End a call that has not begun, even if it was once prefetched and marked running."""

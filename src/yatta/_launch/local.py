@@ -4,17 +4,19 @@ from __future__ import annotations
 
 import asyncio
 import os
-from collections.abc import Hashable
+import signal
+from collections.abc import Callable, Hashable
 from contextlib import suppress
+from dataclasses import dataclass
 from typing import TYPE_CHECKING
 from weakref import WeakSet
 
 from yatta._launch.fork_server import ForkServerClient
-from yatta._launch.interface import Origin, Watcher
+from yatta._launch.interface import LauncherChoice, Origin, Watcher
 from yatta._launch.interpreter import Interpreter, find_interpreter
 from yatta._launch.process import FailedSpawn, LocalProcess
 from yatta._platform import fill_standard_streams
-from yatta._wire.specs import WorkerNeeds
+from yatta._wire.specs import TERMINATE_ID, Inheritance, WorkerNeeds
 
 if TYPE_CHECKING:
     from yatta._launch.memory import MemorySampler
@@ -30,7 +32,20 @@ _THREAD_LIMITS = (
     "NUMEXPR_NUM_THREADS",
 )
 
+_TERMINATE_S = 1.0  # for a SIGTERM handler to run, which it cannot while the worker is stuck in C
+_WAKE_AFTER_S = (0.002, 0.02, 0.1, 0.3, 0.6)
+
 Env = frozenset[tuple[str, str]]  # a pool's `env` as a dict key; empty for the default environment
+
+
+@dataclass(frozen=True)
+class LocalWorkers(LauncherChoice):
+    """The default launcher, for workers that inherit descriptors. The caller keeps those open."""
+
+    inheritance: Callable[[], Inheritance]  # asked each time that a fork server starts
+
+    def _open(self, origin: Origin) -> LocalLauncher:
+        return LocalLauncher(origin, self.inheritance)
 
 
 class LocalLauncher:
@@ -39,7 +54,10 @@ class LocalLauncher:
     They cannot share one, because environment variables must be set before anything is imported.
     """
 
-    def __init__(self, origin: Origin) -> None:
+    def __init__(
+        self, origin: Origin, inheritance: Callable[[], Inheritance] = Inheritance
+    ) -> None:
+        self._inheritance = inheritance
         self._loop = asyncio.get_running_loop()
         self._origin = origin
         self._environ = dict(os.environ)
@@ -67,6 +85,20 @@ class LocalLauncher:
         self._processes.add(process)
         fork_server.fork(process)
         return process
+
+    def end_workers(self, number: signal.Signals) -> None:
+        """Send every worker SIGKILL, or a SIGTERM that it heeds and SIGKILL a little later."""
+        for process in list(self._processes):
+            if number == signal.SIGKILL or process.pid is None or process.ended:
+                process.kill()
+                continue
+            process.interrupt(TERMINATE_ID)
+            with suppress(ProcessLookupError, PermissionError):
+                os.kill(process.pid, signal.SIGTERM)
+            # A worker's system calls resume after SIGTERM. An interrupt lets Python see to it.
+            for delay_s in _WAKE_AFTER_S:
+                self._loop.call_later(delay_s, process.interrupt, TERMINATE_ID)
+            self._loop.call_later(_TERMINATE_S, process.kill)
 
     async def close(self) -> None:
         if self._sampler:
@@ -103,7 +135,12 @@ class LocalLauncher:
             interpreter = self._interpreter or find_interpreter()
             fill_standard_streams()
             fork_server = ForkServerClient(
-                self._loop, interpreter, self._origin, env, self._on_fork_server_change
+                self._loop,
+                interpreter,
+                self._origin,
+                self._inheritance(),
+                env,
+                self._on_fork_server_change,
             )
             self._fork_servers[key] = fork_server
             self._unreaped.add(fork_server)

@@ -87,7 +87,7 @@ class Inbox:
     def cancel_waiting(self) -> None:
         for call in self.unsettled.copy():
             call.future.cancel()
-        self.call_soon(self._withdraw_waiting)
+        self.call_soon(self.withdraw_waiting)
 
     def close(self, error: BaseException) -> None:
         """Fail the calls that have not reached the core, and all later ones."""
@@ -126,7 +126,7 @@ class Inbox:
         self.core.admission.waiters.append(room := self.loop.create_future())
         room.add_done_callback(lambda _: self.post(call))
 
-    def _withdraw_waiting(self) -> None:
+    def withdraw_waiting(self) -> None:
         self.deliver()
         for call in self.unsettled.copy():
             if (task := call.task) is not None and not task.started:

@@ -20,11 +20,13 @@ from types import SimpleNamespace
 from typing import Any
 
 from yatta._platform import fill_standard_streams
-from yatta._wire import shared_buffers, values
-from yatta._wire.pickling import PROTOCOL, GuardedPickler, Pieces
+from yatta._wire import by_value, segments, shared_buffers, values
+from yatta._wire.by_value import ValuePickler
+from yatta._wire.pickling import PROTOCOL, Pieces
+from yatta._wire.segments import Segment, Shared
 from yatta._wire.shared_buffers import LARGE_BYTES, SharedBuffer
 from yatta._wire.specs import Inheritance
-from yatta._worker.initializer import InheritedDescriptor, Stored, initialize
+from yatta._worker.initializer import InheritedDescriptor, Stored, inherit_shared, initialize
 
 _MAPPED_BYTES = 1 << 10  # a buffer of this size is mapped by each worker, and not copied
 # The search for plain data enters only containers and objects with few parts, and only so far.
@@ -69,6 +71,7 @@ class Initializer:
 
     def _store(self, function: Callable[..., object], args: tuple[Any, ...]) -> Stored:
         fill_standard_streams()
+        by_value.note_script()
         pieces, buffers = Pieces(), list[pickle.PickleBuffer]()
 
         def stays_in_pickle(buffer: pickle.PickleBuffer) -> bool:
@@ -78,6 +81,7 @@ class Initializer:
 
         pickler = _InheritingPickler(pieces, PROTOCOL, buffer_callback=stays_in_pickle)
         pickler.initializer, pickler.in_use = self, self._in_use
+        pickler.attachments = self._in_use
         pickler.dump(list(_find_plain_data(args, _MAX_DEPTH)))
         earlier = context.get_spawning_popen()
         context.set_spawning_popen(self)  # type: ignore[arg-type]
@@ -106,7 +110,7 @@ def _inheritance(descriptors: tuple[int, ...], initializer: int | None) -> Inher
     return Inheritance(descriptors, initializer, tracker)
 
 
-class _InheritingPickler(GuardedPickler):
+class _InheritingPickler(ValuePickler):
     initializer: Initializer
     in_use: list[object]
     _relatives: Any = None
@@ -115,6 +119,9 @@ class _InheritingPickler(GuardedPickler):
         kind = type(value)
         if kind is _thread.RLock:  # tqdm's lock has one beside its lock for processes
             return threading.RLock, ()
+        if kind is Shared:
+            self.in_use.append(segment := segments.segment_of(value))
+            return inherit_shared, tuple(map(self._pass_on, segments.with_nested([segment])))
         if any(_is_multiprocessing(base) for base in kind.__mro__):
             self.in_use.append(value)
             locks = sys.modules.get("multiprocessing.synchronize")
@@ -122,6 +129,12 @@ class _InheritingPickler(GuardedPickler):
                 return self._reduce_unnamed_lock(value)
         reducer = _reducer_of(value) or super().reducer_override
         return reducer(value)
+
+    def _pass_on(self, segment: Segment) -> tuple[int, InheritedDescriptor | bytes]:
+        if segment.file is None:
+            return segment.id, bytes(segment)
+        descriptor = self.initializer.duplicate_for_child(segment.file.descriptor)
+        return segment.id, InheritedDescriptor(descriptor)
 
     def _reduce_unnamed_lock(self, lock: Any) -> Any:
         from yatta._wire import semaphores  # imported late, because some systems have none

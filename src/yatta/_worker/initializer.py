@@ -12,7 +12,7 @@ import pickle
 from contextlib import suppress
 from dataclasses import dataclass
 
-from yatta._wire import shared_buffers
+from yatta._wire import segments, shared_buffers
 from yatta._wire.pickling import _ViewReader
 from yatta._wire.shared_buffers import SharedBuffer
 
@@ -33,6 +33,7 @@ Stored = InheritedDescriptor | bytes | list[bytes]
 
 # This is never freed. To release what its memo holds would write to, and so copy, the shared pages.
 _begun_in_fork_server: dict[Stored, pickle.Unpickler] = {}
+_inherited_segments: list[segments.Segment] = []
 
 
 def load_plain_data(descriptor: int) -> None:
@@ -51,6 +52,15 @@ def initialize(authkey: bytes, stored: Stored | None) -> object:
     begun = _begun_in_fork_server.get(stored) if isinstance(stored, InheritedDescriptor) else None
     function, args = (begun or _begin(stored)).load()
     return function(*args)
+
+
+def inherit_shared(*parts: tuple[int, InheritedDescriptor | bytes]) -> segments.Shared[object]:
+    """Load a `Shared` from `initargs`. Its segment comes after those that its value holds."""
+    for segment_id, source in parts:
+        contents = source if isinstance(source, bytes) else SharedBuffer(source.detach())
+        if not (segment := segments.receive(segment_id, contents)).is_own:
+            _inherited_segments.append(segment)
+    return segments.borrow(segment_id)
 
 
 def _begin(stored: Stored) -> pickle.Unpickler:

@@ -14,8 +14,9 @@ from yatta.runtime import _control
 PACKAGE = Path(yatta.__file__).parent
 LEAVES = {"_checks", "_cores", "_errors", "_platform", "_polling", "_threads"}
 MAY_IMPORT = {
-    "__init__": {"runtime", "asgi", "db", "prometheus", "ray", "testing", "_executor"},
+    "__init__": {"runtime", "asgi", "db", "joblib", "prometheus", "ray", "testing", "_executor"},
     "_executor": {"runtime", "_wire", "_worker"},
+    "joblib": {"_executor", "runtime", "_wire"},
     "testing": {"runtime", "_executor", "_launch", "_wire", "_worker"},
     "prometheus": {"_admin", "runtime"},
     "_admin": {"runtime"},

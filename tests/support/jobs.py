@@ -49,6 +49,10 @@ def _knock(door, pid=None):
     return connection
 
 
+def apply(function, *args):
+    return function(*args)
+
+
 def echo(value):
     return value
 

@@ -121,7 +121,7 @@ class ValuePickler(GuardedPickler):
         if not is_class and not isinstance(definition, FunctionType):
             return _cache, (definition.__wrapped__, definition.cache_parameters())
         if self._cloudpickler is None:
-            import cloudpickle  # type: ignore[import-untyped, unused-ignore]
+            import cloudpickle
 
             self._cloudpickler = cloudpickle.Pickler(io.BytesIO(), PROTOCOL)
         reduced = self._cloudpickler.reducer_override(definition)

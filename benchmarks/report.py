@@ -13,7 +13,7 @@ from rich.table import Column, Table
 from benchmarks.pools import SUBJECT
 from benchmarks.row import Row, Sample
 
-DISTRIBUTIONS = ("uvloop", "pebble", "loky", "anyio", "aiomultiprocess", "numpy")
+DISTRIBUTIONS = ("uvloop", "pebble", "loky", "joblib", "anyio", "aiomultiprocess", "numpy")
 
 
 @dataclass(frozen=True)

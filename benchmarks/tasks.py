@@ -4,7 +4,7 @@ import os
 import signal
 import time
 from collections.abc import Callable, Iterator
-from typing import TypeVar
+from typing import Any, TypeVar
 
 T = TypeVar("T")
 
@@ -23,6 +23,14 @@ async def increment_async(number: int) -> int:
 
 def echo(value: T) -> T:
     return value
+
+
+def second_of(shared: Any) -> float:
+    return float(shared.value[1])
+
+
+def sum_of(shared: Any) -> float:
+    return float(shared.value.sum())
 
 
 def burn(seconds: float) -> None:

@@ -35,6 +35,9 @@ async def main(runtime: yatta.Runtime) -> None:
     with runtime.blocking.stream(rows_async, "") as f, runtime.blocking.map(plain, [b""]) as g:
         assert_type((next(f), next(g)), tuple[bytes, str])
 
+    with yatta.share(b"") as shared:
+        assert_type((shared, shared.value), tuple[yatta.Shared[bytes], bytes])
+
     runtime.blocking.run(plain, "text")  # type: ignore
     await runtime.run(plain, "text")  # type: ignore
     await runtime.run(plain, b"", sise=2)  # type: ignore

@@ -64,7 +64,7 @@ class _PoolOptions:
         return self._key() == other._key()
 
     def make_executor(self) -> Executor:
-        own = Standalone(partial(self.initializer or tuple, *self.initargs))
+        own = Standalone(partial(self.initializer or (lambda *_: None), *self.initargs))
         initargs = _Environment(self.env), own
         return Executor(self.n_jobs, initializer=lambda _, call: call(), initargs=initargs)
 

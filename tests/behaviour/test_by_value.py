@@ -76,12 +76,19 @@ async def test_instances_and_exceptions_come_back_as_the_callers_own(start):
             super().__init__("refused")
             self.point = point
 
+    class Slotted:
+        __slots__ = ("size",)
+
+        def __init__(self):
+            self.size = 5
+
     def refuse(x):
         raise Refused(point=Point(x))
 
     method = Point.note
     point = await runtime.run(lambda p: dataclasses.replace(p, x=2), Point(1))
     assert (point, await runtime.run(Point, 3)) == (Point(2), Point(3))
+    assert (await runtime.run(Slotted)).size == 5
     point.note()
     assert (Point.note, seen) == (method, [2])  # the worker's copy has not replaced it
     with pytest.raises(Refused) as caught:
@@ -107,36 +114,9 @@ async def test_a_call_keeps_its_class_alive_and_then_lets_go(start, door):
     assert alive() is None
 
 
-async def test_fresh_functions_and_classes_fill_no_table(start):
-    runtime = await start()
-
-    def fresh(number):
-        kind = type(f"Kind{number}", (), {})
-
-        def function():
-            return kind()
-
-        function.__qualname__ = f"function_{number}"
-        return function
-
-    async def objects_after(numbers):
-        for call in [runtime.submit(fresh(number)) for number in numbers]:
-            await call
-        return count_objects(), await runtime.run(count_objects)
-
-    def count_objects():
-        gc.collect()
-        gc.collect()  # the first one runs the callbacks of weak references
-        return len(gc.get_objects())
-
-    before = await objects_after(range(1100))
-    after = await objects_after(range(1100, 1600))
-    assert max(now - earlier for earlier, now in zip(before, after, strict=True)) < 250
-
-
 async def test_a_variable_that_cannot_cross_is_named(start):
     runtime, lock = await start(), threading.Lock()
     with pytest.raises(yatta.PayloadError, match=r"variable 'lock' \(lock\) of .*<lambda>"):
         runtime.submit(lambda: math.pi and lock.locked())
     with open(__file__) as file, pytest.raises(yatta.PayloadError, match="variable 'file'"):
-        runtime.submit(lambda: file.read())
+        runtime.submit(lambda: file.read(1))

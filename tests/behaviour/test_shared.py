@@ -4,6 +4,7 @@ import asyncio
 import copy
 import functools
 import threading
+import time
 
 import numpy
 import pytest
@@ -23,7 +24,7 @@ async def test_it_can_be_anywhere_in_the_arguments_and_counts_against_no_limit(s
             return table.value.sum()
 
         calls = [
-            runtime.submit(lambda: outer.value["inner"].value.sum()),
+            runtime.submit(lambda: sharing.total(outer.value["inner"])),
             runtime.submit(sharing.total, table, "and a scalar"),
             runtime.submit(sharing.total, shared=table),
             runtime.submit(lambda rows: sharing.total(rows[0]["table"]), [{"table": table}]),
@@ -126,8 +127,6 @@ async def test_it_does_not_count_towards_a_workers_memory(start):
     runtime = await start(hard_memory_limit_mb=80, max_worker_memory_mb=80)
 
     def read(shared):
-        import time
-
         total = sharing.total(shared)
         time.sleep(0.1)  # long enough to be sampled
         return total, jobs.pid()

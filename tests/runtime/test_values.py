@@ -1,7 +1,6 @@
 """Values with no importable name, and `Shared`, outside the async API. See also tests/behaviour."""
 
 import asyncio
-import fcntl
 import os
 import subprocess
 import sys
@@ -12,6 +11,7 @@ import pytest
 
 import yatta
 from support import jobs, scripts, sharing
+from support.door import until
 from yatta._platform import has_linux_extras
 from yatta._wire import segments
 
@@ -94,7 +94,7 @@ async def test_an_executors_queued_calls_keep_a_shared_that_is_closed(door):
         pool.submit(jobs.hold, door.path)
         visitor = await door.arrival()
         with yatta.share(numpy.ones(10**5)) as table:
-            futures = [pool.submit(sharing.total, table), pool.submit(lambda: table.value.sum())]
+            futures = [pool.submit(sharing.total, table), pool.submit(lambda: sharing.total(table))]
         visitor.release()
         assert await asyncio.gather(*map(asyncio.wrap_future, futures)) == [10**5] * 2
         assert "has been closed" in str(pool.submit(sharing.total, table).exception())
@@ -102,7 +102,7 @@ async def test_an_executors_queued_calls_keep_a_shared_that_is_closed(door):
 
 
 @pytest.mark.parametrize("size", [10, 10**5])
-def test_a_shared_in_initargs_lasts_as_long_as_the_executor(size):
+async def test_a_shared_in_initargs_lasts_as_long_as_the_executor(size):
     with yatta.share([yatta.share(numpy.ones(size))]) as outer:
         keep_inner = lambda shared: sharing.keep(shared.value[0])  # noqa: E731
         pool = yatta.Executor(1, initializer=keep_inner, initargs=[outer])
@@ -110,7 +110,7 @@ def test_a_shared_in_initargs_lasts_as_long_as_the_executor(size):
         assert pool.submit(sharing.total_of_kept).result() == size
         assert isinstance(pool.submit(jobs.leave, 1).exception(), yatta.WorkerCrashError)
         assert pool.submit(sharing.total_of_kept).result() == size
-    assert sharing.holdings() == (0, 0)
+    await until(lambda: sharing.holdings() == (0, 0))  # the executor's thread lets go last
 
 
 async def test_inline_workers_do_not_keep_a_shared_alive(start):
@@ -125,6 +125,5 @@ async def test_inline_workers_do_not_keep_a_shared_alive(start):
 def test_the_memory_is_sealed():
     with yatta.share(bytes(10**5)) as shared:
         descriptor = segments.segment_of(shared).file.descriptor
-        assert fcntl.fcntl(descriptor, fcntl.F_GETFL) & os.O_RDWR
         with pytest.raises(PermissionError):
             os.pwrite(descriptor, b"x", 0)

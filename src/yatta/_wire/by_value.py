@@ -20,6 +20,7 @@ import pickle
 import sys
 import typing
 from collections.abc import Callable
+from enum import EnumType
 from types import CodeType, FunctionType, ModuleType
 from typing import Any, NoReturn
 from weakref import WeakKeyDictionary, WeakSet, WeakValueDictionary
@@ -130,6 +131,10 @@ class ValuePickler(GuardedPickler):
         if definition.__flags__ & _IMMUTABLE_TYPE:
             return NotImplemented  # it is written in C
         make, arguments, state, _, _, fill = reduced
+        if "__slots__" in vars(definition) and not isinstance(definition, EnumType):
+            # cloudpickle leaves them out, so the copy's instances would not fit the original.
+            _, _, _, namespace, *_ = arguments
+            namespace["__slots__"] = definition.__slots__
         self._copied.append(definition)
         is_lent = False
         if self.attachments is not None:

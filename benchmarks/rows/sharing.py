@@ -20,17 +20,21 @@ _TRIVIAL = "(a trivial call)"
 async def shared_call(is_shared: bool, megabytes: int) -> Sample:
     import yatta
 
+    async def burst() -> None:
+        verify(set(await asyncio.gather(*(submit(*call) for _ in range(_CALLS)))) == {1})
+
     times = []
     with yatta.share(an_array(megabytes * 2**20)) as table:
         call = (tasks.second_of, table) if is_shared else (tasks.increment, 0)
         async with open_yatta(WORKERS) as submit:
             await meet_every_worker(submit)
+            await burst()  # each worker imports NumPy as it loads the array
             for _ in range(_CALLS):
                 began = perf_counter()
                 verify(await submit(*call) == 1)
                 times.append(perf_counter() - began)
             began = perf_counter()
-            verify(set(await asyncio.gather(*(submit(*call) for _ in range(_CALLS)))) == {1})
+            await burst()
             return latencies(times) | {"in a burst, µs": (perf_counter() - began) / _CALLS * 1e6}
 
 

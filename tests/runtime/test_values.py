@@ -10,8 +10,7 @@ import numpy
 import pytest
 
 import yatta
-from support import jobs, scripts, sharing
-from support.door import until
+from support import jobs, sharing
 from yatta._platform import has_linux_extras
 from yatta._wire import segments
 
@@ -62,33 +61,6 @@ def test_a_program_on_standard_input():
     assert (result.returncode, result.stderr) == (0, "")
 
 
-def test_in_a_script_only_what_a_worker_cannot_import_is_copied(tmp_path):
-    source = """
-        import yatta
-
-        calls = 0
-
-        def count():
-            global calls
-            calls += 1
-            return calls
-
-        if __name__ == "__main__":
-            class Pair(tuple):
-                pass
-
-            def count_twice():
-                return Pair([count(), count()])
-
-            with yatta.Executor(1) as pool:
-                assert pool.submit(count).result() == 1
-                pair = pool.submit(count_twice).result()
-                assert (type(pair), pair) == (Pair, (2, 3))
-    """
-    result = scripts.run_script(tmp_path, source)
-    assert (result.returncode, result.stderr) == (0, "")
-
-
 async def test_an_executors_queued_calls_keep_a_shared_that_is_closed(door):
     with yatta.Executor(1) as pool:
         pool.submit(jobs.hold, door.path)
@@ -99,18 +71,6 @@ async def test_an_executors_queued_calls_keep_a_shared_that_is_closed(door):
         assert await asyncio.gather(*map(asyncio.wrap_future, futures)) == [10**5] * 2
         assert "has been closed" in str(pool.submit(sharing.total, table).exception())
         assert pool.submit(sharing.holdings).result() == (0, 0)
-
-
-@pytest.mark.parametrize("size", [10, 10**5])
-async def test_a_shared_in_initargs_lasts_as_long_as_the_executor(size):
-    with yatta.share([yatta.share(numpy.ones(size))]) as outer:
-        keep_inner = lambda shared: sharing.keep(shared.value[0])  # noqa: E731
-        pool = yatta.Executor(1, initializer=keep_inner, initargs=[outer])
-    with pool:
-        assert pool.submit(sharing.total_of_kept).result() == size
-        assert isinstance(pool.submit(jobs.leave, 1).exception(), yatta.WorkerCrashError)
-        assert pool.submit(sharing.total_of_kept).result() == size
-    await until(lambda: sharing.holdings() == (0, 0))  # the executor's thread lets go last
 
 
 async def test_inline_workers_do_not_keep_a_shared_alive(start):

@@ -28,7 +28,12 @@ STOP: Final = 7  # empty; the worker runs its teardown hooks and exits
 LEVELS: Final = 8  # the pickled levels of the host's loggers
 CREDIT: Final = 9  # how many bytes of items a stream's reader has taken; empty if it has left
 PINS: Final = 19  # a pickled list of ModuleCode, to be imported in place of what is on disk
-KINDS_TO_WORKER = frozenset({HELLO, RUN, PING, MOUNT, UNMOUNT, CANCEL, STOP, LEVELS, CREDIT, PINS})
+# In these two, the task id field holds the id of a segment: the memory behind a `Shared`.
+SHARE: Final = 26  # its contents; empty if it was sent as a shared buffer
+RELEASE: Final = 27  # empty
+KINDS_TO_WORKER = frozenset({
+    HELLO, RUN, PING, MOUNT, UNMOUNT, CANCEL, STOP, LEVELS, CREDIT, PINS, SHARE, RELEASE,
+})  # fmt: skip
 
 # From a worker to the host.
 RESULT: Final = 10  # the packed result; empty if it was sent as a shared buffer
@@ -44,8 +49,8 @@ IMPORT_BEGAN: Final = 20  # empty; a task is importing a module, and cannot be s
 IMPORT_ENDED: Final = 21  # empty
 MODULE_CODE: Final = 22  # a pickled ModuleCode; the task id is 0 if a mount imported the module
 RESULTS: Final = 23  # entries from the journal; the task id field counts them
-ITEM_RAISED: Final = 30  # a packed exception, in place of one result of a batch
-STACKS: Final = 31  # JSON: see _wire/stacks.py
+ITEM_RAISED: Final = 24  # a packed exception, in place of one result of a batch
+STACKS: Final = 25  # JSON: see _wire/stacks.py
 KINDS_FROM_WORKER = frozenset({
     RESULT, RAISED, ITEM, PROGRESS, LOG, PONG, MOUNTED, MOUNT_FAILED, OVER_MEMORY_LIMIT,
     IMPORT_BEGAN, IMPORT_ENDED, MODULE_CODE, RESULTS, ITEM_RAISED, STACKS,

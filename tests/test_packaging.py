@@ -105,6 +105,7 @@ def test_no_private_name_of_ray_is_used():
                     if file.parent.name == "ray":
                         (ours if ast.unparse(owner) == "self" else reached).add(name)
     # Ray's handles and contexts are reached through variables of any name.
+    reached -= {"_make", "_replace"}  # public methods of every named tuple
     assert not [name for name in reached - ours if re.match(r"_(?!_)|__ray", name)]
     of_ray = {name for name in names if name.startswith("ray.")}
     assert "ray.init" in of_ray

@@ -28,7 +28,12 @@ STOP: Final = 7  # empty; the worker runs its teardown hooks and exits
 LEVELS: Final = 8  # the pickled levels of the host's loggers
 CREDIT: Final = 9  # how many bytes of items a stream's reader has taken; empty if it has left
 PINS: Final = 19  # a pickled list of ModuleCode, to be imported in place of what is on disk
-KINDS_TO_WORKER = frozenset({HELLO, RUN, PING, MOUNT, UNMOUNT, CANCEL, STOP, LEVELS, CREDIT, PINS})
+# In these two, the task id field holds the id of a segment: the memory behind a `Shared`.
+SHARE: Final = 26  # its contents; empty if it was sent as a shared buffer
+RELEASE: Final = 27  # empty
+KINDS_TO_WORKER = frozenset({
+    HELLO, RUN, PING, MOUNT, UNMOUNT, CANCEL, STOP, LEVELS, CREDIT, PINS, SHARE, RELEASE,
+})  # fmt: skip
 
 # From a worker to the host.
 RESULT: Final = 10  # the packed result; empty if it was sent as a shared buffer
@@ -44,10 +49,11 @@ IMPORT_BEGAN: Final = 20  # empty; a task is importing a module, and cannot be s
 IMPORT_ENDED: Final = 21  # empty
 MODULE_CODE: Final = 22  # a pickled ModuleCode; the task id is 0 if a mount imported the module
 RESULTS: Final = 23  # entries from the journal; the task id field counts them
-ITEM_RAISED: Final = 30  # a packed exception, in place of one result of a batch
+ITEM_RAISED: Final = 24  # a packed exception, in place of one result of a batch
+STACKS: Final = 25  # JSON: see _wire/stacks.py
 KINDS_FROM_WORKER = frozenset({
     RESULT, RAISED, ITEM, PROGRESS, LOG, PONG, MOUNTED, MOUNT_FAILED, OVER_MEMORY_LIMIT,
-    IMPORT_BEGAN, IMPORT_ENDED, MODULE_CODE, RESULTS, ITEM_RAISED,
+    IMPORT_BEGAN, IMPORT_ENDED, MODULE_CODE, RESULTS, ITEM_RAISED, STACKS,
 })  # fmt: skip
 
 KINDS = KINDS_TO_WORKER | KINDS_FROM_WORKER
@@ -63,8 +69,10 @@ MIN_ITEM_BYTES = 1 << 12
 INTERRUPT_SIGNAL = signal.SIGURG
 STACK_SIGNAL = signal.SIGWINCH
 # Each worker shares a control file with the host. It starts with this field, the id of the task
-# that INTERRUPT_SIGNAL is meant for. The journal follows, and then the worker's stack dumps.
+# that INTERRUPT_SIGNAL is meant for. The id of the thread that reports live stacks follows, then
+# the journal, and then the worker's stack dumps.
 INTERRUPT_TARGET = Struct("<Q")
+STACK_THREAD = Struct("<Q")
 
 # What the fork server reports to the host: (FORKED, pid or minus errno, whether `memfd_create` is
 # allowed) after each request to fork, and (EXITED, pid, wait status) when a worker ends. These are

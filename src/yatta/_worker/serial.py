@@ -12,7 +12,7 @@ from collections import deque
 from collections.abc import AsyncIterable, Coroutine
 from contextlib import suppress
 from contextvars import Context
-from functools import cached_property
+from functools import cached_property, partial
 from time import monotonic
 from types import CoroutineType, FrameType
 from typing import Any
@@ -22,13 +22,13 @@ import uvloop
 from yatta._errors import TaskInterrupted
 from yatta._polling import BACK_TO_BACK_S, BusyPoll
 from yatta._task_context import TaskContext, current_context
-from yatta._wire import frames
+from yatta._wire import frames, stacks
 from yatta._wire.frames import RESULT, RESULTS, Frame
 from yatta._wire.journal import MAX_RESULT_BYTES
 from yatta._wire.json_values import result_to_json
 from yatta._wire.specs import Extras, Request, Target, WorkerSpec
 from yatta._wire.values import SCALARS
-from yatta._worker import imports, logs
+from yatta._worker import hooks, imports, logs
 from yatta._worker.batches import run_batch
 from yatta._worker.calls import Codec, called_from_handler, in_handler, invoke, restore_context
 from yatta._worker.channel import Channel
@@ -39,6 +39,7 @@ from yatta._worker.mounts import Function, MountManager
 from yatta._worker.pins import pins
 from yatta._worker.replies import ResultBuffer
 from yatta._worker.scheduling_policy import SchedulingPolicy
+from yatta._worker.stacks import of_task, of_thread
 from yatta._worker.streams import StreamWriter
 from yatta._worker.variables import BaseVariables
 
@@ -81,6 +82,8 @@ class SerialWorker:
         self._current_id = 0  # the task that is running, or 0 between tasks
         self._stop_requested_id = 0  # the last task that the host asked to stop
         self._cleaning_up_id = 0  # the last task that is cleaning up, and must not be interrupted
+        self.reports_stacks = False
+        self._interrupted_at = ""  # the stack of the last task that was asked to stop, at the time
         self._coroutine: asyncio.Task[Any] | None = None
         self._writer: StreamWriter | None = None
         # Frames that are not yet handled. A stream that looks for CREDIT leaves the others here.
@@ -115,6 +118,8 @@ class SerialWorker:
                 _run_without_loop(self._mounts.mount(body))
             elif kind == frames.UNMOUNT:
                 _run_without_loop(self._mounts.unmount(body))
+            elif kind in (frames.SHARE, frames.RELEASE):
+                channel.update_segments(kind, buffer_count, body)
             elif kind == frames.STOP:
                 return
 
@@ -132,6 +137,9 @@ class SerialWorker:
         codec, task_context, variables = self._codec, self.task_context, self.variables
         results, max_scalar_bytes = self._results, self._max_scalar_bytes
         can_wait = len(requests) > 1 and results.has_journal  # for the next result to join it
+        run: Any = Context.run
+        if hooks.installed is not None:
+            run = partial(hooks.installed.around_call, run)
         loaded: Target | None = None  # the one that `function` is for
         function: Function
         args: Any
@@ -157,8 +165,8 @@ class SerialWorker:
                 context = variables.context.copy()
                 if extras is not None:
                     request, call = task_context.request, (function, args, kwargs)
-                    result = context.run(self._run_with_extras, extras, request, call)
-                elif type(result := context.run(invoke, function, args, kwargs)) is CoroutineType:
+                    result = run(context, self._run_with_extras, extras, request, call)
+                elif type(result := run(context, invoke, function, args, kwargs)) is CoroutineType:
                     result = self._await(result, context)
             except BaseException as error:
                 kind, body = codec.error(error)
@@ -179,6 +187,8 @@ class SerialWorker:
             seconds = monotonic() - began
             if self._stop_requested_id == task_id:
                 self._children.kill_since_checkpoint()
+                if self.reports_stacks:
+                    send(frames.STACKS, stacks.encode({task_id: self._interrupted_at}), task_id)
             elif seconds > MIN_SPAWN_S:
                 self._children.checkpoint_after_task()
             if self._memory_limit:
@@ -268,6 +278,7 @@ class SerialWorker:
 
     def _await(self, coroutine: Coroutine[Any, Any, Any], context: Context | None = None) -> Any:
         """Run a coroutine to its end on this worker's loop, where an interrupt can cancel it."""
+        coroutine = hooks.wrap_coroutine(coroutine)
         self._coroutine = task = self._loop.create_task(coroutine, context=context)
         try:
             return self._loop.run_until_complete(task)
@@ -275,6 +286,16 @@ class SerialWorker:
             self._coroutine = None
             # If it stopped the loop it is unfinished, and must not resume during another call.
             task.cancel()
+
+    def locate_tasks(self) -> dict[int, str]:
+        """Any thread: the stack of the running task, by its id."""
+        task_id, stack = self._current_id, self._locate()
+        return {task_id: stack} if task_id and task_id == self._current_id else {}
+
+    def _locate(self) -> str:
+        if (coroutine := self._coroutine) is not None:
+            return of_task(coroutine, self._thread_id)
+        return of_thread(self._thread_id)
 
     def on_interrupt(self, _: int, frame: FrameType | None) -> None:
         """Handle INTERRUPT_SIGNAL: stop the task that the control file names, if it is running.
@@ -286,6 +307,8 @@ class SerialWorker:
         (task_id,) = frames.INTERRUPT_TARGET.unpack(word)
         if not task_id or task_id != self._current_id:
             return
+        if self.reports_stacks and self._stop_requested_id != task_id:
+            self._interrupted_at = self._locate()
         self._stop_requested_id = task_id
         if task_id == self._cleaning_up_id:
             self._acknowledge(task_id)  # it is cleaning up already

@@ -8,15 +8,18 @@ from __future__ import annotations
 
 import asyncio
 import os
+import signal
 from asyncio import get_running_loop
 from collections.abc import Callable, Container, Iterator, Mapping
 from contextlib import contextmanager
+from time import monotonic
 from typing import TYPE_CHECKING, Never, Protocol
 from weakref import WeakSet
 
 from yatta._core.pool import Pool
-from yatta._core.stats import BOUNDS_S, OTHER
+from yatta._core.stats import BOUNDS_S, FINE_BOUNDS_S, OTHER
 from yatta._errors import RuntimeClosedError
+from yatta._launch.local import LocalLauncher, LocalWorkers
 from yatta._task_context import NO_CALLS_FROM_HANDLERS, in_a_handler
 from yatta._threads import CallbackThread
 from yatta.runtime._api.reader import ReaderScope
@@ -25,10 +28,11 @@ from yatta.runtime._config.settings import Settings
 from yatta.runtime._config.subsystem import Subsystem
 from yatta.runtime._jobs import HandlerCapacity, capacities_of, find_ref
 from yatta.runtime._loop_thread import LoopThread
-from yatta.runtime._observe import metrics, snapshots
+from yatta.runtime._observe import details, metrics, snapshots
+from yatta.runtime._observe.details import Details
 from yatta.runtime._observe.metrics import MAX_INCIDENTS, Histogram, History, Metrics
 from yatta.runtime._observe.snapshots import Health, Topology
-from yatta.runtime._run.entrypoint import refuse_during_script_import
+from yatta.runtime._run.entrypoint import adopt_profiled_script, refuse_during_script_import
 from yatta.runtime._run.session import Session
 from yatta.runtime._submit.call import Args, Call, Kwargs, Options
 from yatta.runtime._submit.futures import ThreadFuture
@@ -40,17 +44,21 @@ if TYPE_CHECKING:
 
 __all__ = [
     "BOUNDS_S",
+    "FINE_BOUNDS_S",
     "MAX_INCIDENTS",
     "OTHER",
+    "Details",
     "HandlerCapacity",
     "Histogram",
     "JobRun",
+    "LocalWorkers",
     "LoopThread",
     "ReaderScope",
     "Ref",
     "RuntimeControl",
     "Settings",
     "ThreadFuture",
+    "adopt_profiled_script",
     "control_of",
     "refuse_during_script_import",
 ]
@@ -160,6 +168,26 @@ class RuntimeControl:
 
     # The life cycle.
 
+    def end_workers(self, number: signal.Signals, reason: str) -> None:
+        """Send each worker SIGTERM or SIGKILL, and start no more. A shutdown must follow.
+
+        Of the calls from `call_from_thread`, those that have begun end as in a crash, and the rest
+        are cancelled.
+        """
+        if (session := self._live_session()) is None:
+            return
+        for pool in session.core.pools:
+            pool.closed = True
+            for worker in pool.workers:
+                worker.life.kill_reason = reason
+                session.core.scheduler.revoke(worker, monotonic())
+        session.inbox.withdraw_waiting()
+        if isinstance(session.launcher, LocalLauncher):
+            session.launcher.end_workers(number)
+            if self._running:
+                return
+        self._close(session)  # there is no crash to wait for
+
     async def start(self) -> None:
         refuse_during_script_import()
         if not (self._running and self._session and self._session.loop is get_running_loop()):
@@ -229,7 +257,7 @@ class RuntimeControl:
                 thread.join()
                 self.bridge.starts_on_first_call = could_start
 
-    # What is happening. None of these waits for a worker.
+    # What is happening. Only `live_stacks` waits for a worker.
 
     def active_count(self) -> int:
         """Any thread."""
@@ -238,6 +266,17 @@ class RuntimeControl:
     def metrics(self) -> Metrics:
         """Any thread."""
         return metrics.measure(self._history, self._pools(), self.active_count())
+
+    def details(self) -> Details:
+        """Any thread."""
+        return details.gather(self._history.stats_table, self._pools())
+
+    def active_handlers(self) -> dict[str, int]:
+        return details.count_active(self._pools())
+
+    async def live_stacks(self) -> dict[int, str]:
+        """Where the running tasks are, by id. It takes half a second at most."""
+        return await self._session.live_stacks() if self._session else {}
 
     def incident_counts(self) -> Mapping[str, int]:
         """Any thread: how many incidents of each kind there have ever been."""

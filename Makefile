@@ -9,7 +9,7 @@ PYTEST := $(BIN)/python -m pytest -q -n 3
 unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: test test-portable test-hosts test-models test-page test-ray test-recipes test-uvicorn
-.PHONY: lint format demo bench bench-overload bench-ray faults soak fuzz
+.PHONY: lint format demo demo-models bench bench-models bench-overload bench-ray faults soak fuzz
 
 test: $(VENV)/.has-dev
 	$(PYTEST)
@@ -22,7 +22,7 @@ test-portable: $(VENV)/.has-dev
 test-hosts: $(VENV)/.has-hosts
 	$(BIN)/python -m pytest -q tests/hosts
 
-# With PyTorch.
+# With PyTorch, and with the real models of examples/models, which are downloaded.
 test-models: $(VENV)/.has-models
 	$(BIN)/python -m pytest -q tests/models
 
@@ -84,12 +84,19 @@ demo: $(VENV)/.has-demo
 	@$(BIN)/python examples/demo/demo.py $(if $(FOLDER),"$$FOLDER")
 	@$(BIN)/python examples/demo/service.py
 
+demo-models: $(VENV)/.has-demo-models
+	cd examples/models && $(abspath $(BIN))/yatta serve app:app --max-body-bytes 65536 $(ARGS)
+
 # make bench ARGS="burst --pools yatta --rounds 5"
 bench: $(VENV)/.has-bench
 	@$(BIN)/python -m benchmarks $(ARGS)
 
 bench-overload: $(VENV)/.has-bench
 	@$(BIN)/python -m benchmarks.overload $(ARGS)
+
+# Needs `wrk` on PATH.
+bench-models: $(VENV)/.has-bench-models
+	@$(BIN)/python -m benchmarks.models $(ARGS)
 
 faults: $(VENV)/.has-bench
 	@$(BIN)/python -m benchmarks.faults $(ARGS)

@@ -1,7 +1,6 @@
 """Serve a model from Yatta and from two model servers, and print the table of docs/models.md."""
 
 import argparse
-import asyncio
 import os
 import platform
 import resource
@@ -81,10 +80,9 @@ def tabulate(samples: Samples, options: argparse.Namespace) -> str:
         [
             *lines,
             "",
-            f"Capacity is that of a bare loop over full batches: {spread(samples['real', BARE])} "
-            "texts/s.",
+            f"Capacity, in a bare loop over full batches: {spread(samples['real', BARE])} texts/s.",
             f"{system}, Python {platform.python_version()}, {libraries}.",
-            f"A sample takes {options.seconds} s, and a figure with a range is the median of {options.rounds}.",
+            f"Samples take {options.seconds} s. A ranged figure is the median of {options.rounds}.",
             "",
         ]
     )

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import inspect
 from collections.abc import Callable, Coroutine, Iterable
-from typing import Any, Protocol, TypeVar, overload
+from typing import Any, Never, Protocol, TypeVar, overload
 
 from yatta import _checks as check
 from yatta._wire.handlers import BatchedHandler, BatchOptions, Function
@@ -26,7 +26,7 @@ class BatchDecorator(Protocol):
 
 
 def batched(
-    *, max_size: int = 32, linger_ms: float = 0, split_on_failure: bool = False
+    *misplaced: Never, max_size: int = 32, linger_ms: float = 0, split_on_failure: bool = False
 ) -> BatchDecorator:
     """Turn a function of a list into a handler of one item, whose waiting calls run together.
 
@@ -34,6 +34,8 @@ def batched(
     fails that call alone. With `split_on_failure`, the calls of a batch that raised or crashed run
     again in smaller batches, so the function must be safe to repeat.
     """
+    if misplaced:
+        raise TypeError("Write @yatta.batched() with its parentheses, and name any option.")
     check.count("max_size", max_size, 1)
     check.duration("linger_ms", linger_ms)
     check.flag("split_on_failure", split_on_failure)

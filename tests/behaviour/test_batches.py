@@ -72,6 +72,12 @@ async def test_a_failed_batch_fails_whole_unless_it_may_be_split(start, poison, 
     assert outcomes[0][0] == 2
 
 
+async def test_a_crash_among_concurrent_batches_fails_only_the_call_at_fault(start):
+    runtime = await start(mounted(workload="dedicated", concurrency=4), cpu_workers=0)
+    outcomes = await together(runtime, batching.side_by_side, ["segfault", 1, 2, 3, 4])
+    assert kinds(outcomes) == [yatta.WorkerCrashError, *[tuple] * 4]
+
+
 async def test_each_call_has_its_own_deadline_progress_and_cancellation(start, door):
     runtime = await start(mounted(), context=[batching.request_id])
     batching.request_id.set("r1")
@@ -108,6 +114,14 @@ async def test_a_lingering_batch_goes_once_it_is_full(start):
     assert [*await together(runtime, lingering, [1, 2]), await early] == [(1, 3), (2, 3), (0, 3)]
 
 
+async def test_a_batch_lingers_no_longer_than_its_most_hurried_call_allows(start):
+    runtime = await start(mounted(timeout_ms=0))
+    patient = runtime.submit(lingering, 0)
+    await runtime.run(jobs.pid)
+    assert await runtime.options(timeout_ms=3000).run(lingering, 1) == (1, 2)
+    assert await patient == (0, 2)
+
+
 async def test_maps_threads_and_keys_batch_too_and_a_stream_is_refused(start):
     runtime = await start(mounted(), cpu_workers=2)
     async with runtime.map(sized, range(40)) as results:
@@ -133,5 +147,7 @@ async def test_a_direct_call_is_a_batch_of_one():
         await halve(3)
     with pytest.raises(ValueError, match="max_size"):
         yatta.batched(max_size=0)
+    with pytest.raises(TypeError, match="parentheses"):
+        yatta.batched(len)
     with pytest.raises(TypeError, match="generator"):
         yatta.batched()(batching.tokens)

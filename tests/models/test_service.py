@@ -83,7 +83,9 @@ def anyio_backend():
 
 @pytest.fixture(scope="module")
 async def service():
-    async with serving(TESTS.parent / "examples" / "models", "app:app", "--admin-port", 0) as server:
+    async with serving(
+        TESTS.parent / "examples" / "models", "app:app", "--admin-port", 0
+    ) as server:
         url = await server.logged(r"status page is at (\S+)")
         async with httpx.AsyncClient(
             base_url=url, headers={"connection": "close"}, trust_env=False, timeout=None

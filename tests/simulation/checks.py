@@ -25,7 +25,9 @@ class Checks:
             if batching and batching.split_on_failure and getattr(call, "batch_size", 1) > 1:
                 call.reruns += 1
                 assert len(run.calls) < call.batch_size, "a batch runs again only in smaller ones"
-            call.batch_size = len(run.calls)
+            elif batching and batching.split_on_failure and getattr(call, "had_company", False):
+                call.reruns += 1
+            call.batch_size, call.had_company = len(run.calls), False
             self._check_begin(call, process)
 
     def on_batch_outcome(self, call, batch, has_failed):
@@ -65,6 +67,9 @@ class Checks:
             and task.route.subsystem.capacity
         ]
         for index, task in enumerate(tasks):
+            if (batching := task.route.batching) and task.members[0].membership.is_suspect:
+                alike = [each for each in worker.tasks.values() if each.route.batching is batching]
+                assert alike == [task], "a batch that is rerun after a crash runs alone"
             if task.route.batching and not worker.multitask:
                 assert (index, len(worker.tasks)) == (0, 1), "a batch is never prefetched"
         for first, task in ((each.calls()[0], call) for each in tasks for call in each.calls()):
@@ -92,9 +97,10 @@ class Checks:
         self.ever_sent.update(call for task in tasks for call in task.calls())
 
     def _is_lingering(self, task):
-        """Whether its queue may be waiting for a batch to fill."""
+        """Whether its queue may be waiting for a batch to fill, or for a suspect one to end."""
         return not task.queue.has_turn and any(
-            each.route.batching and each.route.batching.linger_ms for each in task.queue.waiting()
+            (batching := each.route.batching) and (batching.linger_ms or batching.split_on_failure)
+            for each in task.queue.waiting()
         )
 
     def _check_order(self, task, rival):
@@ -130,6 +136,14 @@ class Checks:
         pool, in_flight = producer.route.subsystem.pool, len(producer.calls)
         assert in_flight <= len(pool.slots) * (8 * pool.concurrency + 512), "a window is bounded"
         assert not producer.window.is_full(0, 0), "a producer with nothing in flight may go on"
+
+    def before_exit(self, worker):
+        """Note the calls that cannot be blamed for this exit, since others of a handler ran too."""
+        held = Counter(call.route.batching for t in worker.tasks.values() for call in t.calls())
+        for task in worker.tasks.values():
+            for call in task.calls():
+                if call.future is not None:
+                    call.future.had_company = held[call.route.batching] > 1
 
     def on_exit(self, worker):
         alarms = self.world.core._timers.alarms

@@ -309,6 +309,7 @@ class World:
             self.core.channel_closed(worker, self.now)
         else:
             process.exit_seen = True
+            self.checks.before_exit(worker)
             self.core.exited(worker, process.exit, self.now)
             self.checks.on_exit(worker)
         if process.exit_seen and not process.signs:

@@ -1,8 +1,14 @@
 """Batched handlers. An item that is a path to a door makes its batch wait there."""
 
+import asyncio
 import fcntl
 import os
+import resource
+import subprocess
+import sys
 from contextvars import ContextVar
+
+import psutil
 
 import yatta
 from support import jobs
@@ -70,6 +76,33 @@ def take_the_device():
     state["worker"] = yatta.current_worker()
     state["device"] = open(os.environ["DEVICE"], "a")  # noqa: SIM115
     fcntl.flock(state["device"], fcntl.LOCK_EX | fcntl.LOCK_NB)
+
+
+def take_the_device_with_an_engine():
+    """The device is also held by a child, which is slow to die because it has much to free."""
+    take_the_device()
+    code = "import signal; held = b'x' * 300_000_000; print(flush=True); signal.pause()"
+    state["engine"] = subprocess.Popen(
+        [sys.executable, "-c", code], pass_fds=[state["device"].fileno()], stdout=subprocess.PIPE
+    )
+    state["engine"].stdout.readline()
+
+
+def limit_address_space(more_mb):
+    limit = psutil.Process().memory_info().vms + (more_mb << 20)
+    resource.setrlimit(resource.RLIMIT_AS, (limit, resource.RLIM_INFINITY))
+
+
+@yatta.batched(max_size=400)
+def large(numbers):
+    return [bytes([each]) * 300_000 for each in numbers]
+
+
+@yatta.batched(max_size=2, split_on_failure=True)
+async def side_by_side(items):
+    """The poison strikes while every other batch in the worker is still running."""
+    await asyncio.sleep(0.01 if "segfault" in items else 0.05)
+    return _answer(items)
 
 
 def whoami():

@@ -6,12 +6,15 @@
   the batch is stopped only when none of them waits any more.
 - A batch that fails can be split. Its halves run again, apart from each other and from new calls,
   until each call at fault fails alone.
+- A crash fails every batch in a many-task worker. So after one, its calls are *suspects*, and each
+  batch of them runs in a worker that holds no other batch of its handler.
 """
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
+from itertools import takewhile
 from math import inf
 from typing import TYPE_CHECKING
 
@@ -21,6 +24,8 @@ if TYPE_CHECKING:
     from yatta._core.queue import TaskQueue
     from yatta._core.worker import Worker
 
+_RECHECK_S = 0.004  # how often a batch that is kept apart from another tries again
+
 
 @dataclass(slots=True)
 class Membership:
@@ -29,6 +34,10 @@ class Membership:
     batch: Batch | None = None  # while a worker holds it
     group: object = None  # it batches only with calls of the same group
     may_rerun: bool = True  # False if someone else counts its attempts, as for a job
+    is_suspect: bool = False
+    # While it is the first call of a batch that lingers: until when, and the last call looked at.
+    due_at: float = inf
+    seen_id: int = 0
 
 
 def membership(task: Task) -> Membership:
@@ -75,8 +84,18 @@ class Batch(Task):
 
     def split(self) -> list[Task]:
         """After a failure: prepare the members that should run again, and return them."""
-        batching = self.route.batching
-        if not (batching and batching.split_on_failure and len(self.members) > 1):
+        return self._rerun_in_halves() if len(self.members) > 1 else []
+
+    def split_after_crash(self, held: Iterable[Task]) -> list[Task]:
+        """The same, given all that the worker held. Even one call may not have been at fault."""
+        suspects = sum(len(t.calls()) for t in held if t.route.batching is self.route.batching)
+        again = self._rerun_in_halves() if suspects > 1 else []
+        for each in again:
+            each.membership.is_suspect = True
+        return again
+
+    def _rerun_in_halves(self) -> list[Task]:
+        if not (self.route.batching and self.route.batching.split_on_failure):
             return []
         again = [
             each for each in self.members if each.future is not None and each.membership.may_rerun
@@ -89,7 +108,22 @@ class Batch(Task):
         return again
 
 
-def lingers_until(head: Task) -> float:
+def waits_until(head: Task, worker: Worker, now: float) -> float:
+    """When to look again at the batch that would begin with this task, if that is after `now`."""
+    return now + _RECHECK_S if _must_keep_apart(head, worker) else _lingers_until(head)
+
+
+def _must_keep_apart(head: Task, worker: Worker) -> bool:
+    """Whether the batch that would begin with this task must wait for one that the worker holds."""
+    batching = head.route.batching
+    assert batching is not None
+    if not (batching.split_on_failure and worker.tasks):
+        return False
+    alike = [each.calls()[0] for each in worker.tasks.values() if each.route.batching is batching]
+    return bool(alike) and any(membership(each).is_suspect for each in (head, *alike))
+
+
+def _lingers_until(head: Task) -> float:
     """When the batch that would begin with this task should go, full or not."""
     batching = head.route.batching
     assert batching is not None
@@ -99,9 +133,14 @@ def lingers_until(head: Task) -> float:
         return -inf  # or a later call with its key, and a lower priority, would overtake it
     if sum(each.count() for each in _sources(head)) >= batching.max_size:
         return -inf
-    # It leaves the call most of any time limit that it has.
-    limits = (each / 2 for each in (head.timeout_ms, head.queue_timeout_ms) if each)
-    return head.accepted_at + min([batching.linger_ms, *limits]) / 1000
+    state = head.membership
+    state.due_at = min(state.due_at, head.accepted_at + batching.linger_ms / 1000)
+    for task in takewhile(lambda each: each.id > state.seen_id, reversed(head.queue.tasks)):
+        # It leaves each call most of any time limit that it has.
+        for limit_ms in filter(None, (task.timeout_ms, task.queue_timeout_ms)):
+            state.due_at = min(state.due_at, task.accepted_at + limit_ms / 2000)
+    state.seen_id = max(state.seen_id, head.queue.tasks[-1].id)
+    return state.due_at
 
 
 def take_members(head: Task, now: float, prepare: Callable[[Task, float], bool]) -> list[Task]:

@@ -280,7 +280,8 @@ class Pool:
     def _take_batch(self, worker: Worker, head: Task, now: float, prepare: Prepare) -> list[Task]:
         """Give the worker the batch that begins with this task, unless it should wait for more."""
         queue, subsystem = head.queue, head.route.subsystem
-        if (due_at := batches.lingers_until(head)) > now:
+        due_at = batches.waits_until(head, worker, now)
+        if due_at > now:
             queue.turns.popleft().has_turn = False
             self.lingering.append((queue, due_at))
             return []

@@ -107,7 +107,7 @@ class WorkerSupervisor:
 
         for task in reversed(running):  # so that those which are requeued keep their order
             self._timers.clear(task)
-            again = _to_run_again(task)
+            again = _to_run_again(task, running)
             began_at = worker.began_at(task)
             run_s = max(now - began_at, 0.0)
             for call in self._scheduler.end_run(worker, task, again, began_at, run_s):
@@ -170,9 +170,9 @@ class WorkerSupervisor:
             self._scheduler.reject(task, "refused", messages.outage(task.route, cause), now)
 
 
-def _to_run_again(task: Task) -> list[Task]:
+def _to_run_again(task: Task, running: list[Task]) -> list[Task]:
     """The calls of a crashed task that get another attempt: in a smaller batch, or as retries."""
-    if isinstance(task, Batch) and (again := task.split()):
+    if isinstance(task, Batch) and (again := task.split_after_crash(running)):
         return again
     again = [
         call for call in task.calls() if call.future is not None and call.attempt <= call.retries

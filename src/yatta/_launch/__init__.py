@@ -6,6 +6,8 @@ interpreter.py  finds the Python that runs a fork server, and makes its command 
 fork_server.py  the host's side of a fork server: starts it, asks it to fork, reads its events
 process.py      the host's side of one worker: its pipes, its signals and its exit
 journal.py      reads the results that a worker has finished but not yet sent
+exclusive.py    tells when a killed worker and its processes have let go of all that they held
+stacks.py       asks a worker for the stacks of its running tasks
 memory.py       samples busy workers, and kills one that passes `hard_memory_limit_mb`
 pipes.py        pipes, the parent-death pipe, and a writer that never blocks
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import asyncio
 import os
 import signal
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterable
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
@@ -33,6 +33,7 @@ _THREAD_LIMITS = (
 )
 
 _EXIT_POLL_S = 0.01
+_RELEASE_S = 3.0
 _TERMINATE_S = 1.0  # for a SIGTERM handler to run, which it cannot while the worker is stuck in C
 _WAKE_AFTER_S = (0.002, 0.02, 0.1, 0.3, 0.6)
 
@@ -66,7 +67,8 @@ class LocalLauncher:
         self._fork_servers: dict[Env, ForkServerClient] = {}
         self._unreaped: set[ForkServerClient] = set()
         self._sampler: MemorySampler | None = None
-        self._exclusive: dict[Hashable, LocalProcess] = {}  # the last worker forked in each slot
+        # The last worker forked in each exclusive slot.
+        self._exclusive: dict[Hashable, LocalProcess] = {}
         self._processes: WeakSet[LocalProcess] = WeakSet()
 
     async def start(self) -> None:
@@ -88,12 +90,9 @@ class LocalLauncher:
         if needs.has_live_stacks:
             process.allow_live_stacks()
         if needs.is_exclusive:
-            earlier = self._exclusive.get(slot)
-            if earlier is not None and earlier.may_be_alive():
-                self._fork_after(earlier, process, env, slot)
-                return process
-            self._exclusive[slot] = process
-        fork_server.fork(process)
+            self._fork_exclusively(process, env, slot)
+        else:
+            fork_server.fork(process)
         return process
 
     def end_workers(self, number: signal.Signals) -> None:
@@ -111,6 +110,9 @@ class LocalLauncher:
             self._loop.call_later(_TERMINATE_S, process.kill)
 
     async def close(self) -> None:
+        give_up_at = self._loop.time() + _RELEASE_S
+        while _is_any_dying(self._exclusive.values()) and self._loop.time() < give_up_at:
+            await asyncio.sleep(_EXIT_POLL_S)
         if self._sampler:
             self._sampler.close()
         fork_servers, self._fork_servers = list(self._fork_servers.values()), {}
@@ -127,15 +129,20 @@ class LocalLauncher:
         for fork_server in self._unreaped:
             fork_server.abandon()
 
-    def _fork_after(
-        self, earlier: LocalProcess, process: LocalProcess, env: Env, slot: Hashable
-    ) -> None:
-        """Wait for a worker that was given up for dead. Freeing a GPU can outlast a SIGKILL."""
+    def _fork_exclusively(self, process: LocalProcess, env: Env, slot: Hashable) -> None:
+        """Fork it once nothing is left of the slot's last worker.
+
+        A slot's first worker waits for every slot's: a subsystem that was just removed may have
+        had the same device.
+        """
         if process.ended:
             return
-        if earlier.may_be_alive():
-            self._loop.call_later(_EXIT_POLL_S, self._fork_after, earlier, process, env, slot)
+        earlier = self._exclusive.get(slot)
+        if _is_any_dying([earlier] if earlier else self._exclusive.values()):
+            self._loop.call_later(_EXIT_POLL_S, self._fork_exclusively, process, env, slot)
             return
+        if earlier is None:  # forget the slots of subsystems that have gone
+            self._exclusive = {key: each for key, each in self._exclusive.items() if not each.ended}
         self._exclusive[slot] = process
         try:
             self._fork_server(env).fork(process)
@@ -189,3 +196,7 @@ class LocalLauncher:
         elif key and fork_server.unused:
             del self._fork_servers[key]
             fork_server.stop()
+
+
+def _is_any_dying(processes: Iterable[LocalProcess]) -> bool:
+    return any(each.ended and each.may_be_alive() for each in processes)

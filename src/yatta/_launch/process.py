@@ -13,6 +13,7 @@ from io import FileIO
 from time import monotonic
 
 from yatta._launch import pipes
+from yatta._launch.exclusive import has_live_member
 from yatta._launch.interface import Watcher
 from yatta._launch.journal import JournalReader
 from yatta._launch.stacks import StackRequester
@@ -68,7 +69,7 @@ class LocalProcess:
         self._forked = False
         self._killed = False
         self._orphaned = False
-        self._is_reaped = False
+        self._has_left_nothing = False
         self._trouble: str | None = None
         with ExitStack() as owner:
             # Frames go through pipes, which cost half as much as a socket for each message. The
@@ -222,7 +223,6 @@ class LocalProcess:
         """
         if self.ended:
             return
-        self._is_reaped = status is not None
         if status is None:
             self.kill_now()
         self._drain()
@@ -250,17 +250,10 @@ class LocalProcess:
             self._owner.close()
 
     def may_be_alive(self) -> bool:
-        """For one that has ended: whether that was only because its status did not come in time."""
-        if self.pid is None or self._is_reaped:
-            return False
-        import psutil
-
-        try:
-            process = psutil.Process(self.pid)
-            # The first thread shows as a zombie while the others are still exiting.
-            return process.status() != psutil.STATUS_ZOMBIE or process.num_threads() > 1
-        except psutil.Error:
-            return False
+        """For one that has ended: whether it, or a process of its group, is still dying."""
+        if self.pid is not None and not self._has_left_nothing:
+            self._has_left_nothing = not has_live_member(self.pid)
+        return self.pid is not None and not self._has_left_nothing
 
     def abandon(self) -> None:
         """Kill the worker and close every descriptor, without the loop or the watcher."""

@@ -9,6 +9,7 @@ import socket
 import sys
 import threading
 from io import FileIO
+from itertools import groupby
 
 from yatta._wire import journal, segments, shared_buffers
 from yatta._wire.frames import HEADER, SHARE, TRAILER, Decoder, Frame, FrameHeader, encode
@@ -114,15 +115,18 @@ class Channel:
                 written += self._replies.write(memoryview(frame)[written:])
 
     def send_all(self, outgoing: list[tuple[int, bytes | SharedBuffer]], task_id: int) -> None:
-        """Send several frames about one task in one write, which wakes the host only once."""
+        """Send several frames about one task in few writes, each of which wakes the host."""
         with self._send_lock:
-            encoded = []
-            for kind, body in outgoing:
-                is_shared = isinstance(body, SharedBuffer) and body.send(self._descriptor_socket)
-                encoded.append(encode(kind, b"" if is_shared else bytes(body), task_id))
-            rest = memoryview(b"".join(encoded))
-            while rest:
-                rest = rest[self._replies.write(rest) :]
+            for is_small, run in groupby(outgoing, lambda each: type(each[1]) is bytes):
+                if is_small:
+                    rest = memoryview(b"".join(encode(k, bytes(body), task_id) for k, body in run))
+                    while rest:
+                        rest = rest[self._replies.write(rest) :]
+                else:
+                    # Each descriptor is followed at once by its frame. One that was left without,
+                    # as by a MemoryError, would be taken for the result of a later call.
+                    for kind, body in run:
+                        self.send(kind, body, task_id)
 
     def close(self) -> None:
         for pipe in (self.requests, self._replies, self._claims, self._descriptor_socket):

@@ -86,21 +86,25 @@ class WorkerLink:
         if segments.live:
             self._segments.send_for(tasks, self.process)
         self._buffers_sent = 0
-        requests = [
-            (
-                task.id,
-                task.route.target,
-                self._unwrap(task.payload) if type(task.payload) in _WRAPPERS else task.payload,
-                task.deadline,
-                task.attempt,
-                task.observer and task.observer.extras,
-            )
-            if type(task) is not Batch
-            else self._batches.request(task, self._unwrap)
-            for task in tasks
-        ]
-        frame = encode(frames.RUN, dumps(requests, PROTOCOL), self._buffers_sent)
-        self.process.send(frame, len(requests))
+        try:
+            requests = [
+                (
+                    task.id,
+                    task.route.target,
+                    self._unwrap(task.payload) if type(task.payload) in _WRAPPERS else task.payload,
+                    task.deadline,
+                    task.attempt,
+                    task.observer and task.observer.extras,
+                )
+                if type(task) is not Batch
+                else self._batches.request(task, self._unwrap)
+                for task in tasks
+            ]
+            frame = encode(frames.RUN, dumps(requests, PROTOCOL), self._buffers_sent)
+            self.process.send(frame, len(requests))
+        except MemoryError:
+            self.process.kill()  # or it would take the descriptors just sent for a later call's
+            raise
         if self._core.scheduler.active == 1:  # else the loop has other replies to wait for
             task, answered_at = tasks[0], self._worker.answered_at
             if task.route.cost_s < POLL_S / 2 and task.sent_at - answered_at < BACK_TO_BACK_S:

@@ -1,0 +1,166 @@
+"""What a caller sees of a job."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from datetime import UTC, datetime, timedelta
+from typing import Any
+
+from yatta._errors import PayloadError, WorkerTraceback
+from yatta.jobs._errors import JobCancelledError, JobFailedError, not_found
+from yatta.jobs._rows import CANCELLED, DONE, Row, arguments_of, attempts_of, parsed
+
+_EPOCH = datetime.fromtimestamp(0, UTC)
+_MICROSECOND = timedelta(microseconds=1)
+
+
+def to_stored_time(moment: datetime) -> int:
+    return (moment - _EPOCH) // _MICROSECOND
+
+
+_EARLIEST, _LATEST = (to_stored_time(t.replace(tzinfo=UTC)) for t in (datetime.min, datetime.max))
+
+
+def to_datetime(time: int) -> datetime:
+    return _EPOCH + min(max(time, _EARLIEST), _LATEST) * _MICROSECOND
+
+
+@dataclass(frozen=True, slots=True)
+class AttemptError:
+    type_name: str
+    message: str
+    traceback: str
+
+
+@dataclass(frozen=True, slots=True)
+class Attempt:
+    began_at: datetime
+    ended_at: datetime | None
+    worker_id: str | None
+    error: AttemptError | None
+
+
+class Job:
+    """A job as it was at one moment. It never changes: `get` gives a newer one.
+
+    Each field is decoded when it is read. Where a row is corrupt, the field is empty.
+    """
+
+    __slots__ = ("_is_duplicate", "_row")
+
+    def __init__(self, row: Row, is_duplicate: bool = False) -> None:
+        self._row = row
+        self._is_duplicate = is_duplicate
+
+    @property
+    def id(self) -> str:
+        return str(self._row.id)
+
+    @property
+    def graph_id(self) -> str:
+        return self._row.graph_id
+
+    @property
+    def handler(self) -> str:
+        return self._row.handler
+
+    @property
+    def args(self) -> list[Any]:
+        return (arguments_of(self._row) or ([], {}))[0]
+
+    @property
+    def kwargs(self) -> dict[str, Any]:
+        return (arguments_of(self._row) or ([], {}))[1]
+
+    @property
+    def state(self) -> str:
+        """`waiting`, `running`, `done`, `failed` or `cancelled`. A later release may add more."""
+        return self._row.state
+
+    @property
+    def progress(self) -> tuple[float, float | None] | None:
+        """What the latest attempt last passed to `yatta.progress`."""
+        match parsed(self._row.progress):
+            case [int() | float() as done, int() | float() | None as total]:
+                return done, total
+        return None
+
+    @property
+    def result(self) -> Any:
+        """None unless the job is done, and its result could be stored."""
+        return parsed(self._row.result)
+
+    @property
+    def enqueued_at(self) -> datetime:
+        return to_datetime(self._row.enqueued_at)
+
+    @property
+    def run_at(self) -> datetime:
+        """When its next attempt is due, or when its last one was."""
+        return to_datetime(self._row.run_at)
+
+    @property
+    def ended_at(self) -> datetime | None:
+        return _optional_datetime(self._row.ended_at)
+
+    @property
+    def duplicate(self) -> bool:
+        """Whether `enqueue` found this job under its `unique` key, and so made none."""
+        return self._is_duplicate
+
+    @property
+    def attempts(self) -> tuple[Attempt, ...]:
+        """The latest hundred, oldest first."""
+        return tuple(map(_attempt, attempts_of(self._row)))
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Job) and (self._row, self.duplicate) == (other._row, other.duplicate)
+
+    def __hash__(self) -> int:
+        return hash(self._row.id)
+
+    def __repr__(self) -> str:
+        name = f"{self.graph_id}.{self.handler}"
+        return f"<Job {self.id} {name!r} {self.state}>"
+
+
+def _optional_datetime(time: object) -> datetime | None:
+    return to_datetime(time) if isinstance(time, int) else None
+
+
+def _attempt(stored: dict[str, Any]) -> Attempt:
+    error = stored.get("error")
+    fields = "type_name", "message", "traceback"
+    return Attempt(
+        _optional_datetime(stored.get("began_at")) or _EPOCH,
+        _optional_datetime(stored.get("stopped_at")),
+        stored.get("worker_id"),
+        AttemptError(*(str(error.get(f, "")) for f in fields)) if type(error) is dict else None,
+    )
+
+
+def parse_id(job_id: object) -> int:
+    if not isinstance(job_id, str):
+        raise TypeError(f"A job's id is a string, such as job.id, not {job_id!r}")
+    if not (job_id.isascii() and job_id.isdigit() and len(job_id) <= 18 and job_id[0] != "0"):
+        raise not_found(job_id)
+    return int(job_id)
+
+
+def result_of(row: Row) -> Any:
+    """What `wait` returns or raises for a job that has ended."""
+    if row.state == DONE and ((result := parsed(row.result)) is not None or row.result == "null"):
+        return result
+    job = Job(row)
+    subject = f"Job {job.id} ({job.graph_id}.{job.handler})"
+    if row.state == DONE:
+        raise PayloadError(
+            f"{subject} is done, but its result could not be stored. A result must be made of "
+            "None, bool, int, finite float, str, list, tuple and dict, and be at most 1 MiB."
+        )
+    if row.state == CANCELLED:
+        raise JobCancelledError(f"{subject} was cancelled.", job=job)
+    error = job.attempts[-1].error if job.attempts else None
+    why = f": {error.type_name}: {error.message}" if error else "."
+    cause = WorkerTraceback(error.traceback) if error and error.traceback else None
+    raise JobFailedError(f"{subject} failed on attempt {row.attempt}{why}", job=job) from cause

@@ -1,0 +1,150 @@
+"""A job as it is stored, and what a host reports of an attempt. See docs/job-format.md.
+
+Times are whole microseconds since 1970, by the store's clock.
+"""
+
+from __future__ import annotations
+
+import json
+from enum import Enum, auto
+from typing import NamedTuple
+
+WAITING, RUNNING, DONE, FAILED, CANCELLED = STATES = (
+    "waiting", "running", "done", "failed", "cancelled",
+)  # fmt: skip
+
+SECOND = 1_000_000
+MILLISECOND = 1_000
+
+_MAX_MESSAGE_CHARS = 2_000
+_MAX_TRACEBACK_CHARS = 16_000
+
+
+class NewJob(NamedTuple):
+    """A job that has yet to be stored. It is due `delay` after that, unless it has a `run_at`."""
+
+    graph_id: str
+    handler: str
+    priority: int
+    max_attempts: int
+    backoff_ms: int
+    timeout_ms: int | None
+    unique_key: str | None
+    delay: int
+    run_at: int | None
+    arguments: str
+
+
+class Row(NamedTuple):
+    id: int
+    state: str
+    # The host whose attempt has not stopped yet. No other may begin until it has, whatever `state`.
+    host: str | None
+    claims: int  # the fencing token: it rises with each claim, and nothing lowers it
+    attempt: int  # how many attempts have been counted
+    attempts_left: int
+    run_at: int
+    ended_at: int | None
+
+    # The latest attempt, if `began_at` is set. The next claim moves it to `earlier_attempts`.
+    began_at: int | None
+    stopped_at: int | None
+    worker_id: str | None
+    error: str | None
+    earlier_attempts: str | None
+    progress: str | None
+    result: str | None
+
+    # The rest never changes.
+    graph_id: str
+    handler: str
+    priority: int
+    max_attempts: int
+    backoff_ms: int
+    timeout_ms: int | None
+    unique_key: str | None
+    enqueued_at: int
+    arguments: str  # empty if the row was read without them
+
+
+CHANGING_FIELDS = Row._fields[: Row._fields.index("graph_id")]
+
+
+class Head(NamedTuple):
+    """The first of the waiting jobs that have one handler and one priority."""
+
+    graph_id: str
+    handler: str
+    priority: int
+    run_at: int
+    id: int
+    attempts_left: int
+
+
+def head_of(row: Row) -> Head:
+    return Head(row.graph_id, row.handler, row.priority, row.run_at, row.id, row.attempts_left)
+
+
+class ScheduleRow(NamedTuple):
+    name: str
+    definition: str  # a digest, which tells whether a host has changed the schedule
+    settled_until: int  # each tick up to this time has made its job, or been passed over
+    job_id: int | None  # the last job that it made
+
+
+class Verdict(Enum):
+    STILL_RUNNING = auto()
+    SUCCEEDED = auto()
+    RAISED = auto()  # or timed out, or crashed, or was stopped because the host's lease lapsed
+    GAVE_UP = auto()
+    CUT_SHORT = auto()  # by a clean shutdown
+    NOT_BEGUN = auto()
+
+
+class AttemptReport(NamedTuple):
+    job_id: int
+    claims: int
+    verdict: Verdict
+    began_at: int | None = None
+    stopped_at: int | None = None
+    worker_id: str | None = None
+    progress: str | None = None
+    result: str | None = None
+    error: str | None = None
+
+
+def error_json(type_name: str, message: str, traceback: str = "") -> str:
+    """An attempt's error as it is stored. A long traceback keeps its end."""
+    return json.dumps(
+        {
+            "type_name": type_name[:_MAX_MESSAGE_CHARS],
+            "message": message[:_MAX_MESSAGE_CHARS],
+            "traceback": traceback[-_MAX_TRACEBACK_CHARS:],
+        }
+    )
+
+
+def parsed(text: str | None) -> object:
+    """What a column of JSON holds, or None if it is empty or corrupt."""
+    try:
+        return None if text is None else json.loads(text)
+    except (ValueError, RecursionError):
+        return None
+
+
+def arguments_of(row: Row) -> tuple[list[object], dict[str, object]] | None:
+    """The positional and the keyword arguments, or None if the row is corrupt."""
+    match parsed(row.arguments):
+        case [list() as args, dict() as kwargs]:
+            return args, kwargs
+    return None
+
+
+def attempts_of(row: Row) -> list[dict[str, object]]:
+    """Every attempt that the row remembers, oldest first."""
+    earlier = parsed(row.earlier_attempts)
+    attempts = [each for each in earlier if type(each) is dict] if type(earlier) is list else []
+    if row.began_at is not None:
+        times = {"began_at": row.began_at, "stopped_at": row.stopped_at}
+        attempts.append({**times, "worker_id": row.worker_id, "error": parsed(row.error)})
+    return attempts

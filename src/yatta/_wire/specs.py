@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+import itertools
+import os
+import sys
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from yatta._wire.values import Payload
 
@@ -12,6 +15,9 @@ from yatta._wire.values import Payload
 # script's `__main__` guard does not run there. It is the name that `multiprocessing` uses, so that
 # either kind of pool can be nested in the other.
 SCRIPT_MODULE = "__mp_main__"
+
+# A worker ignores SIGTERM, unless its host has first asked it to interrupt the task with this id.
+TERMINATE_ID = 2**64 - 1
 
 # The function that a task calls. It is a plain tuple, which is much cheaper to pickle than a class.
 Target = tuple[str, str, bytes | None]
@@ -25,14 +31,20 @@ class TargetView(NamedTuple):
     pickled_function: bytes | None  # None if the worker is to look the handler up by name
 
 
+# One call of a batch: its arguments, and whether it is a job.
+Member = tuple[Payload, bool]
+
+
 class Extras(NamedTuple):
     """The parts of a request that few tasks need. Other tasks send None, and pay nothing."""
 
-    streams: bool
-    is_chunk: bool  # the last argument is a list of items, for each of which to call the function
-    reports_progress: bool
-    context: bytes | None  # a pickled list of (module, name, value), one for each `ContextVar`
-    trace: dict[str, str] | None  # the caller's span, as W3C headers
+    streams: bool = False
+    is_chunk: bool = False  # the last argument is a list, for each item of which to make the call
+    reports_progress: bool = False
+    context: bytes | None = None  # a pickled list of (module, name, value), for each `ContextVar`
+    trace: dict[str, str] | None = None  # the caller's span, as W3C headers
+    job: tuple[str, int] | None = None  # its id and attempt; the result is sent as JSON
+    members: list[Member] | None = None  # of a batch, whose request has no arguments of its own
 
 
 # One task for a worker to run. It is a plain tuple because one is built and pickled for every task.
@@ -60,6 +72,32 @@ class Script:
 
     file: str
     package: str | None
+    is_zipped: bool = False  # the path leads into an archive, as a zipapp's does
+
+
+class Lineage(NamedTuple):
+    """What `multiprocessing` says of a worker and its parent."""
+
+    number: int  # a host counts all the workers that it ever starts, from 1
+    host_pid: int
+    host_name: str
+
+
+_worker_numbers = itertools.count(1)
+
+
+def _next_lineage() -> Lineage:
+    process = sys.modules.get("multiprocessing.process")
+    name = process.current_process().name if process else "MainProcess"
+    return Lineage(next(_worker_numbers), os.getpid(), name)
+
+
+class Inheritance(NamedTuple):
+    """The host's descriptors that a fork server keeps open for its workers."""
+
+    descriptors: tuple[int, ...] = ()
+    initializer: int | None = None  # the one among them that holds an executor's large `initargs`
+    resource_tracker: int | None = None  # the one that leads to `multiprocessing`'s tracker
 
 
 @dataclass(frozen=True)
@@ -73,15 +111,25 @@ class WorkerNeeds:
 
 
 @dataclass(frozen=True, slots=True)
+class WorkerInfo:
+    """What `current_worker()` says. A worker's successor has the same."""
+
+    id: str
+    index: int  # its place in its pool, from 0
+    role: Literal["cpu-pool", "io-pool", "dedicated"]
+
+
+@dataclass(frozen=True, slots=True)
 class WorkerSpec:
     """A worker's settings, which it receives in its first frame."""
 
-    worker_id: str
+    worker: WorkerInfo
     concurrency: int | None  # None for a one-task worker
     max_payload_bytes: int
     max_memory_bytes: int | None
     argv: list[str]
     script: Script | None
+    lineage: Lineage = field(default_factory=_next_lineage)
 
 
 @dataclass(frozen=True, slots=True)

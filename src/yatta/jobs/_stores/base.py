@@ -10,7 +10,6 @@ import json
 from abc import ABC, abstractmethod
 from collections.abc import Awaitable, Callable, Collection, Iterator, Sequence
 from contextlib import AbstractContextManager
-from itertools import starmap
 from typing import Any, ClassVar, Protocol, TypeVar
 
 from yatta.db import DatabaseError
@@ -41,6 +40,7 @@ CREATE_INDEXES = (
     f"WHERE {HOLDS_UNIQUE_KEY}",
 )
 _WITHOUT_ARGUMENTS = (*Row._fields[:-1], "''")
+as_parameter = json.JSONEncoder(ensure_ascii=False, check_circular=False, separators=(",", ":")).encode
 
 Inserted = tuple[list[Row], bool]  # the rows, and whether the only one is a duplicate
 
@@ -71,6 +71,8 @@ class Store(ABC):
     _AMONG_IDS: ClassVar[str]  # tests `id` against the JSON list `:ids`
     _FOR_UPDATE: ClassVar[str]
     _SKIP_LOCKED: ClassVar[str]
+    _CLAIMABLE_JOBS: ClassVar[str]  # the table, for a search by the index of claimable jobs
+    _DUE_SPANS: ClassVar[tuple[str, ...]]  # together: from (`:run_at`, `:id`) until `:now`
     _NEWEST_IN_STATE: ClassVar[tuple[str, str]]  # a condition and an order
     _UPDATE_JOBS: ClassVar[str]  # from `:rows`, a JSON list of lists of the changing fields
 
@@ -147,7 +149,7 @@ class Store(ABC):
         return [
             row
             for some in chunks(list(ids))
-            for row in self._jobs(self._AMONG_IDS, ids=json.dumps(some))
+            for row in self._jobs(self._AMONG_IDS, ids=as_parameter(some))
         ]
 
     def lock(self, ids: Collection[int]) -> list[Row]:
@@ -156,29 +158,27 @@ class Store(ABC):
         return [
             Row._make(values)
             for some in chunks(sorted(ids))
-            for values in self._select(_WITHOUT_ARGUMENTS, rest, ids=json.dumps(some))
+            for values in self._select(_WITHOUT_ARGUMENTS, rest, ids=as_parameter(some))
         ]
 
     def lock_due(self, head: Head, now: int, limit: int) -> list[Row]:
         """The first claimable jobs from `head` on, leaving out those that others are claiming."""
-        # Two ranges, because SQLite cannot seek to a pair of values that ends with the row's id.
         rows: list[Row] = []
-        for where in ("run_at = :run_at AND id >= :id", "run_at > :run_at AND run_at <= :now"):
+        for span in self._DUE_SPANS:
             if len(rows) < limit:
-                rows += self._jobs(
-                    f"{CLAIMABLE} AND graph_id = :graph_id AND handler = :handler "
-                    f"AND priority = :priority AND {where} "
-                    f"ORDER BY run_at, id LIMIT :limit {self._SKIP_LOCKED}",
-                    **head._asdict(),
-                    now=now,
-                    limit=limit - len(rows),
+                rest = (
+                    f"FROM {self._CLAIMABLE_JOBS} WHERE {CLAIMABLE} AND graph_id = :graph_id "
+                    f"AND handler = :handler AND priority = :priority AND {span} "
+                    f"ORDER BY run_at, id LIMIT :limit {self._SKIP_LOCKED}"
                 )
+                found = self._select(Row._fields, rest, **head._asdict(), now=now, limit=limit - len(rows))
+                rows += map(Row._make, found)
         return rows
 
     def save(self, rows: Sequence[Row]) -> None:
         width = len(CHANGING_FIELDS)
         for some in chunks(rows):
-            self._execute(self._UPDATE_JOBS, rows=json.dumps([row[:width] for row in some]))
+            self._execute(self._UPDATE_JOBS, rows=as_parameter([row[:width] for row in some]))
         self.written += rows
 
     def holder_of(self, unique_key: str) -> Row | None:
@@ -191,7 +191,7 @@ class Store(ABC):
 
     def states(self, ids: Collection[int]) -> dict[int, str]:
         rest = f"FROM yatta_jobs WHERE {self._AMONG_IDS}"
-        return dict(self._select(("id", "state"), rest, ids=json.dumps(list(ids))))
+        return dict(self._select(("id", "state"), rest, ids=as_parameter(list(ids))))
 
     def held_by(self, host: str) -> list[tuple[int, int, str]]:
         """The id, the claims and the state of each job that this host holds."""
@@ -214,7 +214,7 @@ class Store(ABC):
     def delete(self, ids: Collection[int], ended_before: int) -> None:
         """Delete those of these jobs that nobody has retried since they were found."""
         where = f"{self._AMONG_IDS} AND ended_at < :time AND host IS NULL"
-        self._execute(f"DELETE FROM yatta_jobs WHERE {where}", ids=json.dumps(list(ids)), time=ended_before)
+        self._execute(f"DELETE FROM yatta_jobs WHERE {where}", ids=as_parameter(list(ids)), time=ended_before)
 
     def count(self, state: str, limit: int) -> int:
         rest = "FROM (SELECT 1 FROM yatta_jobs WHERE state = :state LIMIT :limit) AS counted"
@@ -225,7 +225,7 @@ class Store(ABC):
             "FROM yatta_jobs WHERE state = :state AND ended_at IS NOT NULL "
             "ORDER BY ended_at DESC LIMIT :limit"
         )
-        return list(starmap(Row, self._select(_WITHOUT_ARGUMENTS, rest, state=FAILED, limit=limit)))
+        return list(map(Row._make, self._select(_WITHOUT_ARGUMENTS, rest, state=FAILED, limit=limit)))
 
     def _jobs(self, where: str, **parameters: object) -> list[Row]:
         rest = f"FROM yatta_jobs WHERE {where}"

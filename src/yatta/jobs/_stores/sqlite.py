@@ -25,6 +25,7 @@ from yatta.jobs._stores.base import (
     Inserted,
     Store,
     StoreLockedError,
+    as_parameter,
     check_format,
 )
 from yatta.jobs._stores.lock_files import LockFiles
@@ -99,19 +100,24 @@ SELECT (SELECT max(:now, coalesce(max(id) + 1, 0)) FROM yatta_jobs) + key,
 FROM json_each(:jobs) WHERE true ON CONFLICT DO NOTHING
 """.format(columns=INSERTED_COLUMNS, **_from_json(NewJob._fields))
 
-_FIRST = (
-    f"SELECT id FROM yatta_jobs WHERE {CLAIMABLE} AND {{}} "
-    "ORDER BY graph_id, handler, priority, run_at, id LIMIT 1"
-).replace("yatta_jobs", "yatta_jobs INDEXED BY yatta_jobs_claimable")
+_CLAIMABLE_JOBS = "yatta_jobs INDEXED BY yatta_jobs_claimable"
+
+
+def _first(where: str) -> str:
+    order = "graph_id, handler, priority, run_at, id"
+    return f"(SELECT id FROM {_CLAIMABLE_JOBS} WHERE {CLAIMABLE} AND {where} ORDER BY {order} LIMIT 1)"
+
+
+# From each head, skip to the next priority, or else the next handler, or else the next subsystem.
 _HEADS = f"""
 FROM yatta_jobs WHERE id IN (
     WITH RECURSIVE heads (id) AS (
-        SELECT ({_FIRST.format("true")})
+        SELECT {_first("true")}
         UNION ALL
         SELECT coalesce(
-            ({_FIRST.format("graph_id = j.graph_id AND handler = j.handler AND priority > j.priority")}),
-            ({_FIRST.format("graph_id = j.graph_id AND handler > j.handler")}),
-            ({_FIRST.format("graph_id > j.graph_id")})
+            {_first("graph_id = j.graph_id AND handler = j.handler AND priority > j.priority")},
+            {_first("graph_id = j.graph_id AND handler > j.handler")},
+            {_first("graph_id > j.graph_id")}
         ) FROM heads JOIN yatta_jobs AS j USING (id)
     ) SELECT id FROM heads
 )"""
@@ -123,6 +129,9 @@ class SqliteStore(Store):
     SURVIVES_FORK = False
     _AMONG_IDS = "id IN (SELECT value FROM json_each(:ids))"
     _FOR_UPDATE = _SKIP_LOCKED = ""  # a transaction that writes has the whole database
+    _CLAIMABLE_JOBS = _CLAIMABLE_JOBS
+    # SQLite cannot seek to a pair of values that ends with the row's id.
+    _DUE_SPANS = "run_at = :run_at AND id >= :id", "run_at > :run_at AND run_at <= :now"
     _NEWEST_IN_STATE = "state = :state AND id < :id", "id DESC"
     _UPDATE_JOBS = (
         "UPDATE yatta_jobs SET "
@@ -250,7 +259,7 @@ def _version(db: sqlite3.Connection) -> object:
 
 def _insert(db: sqlite3.Connection, jobs: Sequence[NewJob], now: int) -> Inserted:
     """In one statement, so that it is atomic even outside a transaction."""
-    while not (cursor := db.execute(_INSERT, {"jobs": json.dumps(jobs), "now": now})).rowcount:
+    while not (cursor := db.execute(_INSERT, {"jobs": as_parameter(jobs), "now": now})).rowcount:
         rest = f"FROM yatta_jobs WHERE unique_key = :key AND {HOLDS_UNIQUE_KEY}"
         if holder := _select(db, Row._fields, rest, {"key": jobs[0].unique_key}):
             return [Row._make(holder[0])], True

@@ -1,0 +1,73 @@
+"""The hosts of a PostgreSQL queue: one row for each, renewed by the database's clock."""
+
+from __future__ import annotations
+
+import os
+import socket
+from contextlib import suppress
+from functools import cache
+from pathlib import Path
+
+import psutil
+import psycopg
+
+from yatta.jobs._stores.postgres_connection import Connection, PostgresServer, with_placeholders
+
+NOW = "(extract(epoch FROM clock_timestamp()) * 1000000)::bigint"
+
+
+class HostRows:
+    """It has a connection of its own, so that no renewal waits behind other work."""
+
+    def __init__(self, server: PostgresServer) -> None:
+        self._server = server
+        self._connection: Connection | None = None
+
+    def register(self, host: str, lease_ms: float) -> None:
+        self._execute(
+            "INSERT INTO yatta_job_hosts (id, machine, pid, expires_at) "
+            f"VALUES (:host, :machine, :pid, {NOW} + :lease)",
+            host=host,
+            machine=this_machine(),
+            pid=os.getpid(),
+            lease=int(lease_ms * 1000),
+        )
+
+    def renew(self, host: str, lease_ms: float) -> bool:
+        sql = f"UPDATE yatta_job_hosts SET expires_at = {NOW} + :lease WHERE id = :host"
+        return self._execute(sql, host=host, lease=int(lease_ms * 1000)) > 0
+
+    def unregister(self, host: str) -> None:
+        self._execute("DELETE FROM yatta_job_hosts WHERE id = :host", host=host)
+
+    def close(self) -> None:
+        if self._connection is not None:
+            self._connection.close()
+        self._connection = None
+
+    def _execute(self, sql: str, **parameters: object) -> int:
+        try:
+            self._connection = self._connection or self._server.connect_for_queries()
+            return self._connection.execute(with_placeholders(sql), parameters).rowcount
+        except psycopg.Error as error:
+            self.close()
+            failure = self._server.explain(error)
+        raise failure  # out here, so that it has no context that could show the password
+
+
+@cache
+def this_machine() -> str | None:
+    """A name shared by exactly the processes to which a pid means the same. Only Linux has one."""
+    with suppress(OSError):
+        boot = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
+        return f"{socket.gethostname()} {boot} {os.readlink('/proc/self/ns/pid')}"
+    return None
+
+
+def is_known_dead(machine: str | None, pid: int) -> bool:
+    """A pid that has been reused only makes the host's jobs wait for its lease to run out."""
+    if machine is None or machine != this_machine() or pid <= 0:
+        return False
+    with suppress(psutil.Error):  # /proc may hide another user's process
+        return bool(psutil.Process(pid).status() == psutil.STATUS_ZOMBIE)
+    return not psutil.pid_exists(pid)

@@ -14,7 +14,7 @@ from yatta.runtime import _control
 PACKAGE = Path(yatta.__file__).parent
 LEAVES = {"_checks", "_cores", "_errors", "_platform", "_polling", "_threads"}
 MAY_IMPORT = {
-    "__init__": {"runtime", "asgi", "db", "prometheus", "ray", "testing", "_executor"},
+    "__init__": {"runtime", "asgi", "db", "jobs", "prometheus", "ray", "testing", "_executor"},
     "_executor": {"runtime", "_wire", "_worker"},
     "testing": {"runtime", "_executor", "_launch", "_wire", "_worker"},
     "prometheus": {"_admin", "runtime"},
@@ -25,6 +25,7 @@ MAY_IMPORT = {
     "_cli": {"_admin", "_server"},
     "_server": {"_admin", "asgi", "runtime"},
     "asgi": {"runtime"},
+    "jobs": {"db", "runtime", "_wire"},
     "db": {"_task_context"},
     "runtime": {"_batched", "_core", "_task_context", "_launch", "_wire"},
     "_core": {"_wire"},  # for annotations alone
@@ -117,6 +118,13 @@ def test_the_core_touches_no_socket_process_or_clock():
     for file in (PACKAGE / "_core").glob("*.py"):
         used = {name.split(".")[0] for name in imports_of(file)}
         assert not used & {"asyncio", "os", "socket", "subprocess", "threading", "time"}, file
+
+
+@pytest.mark.parametrize("name", ["_rows", "_rules", "_claims", "_schedules"])
+def test_the_job_rules_touch_no_store_or_clock(name):
+    used = set(imports_of(PACKAGE / "jobs" / f"{name}.py"))
+    assert not {each.split(".")[0] for each in used} & {"asyncio", "os", "random", "time"}
+    assert not [each for each in used if each.startswith(("yatta.jobs._stores", "yatta.runtime"))]
 
 
 @pytest.mark.parametrize("module", ["yatta", "yatta._worker.fork_server"])

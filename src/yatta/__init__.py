@@ -13,6 +13,7 @@ from yatta.runtime import __all__ as __all__
 if _typing.TYPE_CHECKING:
     from yatta import asgi as asgi
     from yatta import db as db
+    from yatta import jobs as jobs
     from yatta import prometheus as prometheus
     from yatta import ray as ray
     from yatta import testing as testing
@@ -21,7 +22,7 @@ else:
 
     def __getattr__(name):
         # Loaded on first use, so that a worker never pays for them.
-        if name in ("asgi", "db", "prometheus", "ray", "testing"):
+        if name in ("asgi", "db", "jobs", "prometheus", "ray", "testing"):
             return _importlib.import_module(f"yatta.{name}")
         if name == "Executor":
             return _importlib.import_module("yatta._executor").Executor

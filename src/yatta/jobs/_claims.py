@@ -18,7 +18,7 @@ from yatta.jobs._rows import MILLISECOND, Head, Row, head_of
 
 Name = tuple[str, str]  # a graph id and a handler
 
-QUICK = 10 * MILLISECOND  # the longest run that counts as quick
+QUICK = 25 * MILLISECOND  # the longest run that counts as quick
 _AHEAD = 100 * MILLISECOND  # about this much work is claimed ahead
 _MAX_AHEAD = 400
 
@@ -40,7 +40,9 @@ class ClaimPlanner:
         # wade through the dead index entries that PostgreSQL keeps for an old transaction.
         self._heads: dict[tuple[str, str, int], Head] = {}
         self._held: Counter[Name] = Counter()
-        self._quick_ends: defaultdict[Name, deque[int]] = defaultdict(lambda: deque(maxlen=_MAX_AHEAD))
+        self._quick_ends: defaultdict[Name, deque[int]] = defaultdict(
+            lambda: deque(maxlen=_MAX_AHEAD)
+        )
         self.needs_heads = True  # whether the store may have heads that are not known here
 
     def set_heads(self, heads: Iterable[Head]) -> None:
@@ -55,15 +57,13 @@ class ClaimPlanner:
             if known is None or (row.run_at, row.id) <= (known.run_at, known.id):
                 heads[key] = head_of(row)
 
-    def note_held(self, name: Name, change: int) -> None:
-        self._held[name] += change
+    def note_claimed(self, name: Name) -> None:
+        self._held[name] += 1
 
     def note_stopped(self, name: Name, was_quick: bool, now: int) -> None:
         self._held[name] -= 1
         if was_quick:
             self._quick_ends[name].append(now)
-        else:
-            self._quick_ends.pop(name, None)
 
     def next_due(self, now: int) -> float:
         """When the next delayed job falls due."""
@@ -82,25 +82,26 @@ class ClaimPlanner:
         chosen: list[tuple[Row, bool]] = []
         held, full = self._held.copy(), set[Hashable]()
         for head, free, limit in self._openings(capacities, held, now, full):
-            rows = lock_due(head, now, limit)
-            ahead = list(takewhile(lambda row: row.attempts_left > 1, rows[free:]))
-            taken = rows[:free] + ahead
+            rows = lock_due(head, now, limit + 1)  # one more, to be the next head
+            count = min(free, limit)
+            taken = rows[:count] + list(takewhile(lambda r: r.attempts_left > 1, rows[count:limit]))
             chosen += ((row, index >= free) for index, row in enumerate(taken))
             held[head[:2]] += len(taken)
             if len(taken) < len(rows):
                 self._heads[head[:3]] = head_of(rows[len(taken)])
-            elif len(rows) == limit:
-                self._heads[head[:3]] = head_of(rows[-1])._replace(id=rows[-1].id + 1)
+                # The jobs of a later head must not overtake those that are left.
+                full |= self._free_places(head[:2], capacities, held)[1]
             else:
                 del self._heads[head[:3]]
                 self.needs_heads = True  # delayed jobs may come next
-                continue
-            # It has more jobs, which those of a later head must not overtake.
-            full |= self._free_places(head[:2], capacities, held)[1]
         return chosen
 
     def _openings(
-        self, capacities: Mapping[Name, Capacity], held: Counter[Name], now: int, full: set[Hashable]
+        self,
+        capacities: Mapping[Name, Capacity],
+        held: Counter[Name],
+        now: int,
+        full: set[Hashable],
     ) -> Iterator[tuple[Head, int, int]]:
         """Each head that may be claimed from, in order, with its free places and its limit."""
         due = (h for h in self._heads.values() if h.run_at <= now and h[:2] in capacities)

@@ -114,7 +114,10 @@ class Job:
         return tuple(map(_attempt, attempts_of(self._row)))
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, Job) and (self._row, self.duplicate) == (other._row, other.duplicate)
+        return isinstance(other, Job) and (self._row, self.duplicate) == (
+            other._row,
+            other.duplicate,
+        )
 
     def __hash__(self) -> int:
         return hash(self._row.id)

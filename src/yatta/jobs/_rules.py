@@ -167,4 +167,6 @@ def _after_failure(row: Row, now: int, jitter: float, max_backoff_ms: int) -> Ro
         return row._replace(state=FAILED, ended_at=now)
     doublings = min(max(row.max_attempts - row.attempts_left - 1, 0), 32)
     backoff_ms = min(row.backoff_ms << doublings, max_backoff_ms)
-    return row._replace(state=WAITING, run_at=now + int(backoff_ms * MILLISECOND * (1 + jitter) / 2))
+    return row._replace(
+        state=WAITING, run_at=now + int(backoff_ms * MILLISECOND * (1 + jitter) / 2)
+    )

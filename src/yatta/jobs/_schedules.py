@@ -14,6 +14,7 @@ from yatta import _checks as check
 from yatta.jobs._rows import SECOND, NewJob, Row, ScheduleRow
 
 NEVER = 2**62
+_YEAR_9000 = 221_845_392_000  # a corrupt row can hold a time that `datetime` cannot
 _FIELDS = "five fields: minute, hour, day of the month, month and day of the week"
 
 
@@ -39,7 +40,9 @@ class Schedule:
 
     def tick_after(self, time: int) -> int:
         """The first tick that is later than `time`."""
-        start = datetime.fromtimestamp(time // SECOND, _zone(self.timezone))
+        start = datetime.fromtimestamp(
+            min(max(time // SECOND, 0), _YEAR_9000), _zone(self.timezone)
+        )
         ticks = (int(each.timestamp()) * SECOND for each in CronSim(self.cron, start))
         # During an hour that the clocks repeat, cronsim can offer a time from its first pass.
         return next((tick for tick in ticks if tick > time), NEVER)

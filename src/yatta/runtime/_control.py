@@ -136,6 +136,10 @@ class RuntimeControl:
         """Whether it is running, and on the caller's loop."""
         return bool(self._running and self._session and self._session.loop is get_running_loop())
 
+    def is_taking_work(self) -> bool:
+        """Any thread: whether it is running, and not paused."""
+        return self._running and not self._paused
+
     def job_capacities(self, subsystems: Container[str] | None) -> dict[Ref, HandlerCapacity]:
         """The handlers that could take a job now: of these subsystems, or else of all."""
         capacities: dict[Ref, HandlerCapacity] = {}

@@ -40,7 +40,9 @@ CREATE_INDEXES = (
     f"WHERE {HOLDS_UNIQUE_KEY}",
 )
 _WITHOUT_ARGUMENTS = (*Row._fields[:-1], "''")
-as_parameter = json.JSONEncoder(ensure_ascii=False, check_circular=False, separators=(",", ":")).encode
+as_parameter = json.JSONEncoder(
+    ensure_ascii=False, check_circular=False, separators=(",", ":")
+).encode
 
 Inserted = tuple[list[Row], bool]  # the rows, and whether the only one is a duplicate
 
@@ -171,7 +173,9 @@ class Store(ABC):
                     f"AND handler = :handler AND priority = :priority AND {span} "
                     f"ORDER BY run_at, id LIMIT :limit {self._SKIP_LOCKED}"
                 )
-                found = self._select(Row._fields, rest, **head._asdict(), now=now, limit=limit - len(rows))
+                found = self._select(
+                    Row._fields, rest, **head._asdict(), now=now, limit=limit - len(rows)
+                )
                 rows += map(Row._make, found)
         return rows
 
@@ -187,7 +191,9 @@ class Store(ABC):
 
     def newest(self, state: str | None, before_id: int, limit: int) -> list[Row]:
         where, order = ("id < :id", "id DESC") if state is None else self._NEWEST_IN_STATE
-        return self._jobs(f"{where} ORDER BY {order} LIMIT :limit", state=state, id=before_id, limit=limit)
+        return self._jobs(
+            f"{where} ORDER BY {order} LIMIT :limit", state=state, id=before_id, limit=limit
+        )
 
     def states(self, ids: Collection[int]) -> dict[int, str]:
         rest = f"FROM yatta_jobs WHERE {self._AMONG_IDS}"
@@ -214,7 +220,9 @@ class Store(ABC):
     def delete(self, ids: Collection[int], ended_before: int) -> None:
         """Delete those of these jobs that nobody has retried since they were found."""
         where = f"{self._AMONG_IDS} AND ended_at < :time AND host IS NULL"
-        self._execute(f"DELETE FROM yatta_jobs WHERE {where}", ids=as_parameter(list(ids)), time=ended_before)
+        self._execute(
+            f"DELETE FROM yatta_jobs WHERE {where}", ids=as_parameter(list(ids)), time=ended_before
+        )
 
     def count(self, state: str, limit: int) -> int:
         rest = "FROM (SELECT 1 FROM yatta_jobs WHERE state = :state LIMIT :limit) AS counted"
@@ -225,7 +233,9 @@ class Store(ABC):
             "FROM yatta_jobs WHERE state = :state AND ended_at IS NOT NULL "
             "ORDER BY ended_at DESC LIMIT :limit"
         )
-        return list(map(Row._make, self._select(_WITHOUT_ARGUMENTS, rest, state=FAILED, limit=limit)))
+        return list(
+            map(Row._make, self._select(_WITHOUT_ARGUMENTS, rest, state=FAILED, limit=limit))
+        )
 
     def _jobs(self, where: str, **parameters: object) -> list[Row]:
         rest = f"FROM yatta_jobs WHERE {where}"

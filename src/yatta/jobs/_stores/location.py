@@ -12,7 +12,9 @@ from yatta.jobs._stores.sqlite import SqliteStore
 
 _EXPECTED = "database must be the path of a SQLite file, or a URL that begins with postgresql://"
 _POSTGRES = re.compile(r"postgres(ql)?://")
-_OTHER_URL_OR_KEYWORDS = re.compile(r".*://|postgres(ql)?:|(.*\s)?(host|dbname|password)\s*=", re.S)
+_OTHER_URL_OR_KEYWORDS = re.compile(
+    r".*://|postgres(ql)?:|(.*\s)?(host|dbname|password)\s*=", re.DOTALL
+)
 # libpq would take what follows a stray @ or / in a password for the host, and quote it in errors.
 _HOST = r"(\[[^]@]*]|[^@/?:,]*)(:\d*)?"
 _UNAMBIGUOUS = re.compile(rf"\w+://([^@/]*@)?{_HOST}(,{_HOST})*(/[^@?]*)?(\?.*)?")

@@ -56,25 +56,26 @@ class LockFiles:
             hosts = set(os.listdir(self._folder))
         except FileNotFoundError:
             hosts = set()
-        live = set(filter(self._is_alive, hosts))
-        return live, hosts - live
+        now = monotonic()
+        leases = {host: until for host in hosts if (until := self._expiry(host)) is not None}
+        live = {host for host, until in leases.items() if until > now}
+        return live, leases.keys() - live
 
     def remove(self, host: str) -> None:
         with suppress(OSError):
             os.unlink(self._path(host))
 
-    def _is_alive(self, host: str) -> bool:
-        now = monotonic()
-        with ExitStack() as stack:
+    def _expiry(self, host: str) -> float | None:
+        """When its lease runs out; or None if it has died, and then its file is removed."""
+        with suppress(FileNotFoundError), ExitStack() as stack:
+            descriptor = os.open(self._path(host), os.O_RDONLY | os.O_NONBLOCK)
+            stack.callback(os.close, descriptor)
             try:
-                descriptor = os.open(self._path(host), os.O_RDONLY | os.O_NONBLOCK)
-                stack.callback(os.close, descriptor)
                 fcntl.flock(descriptor, fcntl.LOCK_SH | fcntl.LOCK_NB)
             except BlockingIOError:
-                return bool(_EXPIRY.unpack(os.pread(descriptor, _EXPIRY.size, 0))[0] > now)
-            except FileNotFoundError:
-                pass
-        return False
+                return float(_EXPIRY.unpack(os.pread(descriptor, _EXPIRY.size, 0))[0])
+            self.remove(host)  # under the lock, so that a host that is just starting will notice
+        return None
 
     def _extend(self, path: str, lease_ms: float) -> bool:
         """Say whether the file is still in the folder, where the other hosts look for it."""
@@ -85,7 +86,9 @@ class LockFiles:
         return os.path.join(self._folder, host)
 
     def _explain(self, error: OSError) -> DatabaseError:
-        return DatabaseError(f"Cannot keep this host's lease in {self._folder!r}: {error.strerror}.")
+        return DatabaseError(
+            f"Cannot keep this host's lease in {self._folder!r}: {error.strerror}."
+        )
 
 
 def _close_inherited() -> None:

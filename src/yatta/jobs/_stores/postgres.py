@@ -189,8 +189,12 @@ class PostgresStore(Store):
         return HostRows(self._server)
 
     def live_hosts(self) -> tuple[set[str], set[str]]:
-        hosts = self._select(("id", f"expires_at > {NOW}", "machine", "pid"), "FROM yatta_job_hosts")
-        live = {host for host, is_leased, *where in hosts if is_leased and not is_known_dead(*where)}
+        hosts = self._select(
+            ("id", f"expires_at > {NOW}", "machine", "pid"), "FROM yatta_job_hosts"
+        )
+        live = {
+            host for host, is_leased, *where in hosts if is_leased and not is_known_dead(*where)
+        }
         return live, {host for host, *_ in hosts} - live
 
     def forget_hosts(self, hosts: Collection[str]) -> None:

@@ -69,7 +69,9 @@ class PostgresServer:
 class Listener:
     """Listens on a thread and a connection of its own. If that fails, polls are merely slower."""
 
-    def __init__(self, server: PostgresServer, own_payload: str, on_change: Callable[[], None]) -> None:
+    def __init__(
+        self, server: PostgresServer, own_payload: str, on_change: Callable[[], None]
+    ) -> None:
         self._server = server
         self._own_payload = own_payload
         self._on_change = on_change

@@ -105,7 +105,9 @@ _CLAIMABLE_JOBS = "yatta_jobs INDEXED BY yatta_jobs_claimable"
 
 def _first(where: str) -> str:
     order = "graph_id, handler, priority, run_at, id"
-    return f"(SELECT id FROM {_CLAIMABLE_JOBS} WHERE {CLAIMABLE} AND {where} ORDER BY {order} LIMIT 1)"
+    return (
+        f"(SELECT id FROM {_CLAIMABLE_JOBS} WHERE {CLAIMABLE} AND {where} ORDER BY {order} LIMIT 1)"
+    )
 
 
 # From each head, skip to the next priority, or else the next handler, or else the next subsystem.

@@ -1,0 +1,116 @@
+"""`jobs.blocking`: a queue's methods, for code with no loop. Any thread may call them."""
+
+from __future__ import annotations
+
+import builtins
+from collections.abc import Callable, Iterable, Sequence
+from datetime import datetime
+from typing import Any, Never, ParamSpec, TypeVar, overload
+
+from yatta import _checks as check
+from yatta.jobs import _operations as operations
+from yatta.jobs._control import QueueControl
+from yatta.jobs._job import Job, result_of
+from yatta.jobs._options import OPTIONS, JobOptions
+from yatta.jobs._requests import StoreRequest
+from yatta.jobs._rows import NewJob
+from yatta.runtime._control import Ref
+
+P = ParamSpec("P")
+A = TypeVar("A")
+T = TypeVar("T")
+
+
+class BlockingEnqueuer:
+    """Enqueues jobs with one set of options."""
+
+    def __init__(self, shared: QueueControl, options: JobOptions) -> None:
+        self._shared = shared
+        self._job_options = options
+
+    def options(
+        self,
+        *,
+        delay_ms: float | None = None,
+        run_at: datetime | None = None,
+        priority: int | None = None,
+        timeout_ms: float | None = None,
+        max_attempts: int | None = None,
+        backoff_ms: float | None = None,
+        unique: str | None = None,
+        connection: object = None,
+        **unknown: Never,
+    ) -> BlockingEnqueuer:
+        """A view with the same `enqueue` and `enqueue_many`."""
+        check.no_others("options", {**unknown}, OPTIONS)
+        given = delay_ms, run_at, priority, timeout_ms, max_attempts, backoff_ms, unique
+        options = self._job_options.overridden(*given, self._shared.checked(connection))
+        return BlockingEnqueuer(self._shared, options)
+
+    @overload
+    def enqueue(self, function: Ref, /, *args: Any, **kwargs: Any) -> Job: ...
+    @overload
+    def enqueue(
+        self, function: Callable[P, object], /, *args: P.args, **kwargs: P.kwargs
+    ) -> Job: ...
+    def enqueue(self, function: Any, /, *args: Any, **kwargs: Any) -> Job:
+        """Store a job. It has been committed when this returns, unless there is a `connection`."""
+        job = self._job_options.new_job(self._shared.ref_of(function), args, kwargs)
+        return self._insert([job])[0]
+
+    def enqueue_many(
+        self, function: Ref | Callable[[A], object], items: Iterable[A], /
+    ) -> list[Job]:
+        """Store one job for each item, all or none."""
+        jobs = list(self._job_options.new_jobs(self._shared.ref_of(function), items))
+        return self._insert(jobs) if jobs else []
+
+    def _insert(self, jobs: Sequence[NewJob]) -> list[Job]:
+        if (connection := self._job_options.connection) is None:
+            return self._ask(operations.enqueue(jobs))
+        store = self._shared.guest_store(jobs)
+        if not store.is_ready_for_connections():
+            self._ask(operations.prepare())
+        return operations.snapshots(store.insert_through(connection, jobs))
+
+    def _ask(self, request: StoreRequest[T], timeout_s: float | None = None) -> T:
+        future = self._shared.thread.tell(request)
+        try:
+            return future.result(timeout_s)
+        finally:
+            future.cancel()
+
+
+class BlockingJobQueue(BlockingEnqueuer):
+    def __init__(self, shared: QueueControl) -> None:
+        super().__init__(shared, JobOptions())
+
+    def get(self, job_id: str, /) -> Job:
+        return self._ask(operations.get(job_id))
+
+    def wait(self, job_id: str, /, timeout_ms: float = 0) -> Any:
+        """The job's result, once it has ended. A timeout of 0 is none. This never cancels it."""
+        if self._shared.is_hosted_on_this_loop():
+            raise RuntimeError(
+                "This would block the loop that runs the jobs. Use `await jobs.wait`."
+            )
+        request = operations.wait(job_id, timeout_ms)
+        try:
+            row = self._ask(request, timeout_ms / 1000 or None)
+        except TimeoutError:
+            raise operations.still_going(job_id, timeout_ms) from None
+        return result_of(row)
+
+    def cancel(self, job_id: str, /) -> Job:
+        """Cancel a job that waits or runs, on whichever host. One that has ended is left alone."""
+        return self._ask(operations.cancel(job_id))
+
+    def retry(self, job_id: str, /) -> Job:
+        """Give a failed or cancelled job fresh attempts. Any other is left alone."""
+        return self._ask(operations.retry(job_id))
+
+    def list(
+        self, *, state: str | None = None, limit: int = 50, after: str | None = None
+    ) -> builtins.list[Job]:
+        """Jobs, newest first. For the next page, give the last one's id as `after`."""
+        return self._ask(operations.newest(state, limit, after))

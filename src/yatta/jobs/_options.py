@@ -1,0 +1,110 @@
+"""Checks a job's options and arguments, for both the async and the blocking API."""
+
+from __future__ import annotations
+
+import hashlib
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, replace
+from datetime import datetime
+from math import ceil
+from typing import Any
+
+from yatta import _checks as check
+from yatta._errors import PayloadError
+from yatta._wire.json_values import to_json
+from yatta.jobs._job import to_stored_time
+from yatta.jobs._rows import MILLISECOND, NewJob
+from yatta.runtime._control import Ref
+
+MAX_NAME_CHARS = 250  # PostgreSQL bounds an index entry, and one of ours has two names
+OPTIONS = (
+    "delay_ms", "run_at", "priority", "timeout_ms", "max_attempts", "backoff_ms", "unique",
+    "connection",
+)  # fmt: skip
+
+
+@dataclass(frozen=True, slots=True)
+class JobOptions:
+    priority: int = 0
+    max_attempts: int = 4
+    backoff_ms: int = 1_000
+    timeout_ms: int | None = None
+    unique_key: str | None = None
+    delay: int = 0
+    run_at: int | None = None
+    connection: object = None
+
+    def overridden(
+        self,
+        delay_ms: float | None = None,
+        run_at: datetime | None = None,
+        priority: int | None = None,
+        timeout_ms: float | None = None,
+        max_attempts: int | None = None,
+        backoff_ms: float | None = None,
+        unique: str | None = None,
+        connection: object = None,
+    ) -> JobOptions:
+        changes: dict[str, Any] = {}
+        if delay_ms is not None and run_at is not None:
+            raise ValueError("Give delay_ms or run_at, not both")
+        if delay_ms is not None:
+            check.duration("delay_ms", delay_ms)
+            changes |= {"delay": ceil(delay_ms * MILLISECOND), "run_at": None}
+        if run_at is not None:
+            changes |= {"delay": 0, "run_at": _stored_run_at(run_at)}
+        if priority is not None:
+            check.priority(priority)
+            changes["priority"] = int(priority)
+        if max_attempts is not None:
+            check.count("max_attempts", max_attempts, 1, 10**9)
+            changes["max_attempts"] = int(max_attempts)
+        for name, value in ("timeout_ms", timeout_ms), ("backoff_ms", backoff_ms):
+            if value is not None:
+                check.duration(name, value)
+                changes[name] = ceil(value)
+        if unique is not None:
+            changes["unique_key"] = _digest(unique)
+        if connection is not None:
+            changes["connection"] = connection
+        return replace(self, **changes)
+
+    def new_job(self, ref: Ref, args: object, kwargs: object) -> NewJob:
+        try:
+            arguments = to_json([args, kwargs])
+        except ValueError as error:
+            raise PayloadError(
+                f"The arguments of {ref.graph_id}.{ref.handler} cannot be stored: {error}."
+            ) from None
+        return NewJob(
+            *ref, self.priority, self.max_attempts, self.backoff_ms, self.timeout_ms,
+            self.unique_key, self.delay, self.run_at, arguments,
+        )  # fmt: skip
+
+    def new_jobs(self, ref: Ref, items: Iterable[object]) -> Iterator[NewJob]:
+        if self.unique_key is not None:
+            raise ValueError("enqueue_many cannot take unique, since its jobs would share one key")
+        return (self.new_job(ref, [item], {}) for item in items)
+
+
+def check_name(name: str, value: str, meaning: str) -> None:
+    check.text(name, value, meaning)
+    if len(value) > MAX_NAME_CHARS:
+        raise ValueError(f"{name} must have at most {MAX_NAME_CHARS} characters, not {len(value)}")
+
+
+def _stored_run_at(run_at: object) -> int:
+    if not isinstance(run_at, datetime):
+        raise TypeError(f"run_at must be a datetime, not {run_at!r}")
+    if run_at.utcoffset() is None:
+        raise ValueError(f"run_at must have a time zone, as datetime.now(UTC) has, not {run_at!r}")
+    return to_stored_time(run_at)
+
+
+def _digest(unique: object) -> str:
+    """A digest fits in an index whatever the key's length, and has no NUL."""
+    if not isinstance(unique, str):
+        raise TypeError(f"unique must be a string, not {unique!r}")
+    if not unique:
+        raise ValueError("unique must not be empty")
+    return hashlib.sha256(unique.encode(errors="surrogatepass")).hexdigest()

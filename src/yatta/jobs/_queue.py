@@ -1,0 +1,186 @@
+"""`JobQueue`, and the view that its `options` returns."""
+
+from __future__ import annotations
+
+import asyncio
+import builtins
+import os
+import time
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from datetime import datetime
+from itertools import islice
+from typing import Any, Never, ParamSpec, Self, TypeVar, overload
+
+from yatta import _checks as check
+from yatta.jobs import _operations as operations
+from yatta.jobs._blocking import BlockingJobQueue
+from yatta.jobs._control import QueueControl
+from yatta.jobs._hosting import HostSettings
+from yatta.jobs._job import Job, result_of
+from yatta.jobs._options import OPTIONS, JobOptions, check_name
+from yatta.jobs._rows import NewJob
+from yatta.jobs._schedules import Schedule
+from yatta.jobs._stores.location import store_maker
+from yatta.runtime import Runtime
+from yatta.runtime._control import Ref
+
+P = ParamSpec("P")
+A = TypeVar("A")
+
+_MIN_LEASE_MS = 100
+_ITEMS_PER_TURN = 500  # of `enqueue_many`, that are encoded before the loop is let run
+
+
+class Enqueuer:
+    """Enqueues jobs with one set of options."""
+
+    def __init__(self, shared: QueueControl, options: JobOptions) -> None:
+        self._shared = shared
+        self._job_options = options
+
+    def options(
+        self,
+        *,
+        delay_ms: float | None = None,
+        run_at: datetime | None = None,
+        priority: int | None = None,
+        timeout_ms: float | None = None,
+        max_attempts: int | None = None,
+        backoff_ms: float | None = None,
+        unique: str | None = None,
+        connection: object = None,
+        **unknown: Never,
+    ) -> Enqueuer:
+        """A view with the same `enqueue` and `enqueue_many`."""
+        check.no_others("options", {**unknown}, OPTIONS)
+        given = delay_ms, run_at, priority, timeout_ms, max_attempts, backoff_ms, unique
+        options = self._job_options.overridden(*given, self._shared.checked(connection))
+        return Enqueuer(self._shared, options)
+
+    @overload
+    async def enqueue(self, function: Ref, /, *args: Any, **kwargs: Any) -> Job: ...
+    @overload
+    async def enqueue(
+        self, function: Callable[P, object], /, *args: P.args, **kwargs: P.kwargs
+    ) -> Job: ...
+    async def enqueue(self, function: Any, /, *args: Any, **kwargs: Any) -> Job:
+        """Store a job. It has been committed when this returns, unless there is a `connection`."""
+        job = self._job_options.new_job(self._shared.ref_of(function), args, kwargs)
+        return (await self._insert([job]))[0]
+
+    async def enqueue_many(
+        self, function: Ref | Callable[[A], object], items: Iterable[A], /
+    ) -> list[Job]:
+        """Store one job for each item, all or none."""
+        pending = self._job_options.new_jobs(self._shared.ref_of(function), items)
+        jobs: list[NewJob] = []
+        while some := list(islice(pending, _ITEMS_PER_TURN)):
+            jobs += some
+            await asyncio.sleep(0)
+        return await self._insert(jobs) if jobs else []
+
+    async def _insert(self, jobs: Sequence[NewJob]) -> list[Job]:
+        thread, connection = self._shared.thread, self._job_options.connection
+        if connection is None:
+            return await thread.ask(operations.enqueue(jobs))
+        store = self._shared.guest_store(jobs)
+        if not store.is_ready_for_connections():
+            await thread.ask(operations.prepare())
+        return operations.snapshots(await store.insert_through_async(connection, jobs))
+
+
+class JobQueue(Enqueuer):
+    """Durable jobs, in a SQLite file or a PostgreSQL database. Making one opens nothing.
+
+    It runs jobs only inside `async with`. Its other methods work in any process, on any loop.
+    """
+
+    def __init__(
+        self,
+        database: str | os.PathLike[str],
+        *,
+        runtime: Runtime | None = None,
+        subsystems: Iterable[str] | None = None,
+        max_running: int | None = None,
+        timeout_ms: float = 1_800_000,
+        lease_ms: float = 30_000,
+        keep_ms: float = 7 * 86_400_000,
+    ) -> None:
+        if runtime is not None and not isinstance(runtime, Runtime):
+            raise TypeError(f"runtime must come from create_runtime(), not be {runtime!r}")
+        names = None if subsystems is None else check.several("subsystems", subsystems)
+        for name in names or ():
+            check.text("each of subsystems", name, "a subsystem's name")
+        if max_running is not None:
+            check.count("max_running", max_running, 1)
+        check.duration("timeout_ms", timeout_ms)
+        check.duration("keep_ms", keep_ms)
+        check.duration("lease_ms", lease_ms)
+        if lease_ms < _MIN_LEASE_MS:
+            raise ValueError(f"lease_ms must be {_MIN_LEASE_MS} or more, not {lease_ms!r}")
+        chosen = None if names is None else frozenset(names)
+        settings = HostSettings(chosen, max_running, timeout_ms, lease_ms, keep_ms)
+        super().__init__(QueueControl(store_maker(database), runtime, settings), JobOptions())
+        self.blocking = BlockingJobQueue(self._shared)  # the same methods, for code with no loop
+
+    async def __aenter__(self) -> Self:
+        await self._shared.start()
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self._shared.stop()
+
+    def schedule(
+        self,
+        name: str,
+        function: Ref | Callable[..., object],
+        *,
+        cron: str,
+        timezone: str = "UTC",
+        args: Iterable[Any] = (),
+        kwargs: Mapping[str, Any] | None = None,
+        priority: int | None = None,
+        timeout_ms: float | None = None,
+        max_attempts: int | None = None,
+        backoff_ms: float | None = None,
+    ) -> None:
+        """Make a job at each tick of `cron`, while this queue is entered."""
+        check_name("name", name, "the schedule's name")
+        if kwargs is not None and not isinstance(kwargs, Mapping):
+            raise TypeError(f"kwargs must be a dict, not {kwargs!r}")
+        options = JobOptions().overridden(
+            None, None, priority, timeout_ms, max_attempts, backoff_ms
+        )
+        ref = self._shared.ref_of(function)
+        job = options.new_job(ref, check.several("args", args), dict(kwargs or {}))
+        schedule = Schedule(name, cron, timezone, job)
+        schedule.check(time.time_ns() // 1000)
+        self._shared.add_schedule(schedule)
+
+    async def get(self, job_id: str, /) -> Job:
+        return await self._shared.thread.ask(operations.get(job_id))
+
+    async def wait(self, job_id: str, /, timeout_ms: float = 0) -> Any:
+        """The job's result, once it has ended. A timeout of 0 is none. This never cancels it."""
+        request = operations.wait(job_id, timeout_ms)
+        try:
+            row = await asyncio.wait_for(
+                self._shared.thread.ask(request), timeout_ms / 1000 or None
+            )
+        except TimeoutError:
+            raise operations.still_going(job_id, timeout_ms) from None
+        return result_of(row)
+
+    async def cancel(self, job_id: str, /) -> Job:
+        """Cancel a job that waits or runs, on whichever host. One that has ended is left alone."""
+        return await self._shared.thread.ask(operations.cancel(job_id))
+
+    async def retry(self, job_id: str, /) -> Job:
+        """Give a failed or cancelled job fresh attempts. Any other is left alone."""
+        return await self._shared.thread.ask(operations.retry(job_id))
+
+    async def list(
+        self, *, state: str | None = None, limit: int = 50, after: str | None = None
+    ) -> builtins.list[Job]:
+        """Jobs, newest first. For the next page, give the last one's id as `after`."""
+        return await self._shared.thread.ask(operations.newest(state, limit, after))

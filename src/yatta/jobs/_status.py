@@ -1,0 +1,59 @@
+"""A summary of a queue for a status page. It has no arguments, results or messages in it."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from datetime import datetime
+
+from yatta.jobs._job import Job, to_datetime
+from yatta.jobs._rows import STATES
+from yatta.jobs._schedules import Schedule
+from yatta.jobs._stores.base import Store
+
+COUNT_LIMIT = 100_000  # counting stops here, so that a summary is cheap whatever the queue's size
+_FAILURES = 10
+
+
+@dataclass(frozen=True, slots=True)
+class FailureSummary:
+    id: str
+    graph_id: str
+    handler: str
+    ended_at: datetime | None
+    type_name: str | None
+
+
+@dataclass(frozen=True, slots=True)
+class ScheduleSummary:
+    name: str
+    cron: str
+    timezone: str
+    next_tick: datetime
+
+
+@dataclass(frozen=True, slots=True)
+class QueueSummary:
+    counts: dict[str, int]  # by state; `COUNT_LIMIT` means that many or more
+    oldest_wait_ms: float | None  # since the oldest waiting job fell due, if any has
+    failures: tuple[FailureSummary, ...]  # the latest first
+    schedules: tuple[ScheduleSummary, ...]  # those that this process declares
+
+
+def summarise(store: Store, now: int, schedules: Iterable[Schedule]) -> QueueSummary:
+    due = [head.run_at for head in store.heads() if head.run_at <= now]
+    return QueueSummary(
+        {state: store.count(state, COUNT_LIMIT) for state in STATES},
+        (now - min(due)) / 1000 if due else None,
+        tuple(_failure(Job(row)) for row in store.latest_failures(_FAILURES)),
+        tuple(
+            ScheduleSummary(each.name, each.cron, each.timezone, to_datetime(each.tick_after(now)))
+            for each in schedules
+        ),
+    )
+
+
+def _failure(job: Job) -> FailureSummary:
+    error = job.attempts[-1].error if job.attempts else None
+    type_name = error.type_name if error else None
+    return FailureSummary(job.id, job.graph_id, job.handler, job.ended_at, type_name)

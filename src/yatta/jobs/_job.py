@@ -18,7 +18,7 @@ def to_stored_time(moment: datetime) -> int:
     return (moment - _EPOCH) // _MICROSECOND
 
 
-_EARLIEST, _LATEST = (to_stored_time(t.replace(tzinfo=UTC)) for t in (datetime.min, datetime.max))
+_EARLIEST, _LATEST = to_stored_time(datetime.min.replace(tzinfo=UTC)), to_stored_time(datetime.max.replace(tzinfo=UTC))
 
 
 def to_datetime(time: int) -> datetime:

@@ -1,5 +1,5 @@
-"""What the database thread does. In each *pass* it serves the reads that have come, polls if that is
-due, and makes one commit. The longer a commit takes, the more the next one carries.
+"""What the database thread does. In each *pass* it serves the reads that have come, polls if that
+is due, and makes one commit. The longer a commit takes, the more the next one carries.
 """
 
 from __future__ import annotations

@@ -1,4 +1,4 @@
-"""A host's side of the database thread. In a *round* it writes outcomes, fires schedules and claims.
+"""A host's work on the database thread. A *round* writes outcomes, fires schedules and claims.
 
 Nothing in memory relies on a write until its commit has returned. A commit whose answer was lost
 may still have taken effect: its reports are then written again, which changes nothing, and its

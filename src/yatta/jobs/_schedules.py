@@ -1,4 +1,4 @@
-"""When a schedule's ticks fall, and which of them make a job. Like the rules, this reads no clock."""
+"""When a schedule's ticks fall, and which make a job. Like the rules, this reads no clock."""
 
 from __future__ import annotations
 

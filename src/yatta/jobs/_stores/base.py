@@ -36,8 +36,8 @@ INDEXES = {
 }
 CREATE_INDEXES = (
     *(f"CREATE INDEX IF NOT EXISTS {name} ON yatta_jobs {on}" for name, on in INDEXES.items()),
-    "CREATE UNIQUE INDEX IF NOT EXISTS yatta_jobs_unique ON yatta_jobs (unique_key) "
-    f"WHERE {HOLDS_UNIQUE_KEY}",
+    ("CREATE UNIQUE INDEX IF NOT EXISTS yatta_jobs_unique ON yatta_jobs (unique_key) "
+    f"WHERE {HOLDS_UNIQUE_KEY}"),
 )
 _WITHOUT_ARGUMENTS = (*Row._fields[:-1], "''")
 as_parameter = json.JSONEncoder(

@@ -66,10 +66,10 @@ _SCHEMA = (
     result text
 ) WITH (autovacuum_vacuum_scale_factor = 0.02)""",
     *CREATE_INDEXES,
-    "CREATE TABLE yatta_job_schedules (name text PRIMARY KEY, definition text NOT NULL, "
-    "settled_until bigint NOT NULL, job_id bigint)",
-    "CREATE TABLE yatta_job_hosts (id text PRIMARY KEY, machine text, pid integer NOT NULL, "
-    "expires_at bigint NOT NULL)",
+    ("CREATE TABLE yatta_job_schedules (name text PRIMARY KEY, definition text NOT NULL, "
+    "settled_until bigint NOT NULL, job_id bigint)"),
+    ("CREATE TABLE yatta_job_hosts (id text PRIMARY KEY, machine text, pid integer NOT NULL, "
+    "expires_at bigint NOT NULL)"),
     "CREATE TABLE yatta_job_format (version integer NOT NULL)",
     f"INSERT INTO yatta_job_format VALUES ({FORMAT_VERSION})",
 )

@@ -34,7 +34,7 @@ from yatta.jobs._stores.lock_files import LockFiles
 _LOCK_TIMEOUT_MS = 100
 # A byte that is not UTF-8 is read as a control character. That leaves the other rows readable, and
 # makes its own column bad JSON.
-codecs.register_error("yatta.corrupt", lambda error: ("\\u0001", error.end))  # type: ignore[attr-defined]
+codecs.register_error("yatta.corrupt", lambda error: ("\\u0001", error.end))
 
 
 def _typed(name: str, kind: str, *, null: bool = False) -> str:
@@ -80,8 +80,8 @@ _SCHEMA = (
     {_typed("job_id", "integer", null=True)}
 )""",
     "CREATE TABLE IF NOT EXISTS yatta_job_format (version INTEGER NOT NULL)",
-    f"INSERT INTO yatta_job_format SELECT {FORMAT_VERSION} "
-    "WHERE NOT EXISTS (SELECT 1 FROM yatta_job_format)",
+    (f"INSERT INTO yatta_job_format SELECT {FORMAT_VERSION} "
+    "WHERE NOT EXISTS (SELECT 1 FROM yatta_job_format)"),
 )
 _UNCHECKED = {"worker_id", "progress", "error", "earlier_attempts", "arguments", "result"}
 

@@ -1,0 +1,52 @@
+"""Each test that asks for `database` runs on both stores."""
+
+import os
+import secrets
+from contextlib import AsyncExitStack
+
+import pytest
+
+from jobs.postgres import VARIABLE
+from jobs.tools import WORK, Ledger, sql
+from yatta.jobs import JobQueue
+
+
+@pytest.fixture
+def postgres():
+    """The URL of an empty schema."""
+    if not (url := os.environ.get(VARIABLE)):
+        pytest.skip(f"{VARIABLE} names no PostgreSQL server; tests/jobs/postgres.py starts one")
+    schema = f"test_{secrets.token_hex(8)}"
+    sql(url, f"CREATE SCHEMA {schema}")
+    yield f"{url}{'&' if '?' in url else '?'}options=-csearch_path%3D{schema}"
+    sql(url, f"DROP SCHEMA {schema} CASCADE")
+
+
+@pytest.fixture(params=["sqlite", "postgres"])
+def database(request, tmp_path):
+    if request.param == "sqlite":
+        return str(tmp_path / "jobs.db")
+    return request.getfixturevalue("postgres")
+
+
+@pytest.fixture
+def client(database):
+    """A queue that runs nothing, as another process would have."""
+    return JobQueue(database)
+
+
+@pytest.fixture
+def ledger(tmp_path):
+    return Ledger(tmp_path / "ledger")
+
+
+@pytest.fixture
+async def host(database, start):
+    """Enters a queue, with a runtime that has "work" on one worker unless it is given another."""
+    async with AsyncExitStack() as stack:
+
+        async def host(runtime=None, **options):
+            runtime = runtime or await start(WORK, drain_timeout_ms=0)
+            return await stack.enter_async_context(JobQueue(database, runtime=runtime, **options))
+
+        yield host

@@ -8,8 +8,8 @@ PYTEST := $(BIN)/python -m pytest -q -n 3
 # Without cached bytecode, every fork server would compile Yatta again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: test test-portable test-hosts test-models test-page test-ray test-uvicorn
-.PHONY: lint format demo bench bench-overload bench-ray faults soak fuzz
+.PHONY: test test-portable test-hosts test-models test-page test-ray test-recipes test-uvicorn
+.PHONY: test-slow test-jobs lint format demo bench bench-overload bench-ray faults soak fuzz
 
 test: $(VENV)/.has-dev
 	$(PYTEST)
@@ -18,6 +18,14 @@ test: $(VENV)/.has-dev
 test-portable: $(VENV)/.has-dev
 	_YATTA_PORTABLE=1 $(PYTEST) tests/runtime tests/behaviour
 
+# Tests that start many programs, or wait for real time to pass.
+test-slow: $(VENV)/.has-dev
+	$(PYTEST) tests/runtime/slow tests/serving/slow
+
+# Jobs on both stores, with faults. Needs PostgreSQL's and PgBouncer's programs.
+test-jobs: $(VENV)/.has-dev
+	$(BIN)/python tests/jobs/postgres.py -m pytest -q -n 3 tests/jobs tests/jobs/slow $(ARGS)
+
 # Inside uWSGI, which is compiled as it is installed, and inside a PyInstaller bundle.
 test-hosts: $(VENV)/.has-hosts
 	$(BIN)/python -m pytest -q tests/hosts
@@ -25,6 +33,10 @@ test-hosts: $(VENV)/.has-hosts
 # With PyTorch.
 test-models: $(VENV)/.has-models
 	$(BIN)/python -m pytest -q tests/models
+
+# The code of docs/recipes.md, in Gunicorn, Django, Flask, a Jupyter kernel and scikit-learn.
+test-recipes: $(VENV)/.has-recipes
+	$(BIN)/python -m pytest -q tests/recipes
 
 # Ray contacts outside addresses by default, so it runs only where there is nothing but loopback.
 test-ray: $(VENV)/.has-test-ray

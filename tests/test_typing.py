@@ -45,6 +45,9 @@ async def main(runtime: yatta.Runtime) -> None:
     assert_type(embed(""), list[float])
 
     await runtime.run(embed, [""])  # type: ignore
+    with yatta.share(b"") as shared:
+        assert_type((shared, shared.value), tuple[yatta.Shared[bytes], bytes])
+
     runtime.blocking.run(plain, "text")  # type: ignore
     await runtime.run(plain, "text")  # type: ignore
     await runtime.run(plain, b"", sise=2)  # type: ignore

@@ -43,6 +43,14 @@ async def test_calls_that_wait_together_run_together_and_fail_alone(start, workl
     assert sum(handler.outcomes.values()) == 16
 
 
+async def test_an_item_may_be_shared_or_cross_by_value(start):
+    runtime = await start()
+    with yatta.share(np.arange(100_000)) as table:
+        assert await together(runtime, batching.last_values, [table, table]) == [99_999] * 2
+    outcomes = await together(runtime, sized, [lambda: 7, 1])
+    assert (outcomes[0][0](), outcomes[0][1]) == (7, 2)
+
+
 async def test_what_a_handler_may_return(start):
     runtime = await start()
     assert await together(runtime, first, [np.array([3, 4]), None]) == [3, 4]

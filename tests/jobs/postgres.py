@@ -77,7 +77,9 @@ class Server:
 
     def await_ready(self, process, port):
         give_up_at = time.monotonic() + 60
-        while self.spawn("pg_isready", "-q", "-h", "127.0.0.1", "-p", str(port), "-U", "yatta").wait():
+        while self.spawn(
+            "pg_isready", "-q", "-h", "127.0.0.1", "-p", str(port), "-U", "yatta"
+        ).wait():
             if process.poll() is not None or time.monotonic() > give_up_at:
                 raise RuntimeError(self.log())
             time.sleep(0.05)

@@ -24,6 +24,7 @@ from yatta._core.task import (
     Timing,
 )
 from yatta._errors import MountError, PayloadError, QueueFullError, WorkPausedError
+from yatta._wire.specs import WorkerNeeds
 
 STEPS = 250
 MAX_STOP_S = 3  # the longest grace, then `drain_timeout_s`, and a little more
@@ -404,7 +405,8 @@ class World:
     def _new_pool(self):
         choice = self.random.choice
         size, concurrency, most = choice([1, 1, 2, 3]), choice([1, 1, 3]), choice([0, 0, 0, 1, 4])
-        pool = Pool("w", "dedicated", None, size, concurrency, max_tasks=most)
+        needs = WorkerNeeds(has_live_stacks=self.random.random() < 0.5)
+        pool = Pool("w", "dedicated", needs, size, concurrency, max_tasks=most)
         pool.is_exclusive = choice([False, False, True])
         return pool
 

@@ -80,8 +80,10 @@ _SCHEMA = (
     {_typed("job_id", "integer", null=True)}
 )""",
     "CREATE TABLE IF NOT EXISTS yatta_job_format (version INTEGER NOT NULL)",
-    (f"INSERT INTO yatta_job_format SELECT {FORMAT_VERSION} "
-    "WHERE NOT EXISTS (SELECT 1 FROM yatta_job_format)"),
+    (
+        f"INSERT INTO yatta_job_format SELECT {FORMAT_VERSION} "
+        "WHERE NOT EXISTS (SELECT 1 FROM yatta_job_format)"
+    ),
 )
 _UNCHECKED = {"worker_id", "progress", "error", "earlier_attempts", "arguments", "result"}
 

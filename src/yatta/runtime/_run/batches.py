@@ -11,9 +11,8 @@ from collections.abc import Callable
 from yatta._core.batches import Batch
 from yatta._core.scheduler import Scheduler
 from yatta._core.worker import Worker
-from yatta._wire.shared_buffers import SharedBuffer
 from yatta._wire.specs import Extras, Member, Request
-from yatta._wire.values import Packed
+from yatta._wire.values import Packed, Payload
 from yatta.runtime._run import outcomes
 
 
@@ -23,13 +22,12 @@ class BatchLink:
         self._worker = worker
         self._items: dict[int, list[tuple[bool, Packed]]] = {}  # by the id of the batch
 
-    def request(self, batch: Batch, share: Callable[[SharedBuffer], bytes | None]) -> Request:
+    def request(self, batch: Batch, unwrap: Callable[[Payload], Payload]) -> Request:
         members: list[Member] = []
         reports_progress = False
         for task in batch.members:
-            payload = share(task.payload) if type(task.payload) is SharedBuffer else task.payload
             own = task.observer and task.observer.extras
-            members.append((payload, bool(own and own.job)))
+            members.append((unwrap(task.payload), bool(own and own.job)))
             reports_progress |= bool(own and own.reports_progress)
         extras = Extras(reports_progress=reports_progress, members=members)
         return batch.id, batch.route.target, (), batch.deadline, batch.attempt, extras

@@ -18,15 +18,18 @@ from yatta._core.task import Batching, SubsystemState, Task
 from yatta._core.worker import Worker
 from yatta._launch.interface import Process
 from yatta._polling import BACK_TO_BACK_S, POLL_S
-from yatta._wire import exceptions, frames, journal, records
+from yatta._wire import exceptions, frames, journal, records, segments
+from yatta._wire.by_value import WithAttachments
 from yatta._wire.frames import RAISED, RESULT, RESULTS, Frame, encode
 from yatta._wire.pickling import PROTOCOL, ImportNeeded, loads_without_importing
 from yatta._wire.shared_buffers import SharedBuffer
 from yatta._wire.specs import Levels, ModuleCode
-from yatta._wire.values import unpack
+from yatta._wire.values import Payload, unpack
 from yatta.runtime._run import outcomes
 from yatta.runtime._run.batches import BatchLink
 from yatta.runtime._run.pins import PinLog
+from yatta.runtime._run.sharing import SegmentSender
+from yatta.runtime._run.stacks import StackLink
 from yatta.runtime._submit.loading import load_after_importing
 from yatta.runtime._submit.observer import log_record
 
@@ -34,6 +37,7 @@ _log = logging.getLogger("yatta")
 
 # This many replies in one read suggest many callers, each of which is about to call again.
 _MANY_REPLIES = 4
+_WRAPPERS = frozenset({SharedBuffer, WithAttachments})
 
 
 class WorkerLink:
@@ -54,8 +58,10 @@ class WorkerLink:
         self._dispatch = dispatch
         self._on_gone = on_gone
         self._batches = BatchLink(core.scheduler, worker)
+        self.stacks = StackLink(worker)
         self._pins = pins
         self._pins_sent = 0
+        self._segments = SegmentSender()
         self._loading: asyncio.Task[None] | None = None  # the error of a mount
         self._mount_code: list[ModuleCode] = []  # what the mount in progress has imported
         self._trusted = True  # until it sends something that breaks the protocol
@@ -77,18 +83,20 @@ class WorkerLink:
             self._send_levels()
         if self._pins_sent < len(self._pins.modules):
             self._send_pins(len(self._pins.modules))
+        if segments.live:
+            self._segments.send_for(tasks, self.process)
         self._buffers_sent = 0
         requests = [
             (
                 task.id,
                 task.route.target,
-                self._share(task.payload) if type(task.payload) is SharedBuffer else task.payload,
+                self._unwrap(task.payload) if type(task.payload) in _WRAPPERS else task.payload,
                 task.deadline,
                 task.attempt,
                 task.observer and task.observer.extras,
             )
             if type(task) is not Batch
-            else self._batches.request(task, self._share)
+            else self._batches.request(task, self._unwrap)
             for task in tasks
         ]
         frame = encode(frames.RUN, dumps(requests, PROTOCOL), self._buffers_sent)
@@ -127,6 +135,9 @@ class WorkerLink:
     def request_stack(self) -> None:
         self.process.request_stack()
 
+    def request_live_stacks(self) -> None:
+        self.process.request_live_stacks()
+
     def usage(self) -> Usage | None:
         usage = self.process.usage()
         return usage and Usage(*usage)
@@ -142,6 +153,11 @@ class WorkerLink:
 
     def kill_now(self) -> None:
         self.process.kill_now()
+
+    def _unwrap(self, payload: Payload) -> Payload:
+        if type(payload) is WithAttachments:
+            payload = payload.payload
+        return self._share(payload) if type(payload) is SharedBuffer else payload
 
     def _share(self, buffer: SharedBuffer) -> bytes | None:
         """Send the buffer's descriptor and return None, or failing that, return its contents."""
@@ -274,6 +290,8 @@ class WorkerLink:
             core.import_began(worker, task_id, monotonic())
         elif kind == frames.IMPORT_ENDED:
             core.import_ended(worker, task_id, monotonic())
+        elif kind == frames.STACKS:
+            return self.stacks.on_frame(body, is_answer=not task_id)
         elif kind == frames.MODULE_CODE:
             return self._on_module_code(body, is_from_mount=not task_id)
         elif kind in (frames.MOUNTED, frames.MOUNT_FAILED):
@@ -343,6 +361,8 @@ class WorkerLink:
             for call in task.calls():
                 if call.observer is not None:
                     call.observer.on_release(worker.id, worker.began_at(task))
+        self.stacks.on_exit(stack)
+        self._segments.close()
         limit_mb = worker.slot.needs.hard_memory_limit_mb
         memory = MemoryExcess(limit_mb, used_mb) if limit_mb and used_mb else None
         self._core.exited(worker, Exit(code, signal, stack, trouble, memory), monotonic())

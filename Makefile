@@ -8,8 +8,9 @@ PYTEST := $(BIN)/python -m pytest -q -n 3
 # Without cached bytecode, every fork server would compile Yatta again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: test test-portable test-hosts test-models test-page test-ray test-recipes test-uvicorn
-.PHONY: lint format demo demo-models bench bench-models bench-overload bench-ray faults soak fuzz
+.PHONY: test test-slow test-portable test-hosts test-jobs test-models test-page test-ray
+.PHONY: test-recipes test-uvicorn lint format demo demo-models faults soak fuzz
+.PHONY: bench bench-jobs bench-models bench-overload bench-ray
 
 test: $(VENV)/.has-dev
 	$(PYTEST)
@@ -17,6 +18,14 @@ test: $(VENV)/.has-dev
 # The runtime's tests again, over the fallbacks for systems other than Linux.
 test-portable: $(VENV)/.has-dev
 	_YATTA_PORTABLE=1 $(PYTEST) tests/runtime tests/behaviour
+
+# Tests that start many programs, or wait for real time to pass.
+test-slow: $(VENV)/.has-dev
+	$(PYTEST) tests/runtime/slow tests/serving/slow
+
+# Jobs on both stores, with faults. Needs PostgreSQL's and PgBouncer's programs.
+test-jobs: $(VENV)/.has-dev
+	$(BIN)/python tests/jobs/postgres.py $(BIN)/python -m pytest -q -n 3 tests/jobs tests/jobs/slow $(ARGS)
 
 # Inside uWSGI, which is compiled as it is installed, and inside a PyInstaller bundle.
 test-hosts: $(VENV)/.has-hosts
@@ -93,6 +102,10 @@ bench: $(VENV)/.has-bench
 
 bench-overload: $(VENV)/.has-bench
 	@$(BIN)/python -m benchmarks.overload $(ARGS)
+
+# Needs PostgreSQL's programs.
+bench-jobs: $(VENV)/.has-bench-jobs
+	@$(BIN)/python tests/jobs/postgres.py $(BIN)/python -m benchmarks.jobs $(ARGS)
 
 # Needs `wrk` on PATH.
 bench-models: $(VENV)/.has-bench-models

@@ -1,13 +1,17 @@
 """Writes a run's figures, and their chart, into the manual."""
 
-import re
 from pathlib import Path
 
 from benchmarks.pools import SUBJECT
 from benchmarks.report import Figure, Result, number
 
 PAGE = Path(__file__).parent.parent / "docs" / "performance.md"
-FIGURES = re.compile(r"(?<=<!-- figures -->\n).*(?=<!-- end -->)", re.DOTALL)
+
+
+def replace_figures(page: Path, text: str, mark: str = "figures") -> None:
+    """Put the text between `<!-- figures -->` and the next `<!-- end -->`."""
+    before, opening, rest = page.read_text().partition(f"<!-- {mark} -->\n")
+    page.write_text(before + opening + text + rest[rest.index("<!-- end -->") :])
 
 
 def publish(results: list[Result], setting: str) -> None:
@@ -31,7 +35,7 @@ def publish(results: list[Result], setting: str) -> None:
             if ours.ratio and baseline and baseline.name[0] != "(":
                 bars[title] = ours.ratio
     text = "\n".join([*lines, "", f"{setting}.", ""])
-    PAGE.write_text(FIGURES.sub(lambda _: text, PAGE.read_text()))
+    replace_figures(PAGE, text)
     _chart(bars)
 
 

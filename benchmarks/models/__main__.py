@@ -19,7 +19,7 @@ from benchmarks.models import model
 from benchmarks.models.load import Client
 from benchmarks.models.rows import ROWS, Row, Sample, Trial, bare_loop, spread
 from benchmarks.models.servers import COMMANDS, serving
-from benchmarks.publish import FIGURES
+from benchmarks.publish import replace_figures
 
 PAGE = Path(__file__).parents[2] / "docs" / "models.md"
 LIBRARIES = ("onnxruntime", "mosec", "litserve", "starlette", "uvicorn")
@@ -110,7 +110,7 @@ def main() -> None:
     resource.setrlimit(resource.RLIMIT_NOFILE, (min(hard_limit, 65_536), hard_limit))
     print(text := tabulate(uvloop.run(take_samples(options)), options))
     if options.publish:
-        PAGE.write_text(FIGURES.sub(lambda _: text, PAGE.read_text()))
+        replace_figures(PAGE, text)
 
 
 if __name__ == "__main__":

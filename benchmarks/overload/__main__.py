@@ -7,7 +7,7 @@ from pathlib import Path
 from benchmarks.overload import protection
 from benchmarks.overload.goodput import PEERS, Scenario
 from benchmarks.overload.host import take_sample
-from benchmarks.publish import FIGURES
+from benchmarks.publish import replace_figures
 from benchmarks.report import describe_machine, number
 
 PAGE = Path(__file__).parents[2] / "docs" / "overload.md"
@@ -99,7 +99,7 @@ def main() -> None:
     samples = asyncio.run(take_samples(pools, options.seconds))
     print(text := tabulate(samples, pools, options.seconds))
     if options.publish:
-        PAGE.write_text(FIGURES.sub(lambda _: text, PAGE.read_text()))
+        replace_figures(PAGE, text)
         plot(samples, pools)
 
 

@@ -1,0 +1,64 @@
+"""One process of a sample: `python -m benchmarks.jobs.host QUEUE ACTION [COUNT]`."""
+
+import asyncio
+import os
+import sys
+from collections.abc import Awaitable, Callable
+from contextlib import AbstractAsyncContextManager
+from importlib import import_module
+from random import Random
+from typing import Protocol, cast
+
+import uvloop
+
+from benchmarks.jobs.handlers import LOGGED_EVERY, log
+
+CALLERS = 100
+DATABASE = os.environ.get("BENCHMARK_DATABASE", "")
+
+Enqueue = Callable[[int], Awaitable[object]]
+
+
+class Queue(Protocol):
+    """What each of the `on_*` modules has."""
+
+    async def fill(self, count: int) -> None: ...
+    def client(self) -> AbstractAsyncContextManager[Enqueue]: ...
+    def work(self) -> None: ...
+
+
+async def enqueue_concurrently(queue: Queue, count: int) -> None:
+    async def caller() -> None:
+        for number in numbers:
+            await enqueue(number)
+
+    numbers = iter(range(count))
+    async with queue.client() as enqueue:
+        await enqueue(1)
+        log("start", 0)
+        await asyncio.gather(*(caller() for _ in range(CALLERS)))
+        log("end", count)
+
+
+async def enqueue_now_and_then(queue: Queue, count: int) -> None:
+    random = Random(0)
+    async with queue.client() as enqueue:
+        for index in range(1, count + 1):
+            await asyncio.sleep(random.uniform(0.2, 0.4))  # out of step with any poll
+            log("sent", index * LOGGED_EVERY)
+            await enqueue(index * LOGGED_EVERY)
+
+
+def main(name: str, action: str, count: str = "0") -> None:
+    queue = cast(Queue, import_module(f"benchmarks.jobs.on_{name}"))
+    if action == "work":
+        queue.work()
+    elif action == "fill":
+        uvloop.run(queue.fill(int(count)))
+    else:
+        actions = {"flood": enqueue_concurrently, "trickle": enqueue_now_and_then}
+        uvloop.run(actions[action](queue, int(count)))
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

@@ -1,0 +1,135 @@
+"""What is measured. Each function takes one sample, at a fraction of its full size."""
+
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import partial
+from math import ceil
+from statistics import median
+
+import psutil
+
+from benchmarks.jobs.handlers import LOGGED_EVERY, NAP_S, NAPS_AT_ONCE
+from benchmarks.jobs.trial import Trial
+
+ON_SQLITE = ("Yatta", "SQLite"), ("Huey", "SQLite")
+ON_POSTGRES = ("Yatta", "PostgreSQL"), ("Procrastinate", "PostgreSQL"), ("PgQueuer", "PostgreSQL")
+EVERY_QUEUE, ONLY_YATTA = (*ON_SQLITE, *ON_POSTGRES), (ON_SQLITE[0], ON_POSTGRES[0])
+
+# Enough jobs to keep each queue busy for a few seconds.
+_JOBS = {"Yatta": 40_000, "Huey": 6_000, "Procrastinate": 2_000, "PgQueuer": 15_000}
+
+
+def _scaled(count: float, scale: float) -> int:
+    return max(ceil(count * scale / LOGGED_EVERY), 3) * LOGGED_EVERY
+
+
+def _rate(trial: Trial, count: int) -> float:
+    """Jobs begun in a second, leaving out the first and last tenth, when hosts start and stop."""
+    times = sorted(trial.times("began", count // LOGGED_EVERY).values())
+    middle = times[len(times) // 10 : len(times) - len(times) // 10]
+    return (len(middle) - 1) * LOGGED_EVERY / (middle[-1] - middle[0])
+
+
+def _cpu_s(processes: list[psutil.Process]) -> float:
+    """From the scheduler's own count, since clock ticks are too coarse for an idle process."""
+    total_ns = 0
+    for process in processes:
+        for thread in process.threads():
+            with suppress(OSError), open(f"/proc/{process.pid}/task/{thread.id}/schedstat") as file:
+                total_ns += int(file.read().split()[0])
+    return total_ns / 1e9
+
+
+def throughput(trial: Trial, scale: float) -> float:
+    trial.run("fill", count := _scaled(_JOBS[trial.queue], scale))
+    trial.start_host()
+    return _rate(trial, count)
+
+
+def enqueuing(trial: Trial, scale: float) -> float:
+    trial.run("fill", 1)
+    trial.run("flood", count := _scaled(_JOBS[trial.queue] / 2, scale))
+    return count / (trial.times("end")[count] - trial.times("start")[0])
+
+
+def latency(is_same_host: bool, trial: Trial, scale: float) -> float:
+    count = ceil(15 * scale)
+    trial.run("fill", 1)
+    trial.start_host(own_jobs=count if is_same_host else 0)
+    trial.times("began", 1)
+    if not is_same_host:
+        trial.run("trickle", count)
+    began = trial.times("began", count + 1)
+    return 1000 * median(began[number] - at for number, at in trial.times("sent").items())
+
+
+def claim(others: int, state: str, trial: Trial, scale: float) -> float:
+    """One job at a time, so that each has a claim and a commit of its own."""
+    count, others = _scaled(1000, scale), ceil(others * scale)
+    if state == "done":
+        trial.run("fill", others)
+        trial.execute("UPDATE yatta_jobs SET state = 'done', ended_at = run_at, result = 'null'")
+    trial.run("fill", count + (others if state == "waiting" else 0))
+    trial.start_host(max_running=1)
+    return 1000 / _rate(trial, count)
+
+
+def idle(trial: Trial, scale: float) -> float:
+    trial.run("fill", 1)
+    trial.start_host()
+    trial.times("began", 1)
+    time.sleep(2 * scale)
+    processes = trial.host_processes() + trial.server_processes()
+    before = _cpu_s(processes)
+    time.sleep(seconds := 5 * scale)
+    return 100 * (_cpu_s(processes) - before) / seconds
+
+
+def many_hosts(hosts: int, trial: Trial, scale: float) -> float:
+    """Such jobs are too slow to be claimed ahead, so they share few commits."""
+    hosts = ceil(hosts * scale)
+    for _ in range(hosts):
+        trial.start_host(handler="nap")
+    while len(trial.host_processes()) < 3 * hosts:  # each has a fork server and a worker
+        time.sleep(0.1)
+    time.sleep(scale)
+    capacity = hosts * NAPS_AT_ONCE / NAP_S
+    trial.run("fill", count := _scaled(6 * capacity, scale), handler="nap")
+    return _rate(trial, count)
+
+
+def server_cost(hosts: int, trial: Trial, scale: float) -> float:
+    many_hosts(hosts, trial, scale)
+    count = len(trial.times("began")) * LOGGED_EVERY
+    return 1e6 * _cpu_s(trial.server_processes()) / count
+
+
+@dataclass(frozen=True)
+class Row:
+    title: str
+    measure: Callable[[Trial, float], float]
+    queues: tuple[tuple[str, str], ...] = ONLY_YATTA
+    repeated: bool = False  # in every round, and not only in the last
+
+
+_CLAIM = "one job at a time, with a {}, ms a job"
+_HOSTS = "{} hosts with 10 places each, jobs of 100 ms: jobs/s, of at most {:,}"
+ROWS = {
+    "throughput": Row("trivial jobs, jobs/s", throughput, EVERY_QUEUE, True),
+    "enqueue": Row("100 concurrent callers of `enqueue`, jobs/s", enqueuing, EVERY_QUEUE, True),
+    "near": Row("from `enqueue` to begun, on the same host, ms", partial(latency, True)),
+    "far": Row("the same, from another process, ms", partial(latency, False), EVERY_QUEUE),
+    "few": Row(_CLAIM.format("thousand waiting"), partial(claim, 0, "waiting")),
+    "waiting": Row(_CLAIM.format("million waiting"), partial(claim, 10**6, "waiting")),
+    "ended": Row(_CLAIM.format("million ended"), partial(claim, 10**6, "done")),
+    "idle": Row("an idle host and its connections, % of a core", idle, EVERY_QUEUE),
+    **{
+        f"hosts-{hosts}": Row(_HOSTS.format(hosts, 100 * hosts), partial(many_hosts, hosts))
+        for hosts in (4, 16, 32)
+    },
+    "server": Row(
+        "PostgreSQL's own CPU with 4 such hosts, µs a job", partial(server_cost, 4), ON_POSTGRES[:1]
+    ),
+}

@@ -45,10 +45,9 @@ def tabulate(samples: Samples, options: argparse.Namespace) -> str:
         lines.append(f"| {ROWS[name].title} | {' | '.join(cells)} |")
     libraries = ", ".join(f"{name} {version(name)}" for name in LIBRARIES)
     system = f"{platform.system()} {platform.machine()}, {os.cpu_count()} cores"
+    setting = f"{system}, Python {platform.python_version()}, {libraries}."
     rounds = f"A ranged figure is the median of {options.rounds}."
-    return "\n".join(
-        [*lines, "", f"{system}, Python {platform.python_version()}, {libraries}.", rounds, ""]
-    )
+    return "\n".join([*lines, "", setting, rounds, ""])
 
 
 def main() -> None:

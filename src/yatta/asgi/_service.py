@@ -3,8 +3,12 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
 
 from yatta.runtime import Runtime
+
+if TYPE_CHECKING:
+    from yatta.jobs import JobQueue
 
 STATE_KEY = "yatta.service"
 
@@ -19,3 +23,4 @@ class Service:
     # The drain's deadline on the monotonic clock, once `yatta serve` has begun a drain.
     drain_until: float | None = None
     runtimes: list[Runtime] = field(default_factory=list)
+    queues: list[JobQueue] = field(default_factory=list)  # those that have been entered

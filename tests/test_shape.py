@@ -34,7 +34,7 @@ MAY_IMPORT = {
     "ray": {"_launch", "_wire"},
     "_task_context": {"_wire"},
     "__main__": {"_cli"},
-    "_cli": {"_admin", "_server", "db", "jobs"},
+    "_cli": {"_admin", "_server", "jobs"},
     "_server": {"_admin", "asgi", "jobs", "runtime"},
     "asgi": {"jobs", "runtime"},
     "jobs": {"db", "runtime", "_wire"},

@@ -5,10 +5,14 @@ from __future__ import annotations
 import logging
 import traceback
 from time import monotonic
+from typing import TYPE_CHECKING
 
 from yatta.asgi._service import Service
 from yatta.asgi._types import App, Message, Receive, Scope, Send
 from yatta.runtime import Runtime
+
+if TYPE_CHECKING:
+    from yatta.asgi._jobs import ServedQueue
 
 _log = logging.getLogger("yatta")
 
@@ -30,11 +34,20 @@ class Lifespan:
     """Sits between the server and the app for one run of the lifespan protocol.
 
     The runtime starts before the app sees the start-up message. It is drained and shut down before
-    the server hears that the app has shut down.
+    the server hears that the app has shut down. Jobs are claimed only between the end of the app's
+    start-up and the beginning of its shutdown.
     """
 
-    def __init__(self, runtime: Runtime, service: Service, receive: Receive, send: Send) -> None:
+    def __init__(
+        self,
+        runtime: Runtime,
+        queue: ServedQueue | None,
+        service: Service,
+        receive: Receive,
+        send: Send,
+    ) -> None:
         self._runtime = runtime
+        self._queue = queue
         self._service = service
         self._receive = receive
         self._send = send
@@ -48,9 +61,10 @@ class Lifespan:
         try:
             await self._runtime.start()
         except Exception:
-            await self._send({"type": "lifespan.startup.failed", "message": traceback.format_exc()})
+            await self._fail_startup()
             raise
         try:
+            await self._check_queue()
             await self._run_app(app, scope)
             # An app with no lifespan, such as Django, returns without finishing the protocol. Send
             # the remaining messages for it.
@@ -62,7 +76,36 @@ class Lifespan:
             if not self._finished:
                 await self._app_send({"type": "lifespan.shutdown.complete"})
         finally:
+            await self._shut_down()
+
+    async def _check_queue(self) -> None:
+        try:
+            if self._queue is not None:
+                await self._queue.check()
+        except Exception:
+            await self._fail_startup()
+            raise
+
+    async def _enter_queue(self) -> None:
+        try:
+            if self._queue is not None and not self._service.is_supervised:
+                await self._queue.enter()
+        except Exception:
+            await self._fail_startup()
+            raise
+
+    async def _fail_startup(self) -> None:
+        message = traceback.format_exc()
+        self._finished = True
+        await self._shut_down()
+        await self._send({"type": "lifespan.startup.failed", "message": message})
+
+    async def _shut_down(self) -> None:
+        try:
             await self._runtime.shutdown()
+        finally:
+            if self._queue is not None:
+                await self._queue.leave()
 
     async def _run_app(self, app: App, scope: Scope) -> None:
         try:
@@ -86,17 +129,22 @@ class Lifespan:
         message = self._unread.pop() if self._unread else await self._receive()
         if message["type"] == "lifespan.shutdown":
             self._shutting_down = self._service.stopping = True
+            if self._queue is not None:
+                self._queue.stop_claiming()
         return message
 
     async def _app_send(self, message: Message) -> None:
         """The `send` that the app gets. It stops the runtime before a final message goes on."""
         if message["type"] == "lifespan.startup.complete":
+            await self._enter_queue()
             self._started = True
+        elif self._finished and not self._started:
+            return  # the server has already been told that the start-up failed
         else:
             self._finished = True
             if self._started:
                 await self._drain()
-            await self._runtime.shutdown()
+            await self._shut_down()
         await self._send(message)
 
     async def _drain(self) -> None:

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 from yatta.runtime import Runtime
 
 if TYPE_CHECKING:
+    from yatta.asgi._jobs import ServedQueue
     from yatta.jobs import JobQueue
 
 STATE_KEY = "yatta.service"
@@ -24,3 +25,7 @@ class Service:
     drain_until: float | None = None
     runtimes: list[Runtime] = field(default_factory=list)
     queues: list[JobQueue] = field(default_factory=list)  # those that have been entered
+    served_queues: list[ServedQueue] = field(default_factory=list)  # entered or not
+    # A supervisor kills a member that is not yet serving without warning, so such a member must
+    # hold no job. It enters its queues itself, once it serves.
+    is_supervised: bool = False

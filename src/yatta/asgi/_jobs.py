@@ -1,0 +1,62 @@
+"""A job queue's life inside a service. Only an app that has jobs imports this."""
+
+from __future__ import annotations
+
+import asyncio
+
+from yatta.jobs import JobQueue
+from yatta.jobs._control import queue_control_of
+from yatta.runtime import Runtime
+
+
+def check_queue(jobs: object, runtime: Runtime) -> None:
+    if not isinstance(jobs, JobQueue):
+        # Only its type is named: it may be a URL with a password.
+        raise TypeError(f"jobs must be a yatta.jobs.JobQueue, not a {type(jobs).__name__}")
+    if (own := queue_control_of(jobs).runtime) is not runtime:
+        has = "no runtime" if own is None else "another runtime"
+        raise ValueError(
+            f"The queue in jobs= has {has}. Give it the middleware's: "
+            "JobQueue(..., runtime=runtime)."
+        )
+
+
+async def ensure_entered(jobs: JobQueue) -> None:
+    """For an app that gets no lifespan."""
+    if not (control := queue_control_of(jobs)).is_hosted_on_this_loop():
+        await control.start()
+
+
+class ServedQueue:
+    """One stay of a queue in a service. A stop may begin at any step, and from several places."""
+
+    def __init__(self, queue: JobQueue, entered: list[JobQueue]) -> None:
+        self._queue = queue
+        self._control = queue_control_of(queue)
+        self._entered = entered
+        self._is_stopping = self._is_ours = False
+        self._leaving: asyncio.Task[None] | None = None
+
+    async def check(self) -> None:
+        """Raise if the queue cannot be entered. This claims nothing."""
+        if self._control.is_hosted_on_this_loop():
+            raise RuntimeError("The queue in jobs= has already been entered.")
+        await self._queue.list(limit=1)
+
+    async def enter(self) -> None:
+        if not self._is_stopping:
+            self._is_ours = True
+            await self._control.start()
+            self._entered.append(self._queue)
+
+    def stop_claiming(self) -> None:
+        self._is_stopping = True
+        if self._is_ours:
+            self._control.stop_claiming()
+
+    async def leave(self) -> None:
+        """Write the last outcomes. The runtime's drain has already given the jobs their time."""
+        self.stop_claiming()
+        if self._is_ours:
+            self._leaving = self._leaving or asyncio.create_task(self._control.stop(0))
+            await asyncio.shield(self._leaving)

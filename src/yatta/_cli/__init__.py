@@ -1,11 +1,12 @@
 """The `yatta` command.
 
-    __init__.py  the command group, and the options of `yatta serve`
+    __init__.py  the command group, and the options of `yatta serve` and `yatta work`
+    jobs.py      `yatta jobs`; job_views.py is what it prints
     init.py      `yatta init`
     status.py    `yatta status`
     scaffold/    the files that `yatta init` writes
 
-It may import `_admin`, `_server` and the leaf modules (`_checks`, `_cores`, `_errors`,
+It may import `_admin`, `_server`, `jobs` and the leaf modules (`_checks`, `_cores`, `_errors`,
 `_platform`). Of the runtime, it may use only the public names and `yatta.runtime._control`.
 """
 
@@ -17,6 +18,7 @@ import sys
 import click
 
 from yatta._cli.init import init
+from yatta._cli.jobs import jobs
 from yatta._cli.status import status
 from yatta._cores import usable_cores
 from yatta._platform import fill_standard_streams
@@ -50,27 +52,42 @@ def _root_path(context: click.Context, option: click.Parameter, value: str) -> s
     return value.rstrip("/")
 
 
+# The options that `serve` and `work` share.
+_processes = click.option(
+    "--processes",
+    default="1",
+    metavar="N|auto",
+    callback=_process_count,
+    help="How many members to run, each with its share of the cores.",
+)
+_drain_timeout = click.option(
+    "--drain-timeout-ms",
+    default=10_000,
+    type=_DURATION,
+    metavar="MS",
+    help="How long to wait for the work in flight.",
+)
+_admin_port = click.option(
+    "--admin-port",
+    type=click.IntRange(0, 65535),
+    metavar="PORT",
+    help="Serve a status page, /status and /metrics on this port.",
+)
+_admin_host = click.option(
+    "--admin-host", default="127.0.0.1", help="The admin port asks for no password."
+)
+_log_format = click.option("--log-format", default="text", type=click.Choice(["text", "json"]))
+
+
 @main.command(context_settings={"show_default": True})
 @click.argument("app", default="main:app")
 @click.option("--host", default="127.0.0.1", envvar="HOST", show_envvar=True)
 @click.option(
     "--port", default=4000, envvar="PORT", show_envvar=True, type=click.IntRange(0, 65535)
 )
-@click.option(
-    "--processes",
-    default="1",
-    metavar="N|auto",
-    callback=_process_count,
-    help="Members that share the port, each with its share of the cores.",
-)
+@_processes
 @click.option("--reload", is_flag=True, help="Restart when a source file changes.")
-@click.option(
-    "--drain-timeout-ms",
-    default=10_000,
-    type=_DURATION,
-    metavar="MS",
-    help="How long to wait for requests and tasks in flight.",
-)
+@_drain_timeout
 @click.option(
     "--pre-stop-ms",
     default=0,
@@ -78,18 +95,13 @@ def _root_path(context: click.Context, option: click.Parameter, value: str) -> s
     metavar="MS",
     help="How long to go on accepting after readiness has failed.",
 )
-@click.option(
-    "--admin-port",
-    type=click.IntRange(0, 65535),
-    metavar="PORT",
-    help="Serve a status page, /status and /metrics on this port.",
-)
-@click.option("--admin-host", default="127.0.0.1", help="The admin port asks for no password.")
-@click.option("--log-format", default="text", type=click.Choice(["text", "json"]))
+@_admin_port
+@_admin_host
+@_log_format
 @click.option("--access-log/--no-access-log", default=False, help="Log each request.")
 @click.option(
     "--max-header-bytes",
-    default=65_536,
+    default=ServeConfig.max_header_bytes,
     type=click.IntRange(256),
     metavar="BYTES",
     help="A request whose line and headers are longer gets 431.",
@@ -102,14 +114,14 @@ def _root_path(context: click.Context, option: click.Parameter, value: str) -> s
 )
 @click.option(
     "--header-timeout-ms",
-    default=30_000,
+    default=ServeConfig.header_timeout_ms,
     type=click.IntRange(1, 10**9),
     metavar="MS",
     help="How long a client may take to send a request's line and headers.",
 )
 @click.option(
     "--timeout-keep-alive-ms",
-    default=5_000,
+    default=ServeConfig.timeout_keep_alive_ms,
     type=_DURATION,
     metavar="MS",
     help="How long a connection may be idle between requests.",
@@ -149,12 +161,31 @@ def serve(**options: object) -> None:
 
     SIGINT and SIGTERM drain and stop it. SIGHUP restarts it onto new code, member by member.
     """
+    _supervise(ServeConfig(**options))  # type: ignore[arg-type]
+
+
+@main.command(context_settings={"show_default": True})
+@click.argument("app", metavar="[QUEUE]", default="main:jobs")
+@_processes
+@_drain_timeout
+@_admin_port
+@_admin_host
+@_log_format
+def work(**options: object) -> None:
+    """Run the jobs and schedules of the JobQueue QUEUE (default: main:jobs), with no HTTP.
+
+    SIGINT and SIGTERM drain and stop it. SIGHUP restarts it onto new code, member by member.
+    """
+    _supervise(ServeConfig(**options))  # type: ignore[arg-type]
+
+
+def _supervise(config: ServeConfig) -> None:
     # The server is imported only here, so that the other commands start quickly.
     from yatta._server.uvicorn_check import check_uvicorn
 
-    config = ServeConfig(**options)  # type: ignore[arg-type]
     try:
-        check_uvicorn(config)
+        if config.serves_http or config.admin_port is not None:
+            check_uvicorn(config)
         from yatta._server import supervisor
 
         sys.exit(supervisor.serve(config))
@@ -163,4 +194,5 @@ def serve(**options: object) -> None:
 
 
 main.add_command(init)
+main.add_command(jobs)
 main.add_command(status)

@@ -2,7 +2,7 @@
 
 A member is what Gunicorn calls a worker: a process that runs the ASGI app, with a runtime of its
 own. In Yatta, "worker" always means a process of a runtime. Each member fills one of a fixed
-number of slots.
+number of slots. `yatta work` is the same, but with no sockets: its members only run jobs.
 
 In the supervisor's process:
     supervisor.py      keeps a member in each slot: boots, replaces and stops them
@@ -17,6 +17,8 @@ In the supervisor's process:
 In a member's process:
     member.py          the entry point: loads the app, and follows the supervisor's commands
     http.py            runs uvicorn, and drains its connections
+    jobs_only.py       takes the place of `http.py` under `yatta work`
+    loading.py         imports the app or the queue
     reporter.py        answers `report_client.py`
 
 In both:
@@ -28,6 +30,6 @@ In both:
     protocol.py        the commands and events between the two
     logs.py            the log's formats
 
-It may import `_admin`, `asgi` and the leaf modules (`_checks`, `_cores`, `_errors`, `_platform`).
-Of the runtime, it may use only the public names and `yatta.runtime._control`.
+It may import `_admin`, `asgi`, `jobs` and the leaf modules (`_checks`, `_cores`, `_errors`,
+`_platform`). Of the runtime, it may use only the public names and `yatta.runtime._control`.
 """

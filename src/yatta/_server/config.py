@@ -19,31 +19,36 @@ CONFIG_VARIABLE = "_YATTA_SERVE_CONFIG"
 
 @dataclass(frozen=True)
 class ServeConfig:
-    """The options of `yatta serve`. Each member gets a copy, as JSON in its environment."""
+    """The options of `serve` or `work`. Each member gets a copy, as JSON in its environment."""
 
     app: str
-    host: str
-    port: int
     processes: int
-    reload: bool
     drain_timeout_ms: int
-    pre_stop_ms: int
     admin_host: str
     admin_port: int | None
     log_format: str
-    access_log: bool
-    max_header_bytes: int
-    max_body_bytes: int | None
-    header_timeout_ms: int
-    timeout_keep_alive_ms: int
-    proxy_headers: bool
-    forwarded_allow_ips: str
-    root_path: str
-    ssl_certfile: str | None
-    ssl_keyfile: str | None
-    ssl_keyfile_password: str | None
-    ssl_ca_certs: str | None
-    ssl_cert_reqs: int
+    # `work` leaves the rest as they are here. Its admin port still obeys the limits.
+    host: str = "127.0.0.1"
+    port: int | None = None
+    reload: bool = False
+    pre_stop_ms: int = 0
+    access_log: bool = False
+    max_header_bytes: int = 65_536
+    max_body_bytes: int | None = None
+    header_timeout_ms: int = 30_000
+    timeout_keep_alive_ms: int = 5_000
+    proxy_headers: bool = False
+    forwarded_allow_ips: str = ""
+    root_path: str = ""
+    ssl_certfile: str | None = None
+    ssl_keyfile: str | None = None
+    ssl_keyfile_password: str | None = None
+    ssl_ca_certs: str | None = None
+    ssl_cert_reqs: int = 0
+
+    @property
+    def serves_http(self) -> bool:
+        return self.port is not None
 
     @property
     def stop_timeout_s(self) -> float:

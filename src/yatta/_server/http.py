@@ -119,6 +119,7 @@ class HttpServer:
         shutdown = asyncio.create_task(self._lifespan.shutdown())
         await asyncio.wait([shutdown], timeout=max(until - monotonic(), 0) + APP_SHUTDOWN_S)
         await asyncio.gather(*(runtime.shutdown() for runtime in self._service.runtimes))
+        await asyncio.gather(*(queue.leave() for queue in self._service.served_queues))
         _, unfinished = await asyncio.wait([shutdown], timeout=_POLL_S)
         if unfinished:
             _log.warning("The app's own shutdown did not finish in time.")

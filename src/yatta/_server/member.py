@@ -16,12 +16,13 @@ from ssl import SSLContext
 from typing import Any, NoReturn
 
 import uvloop
-from uvicorn.importer import ImportFromStringError, import_from_string
 
 from yatta._platform import exit_without_waiting
 from yatta._server import protocol
 from yatta._server.config import CONFIG_VARIABLE, ServeConfig, ServeError
 from yatta._server.http import HttpServer
+from yatta._server.jobs_only import JobsOnlyServer, app_of
+from yatta._server.loading import load_object
 from yatta._server.logs import configure_logging
 from yatta._server.protocol import BOOT_FAILED, SIGNALS
 from yatta._server.reporter import Reporter
@@ -38,9 +39,9 @@ class Member:
     def __init__(self, control: socket.socket, reports: socket.socket, config: ServeConfig) -> None:
         self._control = control
         self._config = config
-        self._service = Service()
+        self._service = Service(is_supervised=True)
         self._loop = uvloop.new_event_loop()
-        self._listener: asyncio.Future[socket.socket] = self._loop.create_future()
+        self._listener: asyncio.Future[socket.socket | None] = self._loop.create_future()
         self._stop_command: asyncio.Future[tuple[bytes, float]] = self._loop.create_future()
         self._has_successor = False
         self._reporter = Reporter(reports, self._service, self._loop)
@@ -81,29 +82,56 @@ class Member:
         """
 
         async def load_in_loop() -> Any:
-            return _load_app(self._config.app)
+            return _load_app(self._config)
 
         try:
-            return _load_app(self._config.app)
+            return _load_app(self._config)
         except RuntimeError as error:
             if str(error) != "no running event loop":
                 raise
         return self._loop.run_until_complete(load_in_loop())
 
     async def _serve(self, app: Any, tls: SSLContext | None) -> int:
-        server = HttpServer(app, self._service, self._config, tls)
+        server = (
+            HttpServer(app, self._service, self._config, tls)
+            if self._config.serves_http
+            else JobsOnlyServer(app, self._service)
+        )
         if not await server.start_app():
             return BOOT_FAILED
         if any(control_of(each).has_exclusive_workers() for each in self._service.runtimes):
             self._send_event(protocol.EXCLUSIVE)
         self._send_event(protocol.BOOTED)
-        await server.accept(await self._listener)
+        listener = await self._listener
+        if isinstance(server, HttpServer) and listener is not None:
+            await server.accept(listener)
+        has_failed = not await self._enter_queues()
+        if has_failed:  # its successor takes over the socket
+            self._forward_stop(protocol.RETIRE)
 
         command, received_at = await self._stop_command
         accept_until = received_at + (
             self._config.pre_stop_ms / 1000 if command == protocol.STOP else 0
         )
         self._service.drain_until = until = accept_until + self._config.drain_timeout_ms / 1000
+        if isinstance(server, HttpServer):
+            await self._stop_http(server, accept_until, until)
+        else:
+            await server.stop_app()
+        self._send_event(protocol.DRAINED)
+        return int(has_failed)
+
+    async def _enter_queues(self) -> bool:
+        """Their databases answered during the boot, so this seldom fails."""
+        try:
+            for queue in self._service.served_queues:
+                await queue.enter()
+        except Exception:
+            _log.exception("The jobs could not be started.")
+            return False
+        return True
+
+    async def _stop_http(self, server: HttpServer, accept_until: float, until: float) -> None:
         server.end_keep_alive()
         # Do not sleep at all if there is no time to wait. Even a sleep of zero runs the loop once,
         # and a client that was told to close could reconnect to this member meanwhile.
@@ -112,8 +140,6 @@ class Member:
         server.stop_accepting(has_successor=self._has_successor)
         await server.drain(until)
         await server.stop_app(until)
-        self._send_event(protocol.DRAINED)
-        return 0
 
     def _log_import_failure(self, error: Exception) -> None:
         configure_logging(self._config.log_format)
@@ -139,8 +165,9 @@ class Member:
                     break
                 if command == protocol.SERVE:
                     serving = True
-                    listener = socket.socket(fileno=descriptors[0])
-                    listener.set_inheritable(False)
+                    listener = socket.socket(fileno=descriptors[0]) if descriptors else None
+                    if listener is not None:
+                        listener.set_inheritable(False)
                     self._loop.call_soon_threadsafe(self._listener.set_result, listener)
                 else:
                     self._forward_stop(command)
@@ -160,6 +187,8 @@ class Member:
 
     def _on_stop(self, command: bytes, received_at: float) -> None:
         self._service.stopping |= command == protocol.STOP
+        for queue in self._service.served_queues:
+            queue.stop_claiming()
         if not self._stop_command.done():
             self._stop_command.set_result((command, received_at))
 
@@ -177,19 +206,10 @@ def _restore_signals() -> None:
         signal.signal(number, signal.SIG_DFL)
 
 
-def _load_app(name: str) -> Any:
-    """Import `module:attribute`. A wrong name raises ServeError; the app's errors propagate."""
-    if name.startswith("."):
-        raise ServeError(f"Cannot load the app {name!r}. Name a module, not a path: main:app.")
-    sys.path.insert(0, os.getcwd())
-    try:
-        app = import_from_string(name)
-    except ImportFromStringError as error:
-        raise ServeError(f"Cannot load the app {name!r}. {error}") from None
-    except ModuleNotFoundError as error:
-        if name.startswith(f"{error.name}."):
-            raise ServeError(f"Cannot load the app {name!r}. {error}.") from None
-        raise
+def _load_app(config: ServeConfig) -> Any:
+    app = load_object(name := config.app, "main:app" if config.serves_http else "main:jobs")
+    if not config.serves_http:
+        return app_of(app, name)
     if not callable(app):
         raise ServeError(f"{name!r} is not an ASGI app: its type is {type(app).__name__}.")
     return app

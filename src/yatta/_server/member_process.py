@@ -30,7 +30,7 @@ class MemberProcess:
     """Starts a member, sends it commands, and tracks its events and its exit.
 
     `booted` resolves to whether the app started, and `exited` to the exit code. `serving` is true
-    from the moment that the member is given a listening socket.
+    from the moment that the member is told to serve.
     """
 
     def __init__(
@@ -83,18 +83,21 @@ class MemberProcess:
             return "starting"
         return "serving" if self._stop_sent_at is None else "draining"
 
-    def serve(self, listener: socket.socket) -> None:
-        """Send the member its listening socket, so that it starts accepting."""
+    def serve(self, listener: socket.socket | None) -> None:
+        """Have the member claim jobs, and accept on its listening socket if there is one."""
         self.serving = True
         # An error means that the member has died, which is handled when it is reaped.
         with suppress(OSError):
-            socket.send_fds(self._control, [SERVE], [listener.fileno()])
+            if listener is None:
+                self._control.send(SERVE)
+            else:
+                socket.send_fds(self._control, [SERVE], [listener.fileno()])
 
     def stop(self, command: bytes) -> None:
         """Send RETIRE or STOP, and kill the member if it has not exited in time."""
         if not self.serving:
-            # A member that is still booting is killed at once: it has no request to lose, and it
-            # may be stuck in an import.
+            # A member that is still booting is killed at once: it has no request or job to lose,
+            # and it may be stuck in an import.
             self.kill()
         elif not self.exited.done():
             with suppress(OSError):

@@ -3,7 +3,7 @@
 import signal
 
 # Commands, from the supervisor to a member.
-SERVE = b"S"  # start accepting on the listening socket that is attached
+SERVE = b"S"  # start claiming jobs, and accepting on the listening socket if one is attached
 RETIRE = b"R"  # drain and exit, because a successor now accepts on the socket
 STOP = b"T"  # drain and exit, because the whole service is stopping
 

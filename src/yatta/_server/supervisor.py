@@ -79,7 +79,7 @@ class MemberSupervisor:
         self._config = config
         # Members load the TLS files themselves. This finds a mistake before any boots.
         scheme = "https" if load_tls(config) else "http"
-        self._port = SharedPort(config.host, config.port, scheme)
+        self._port = None if config.port is None else SharedPort(config.host, config.port, scheme)
         self._slots = [MemberSlot() for _ in range(config.processes)]
         self._members: dict[int, MemberProcess] = {}
         self._tasks: set[asyncio.Task[Any]] = set()
@@ -87,7 +87,9 @@ class MemberSupervisor:
         self._restart = asyncio.Event()
         self._exit_code = 0
         self._boot_timeout_s: float | None = None
-        self._status = Status(config.app, self._port.url, self._members.values())
+        self._status = Status(
+            config.app, self._port.url if self._port else "", self._members.values()
+        )
 
     async def run(self) -> int:
         loop = asyncio.get_running_loop()
@@ -135,8 +137,11 @@ class MemberSupervisor:
             return
         self._boot_timeout_s = max(HUNG_BOOT_FACTOR * (monotonic() - began), HUNG_BOOT_S)
         self._status.state = "serving"
-        app, url, count = self._config.app, self._port.url, len(self._slots)
-        log_event("serving", f"Serving {app} on {url} with {count} member(s).", url=url)
+        app, count = self._config.app, len(self._slots)
+        if url := self._port and self._port.url:
+            log_event("serving", f"Serving {app} on {url} with {count} member(s).", url=url)
+        else:
+            log_event("serving", f"Running the jobs of {app} with {count} member(s).")
         rolling = None
         while await self._restart.wait():
             self._restart.clear()
@@ -208,7 +213,8 @@ class MemberSupervisor:
             # one stays, and this one is killed below.
             if old is None or old.started_at < member.started_at:
                 check_free = not any(each.listener for each in self._slots)
-                slot.listener = slot.listener or self._port.open(check_free=check_free)
+                if self._port is not None and slot.listener is None:
+                    slot.listener = self._port.open(check_free=check_free)
                 slot.member, slot.is_exclusive = member, member.is_exclusive
                 member.serve(slot.listener)
                 log_event("member_serving", f"Member {member.pid} is serving.", member=member.pid)
@@ -302,7 +308,8 @@ class MemberSupervisor:
             task.cancel()
         # Members hold their own copies of the sockets, so the port stays open until the last of
         # them stops accepting.
-        self._port.close()
+        if self._port is not None:
+            self._port.close()
         for slot in self._slots:
             slot.close()
         for member in self._members.values():

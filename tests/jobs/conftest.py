@@ -8,7 +8,15 @@ import pytest
 
 from jobs.postgres import VARIABLE
 from jobs.tools import WORK, Ledger, sql
-from yatta.jobs import JobQueue
+from yatta.jobs import JobQueue, _thread
+
+
+@pytest.fixture(autouse=True)
+def close_idle_connections(leak_check):
+    """A queue keeps its connection for ten idle seconds, and pytest keeps a fixture's queue."""
+    yield
+    for thread in list(_thread._threads):
+        thread.close()
 
 
 @pytest.fixture

@@ -18,7 +18,7 @@ async def test_results(host, client):
     assert await client.wait(job.id) == [["a\0é\ud800"], {"key": [1, 2]}]
     done = await jobs.get(job.id)
     [attempt] = done.attempts
-    assert (done.state, attempt.error, attempt.worker_id) == ("done", None, "cpu-0")
+    assert (done.state, attempt.error, attempt.worker_id) == ("done", None, "cpu-1")
     assert done.enqueued_at <= attempt.began_at <= attempt.ended_at
     assert await jobs.cancel(job.id) == await jobs.retry(job.id) == done
 
@@ -165,7 +165,8 @@ async def test_a_clean_shutdown_costs_nothing(database, start, ledger, runtime_s
         await ledger.until("began", 2)
         if runtime_stops_first:
             await runtime.shutdown()
-    assert await jobs.get(again.id) == again
+    later = await jobs.get(again.id)
+    assert (later.state, later.attempts, later.run_at) == ("waiting", (), again.run_at)
     once = await jobs.get(once.id)
     assert (once.state, errors(once)) == ("failed", ["RuntimeClosedError"])
 

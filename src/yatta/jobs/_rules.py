@@ -33,7 +33,7 @@ from yatta.jobs._rows import (
 MAX_BACKOFF_MS = 3_600_000
 # The job is seldom to blame for a lost host, so it waits only long enough for the jitter to part
 # it from a job that was.
-_MAX_BACKOFF_AFTER_LOSS_MS = 1_000
+_MAX_BACKOFF_AFTER_LOSS_MS = 500
 _MAX_EARLIER_ATTEMPTS = 99
 FAILED_KEEP_FACTOR = 4
 
@@ -62,9 +62,9 @@ def claim(row: Row, host: str, now: int) -> Row:
     return row._replace(
         state=RUNNING,
         host=host,
-        claims=row.claims + 1,
-        attempt=row.attempt + 1,
-        attempts_left=row.attempts_left - 1,
+        claims=_bounded(row.claims) + 1,
+        attempt=_bounded(row.attempt) + 1,
+        attempts_left=_bounded(row.attempts_left) - 1,
         began_at=now,
         stopped_at=None,
         worker_id=None,
@@ -136,6 +136,11 @@ def expiry_times(keep_ms: float, now: int) -> dict[str, int]:
     return {DONE: now - keep, CANCELLED: now - keep, FAILED: now - FAILED_KEEP_FACTOR * keep}
 
 
+def _bounded(number: int) -> int:
+    """A corrupt number must not overflow its column, which would fail the whole round's commit."""
+    return number if 0 <= number < 2**62 else 0
+
+
 def _recorded(row: Row, report: AttemptReport, host: str | None) -> Row:
     return row._replace(
         host=host,
@@ -152,7 +157,7 @@ def _refunded(row: Row) -> Row:
     return row._replace(
         state=WAITING if row.state == RUNNING else row.state,
         host=None,
-        attempt=row.attempt - 1,
+        attempt=_bounded(row.attempt) - 1,
         attempts_left=min(row.attempts_left + 1, row.max_attempts),
         began_at=None,
         stopped_at=None,
@@ -166,7 +171,7 @@ def _after_failure(row: Row, now: int, jitter: float, max_backoff_ms: int) -> Ro
     if row.attempts_left <= 0:
         return row._replace(state=FAILED, ended_at=now)
     doublings = min(max(row.max_attempts - row.attempts_left - 1, 0), 32)
-    backoff_ms = min(row.backoff_ms << doublings, max_backoff_ms)
+    backoff_ms = min(_bounded(row.backoff_ms) << doublings, max_backoff_ms)
     return row._replace(
         state=WAITING, run_at=now + int(backoff_ms * MILLISECOND * (1 + jitter) / 2)
     )

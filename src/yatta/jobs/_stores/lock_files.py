@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import fcntl
 import os
+import re
 import struct
 from contextlib import ExitStack, suppress
 from time import monotonic
@@ -16,6 +17,7 @@ from time import monotonic
 from yatta.db import DatabaseError
 
 _EXPIRY = struct.Struct("<d")
+_HOST_ID = re.compile("[0-9a-f]{16}")
 _held: dict[str, int] = {}  # the descriptors of the files that this process has locked, by path
 
 
@@ -53,7 +55,7 @@ class LockFiles:
 
     def live_hosts(self) -> tuple[set[str], set[str]]:
         try:
-            hosts = set(os.listdir(self._folder))
+            hosts = set(filter(_HOST_ID.fullmatch, os.listdir(self._folder)))
         except FileNotFoundError:
             hosts = set()
         now = monotonic()
@@ -62,8 +64,9 @@ class LockFiles:
         return live, leases.keys() - live
 
     def remove(self, host: str) -> None:
-        with suppress(OSError):
-            os.unlink(self._path(host))
+        if _HOST_ID.fullmatch(host):  # it may come from a corrupt row, and name any file
+            with suppress(OSError):
+                os.unlink(self._path(host))
 
     def _expiry(self, host: str) -> float | None:
         """When its lease runs out; or None if it has died, and then its file is removed."""

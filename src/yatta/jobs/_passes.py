@@ -20,7 +20,7 @@ from yatta.jobs._rounds import Rounds
 from yatta.jobs._rows import Row
 from yatta.jobs._stores.base import Store, StoreLockedError
 from yatta.jobs._waiters import Waiters
-from yatta.jobs._writer import Writer
+from yatta.jobs._writer import LOCK_TIMEOUT_S, Writer
 
 _log = logging.getLogger("yatta")
 
@@ -39,11 +39,13 @@ class Passes:
         self._answers = Answers()
         self._writer = Writer(self._answers)
         self._waiters = Waiters(self._answers)
+        self._postponed: list[StoreRequest[Any]] = []  # reads that found the store locked
+        self._locked_since: float | None = None
         self._polled_at = self._may_poll_at = self._retry_at = -inf
         self._needs_look = self._is_failing = False
 
     def is_busy(self) -> bool:
-        return bool(self.rounds or self._writer or self._waiters)
+        return bool(self.rounds or self._writer or self._waiters or self._postponed)
 
     def hasten_poll(self) -> None:
         """Any thread."""
@@ -53,7 +55,8 @@ class Passes:
 
     def run(self, requests: list[StoreRequest[Any]]) -> float:
         """Make one pass, and say how long the thread may then sleep."""
-        self._accept(requests)
+        postponed, self._postponed = self._postponed, []
+        self._accept([*(each for each in postponed if not each.has_departed()), *requests])
         self._answers.send()
         if self.rounds:
             self.rounds.host.leave_if_abandoned(self.store)
@@ -90,6 +93,8 @@ class Passes:
                     self._answers.add(request, error)
         if reads or waits:
             self._read(reads, waits)
+        if not self._postponed:
+            self._locked_since = None
 
     def _read(self, reads: deque[Read[Any]], waits: list[Wait]) -> None:
         try:
@@ -104,6 +109,12 @@ class Passes:
                     self._waiters.add(self.store, waits)
                     waits = []
         except Exception as error:
+            # As when another process is making the tables.
+            if isinstance(error, StoreLockedError):
+                self._locked_since = self._locked_since or monotonic()
+                if monotonic() < self._locked_since + LOCK_TIMEOUT_S:
+                    self._postponed = [*reads, *waits]
+                    return
             for request in (*reads, *waits):
                 self._answers.add(request, copy(error))
 
@@ -156,7 +167,7 @@ class Passes:
             _log.error("%s The job queue will keep trying.", error, exc_info=unexpected)
 
     def _sleep_s(self) -> float:
-        if self._writer:
+        if self._writer or self._postponed:
             return 0
         sleep_s = self._poll_at() - monotonic()
         if self.rounds and monotonic() >= self._retry_at:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import hashlib
 import json
 from dataclasses import dataclass
-from datetime import UTC, datetime, tzinfo
+from datetime import UTC, datetime, timedelta, tzinfo
 from zoneinfo import ZoneInfo
 
 from cronsim import CronSim, CronSimError
@@ -40,17 +40,35 @@ class Schedule:
 
     def tick_after(self, time: int) -> int:
         """The first tick that is later than `time`."""
-        start = datetime.fromtimestamp(
-            min(max(time // SECOND, 0), _YEAR_9000), _zone(self.timezone)
-        )
-        ticks = (int(each.timestamp()) * SECOND for each in CronSim(self.cron, start))
-        # During an hour that the clocks repeat, cronsim can offer a time from its first pass.
-        return next((tick for tick in ticks if tick > time), NEVER)
+        zone, after = _zone(self.timezone), min(max(time // SECOND, 0), _YEAR_9000)
+        # cronsim is given only what the wall clock reads, because with a zone it skips ticks
+        # after a change of half an hour. If the clocks are about to go back, so does the search.
+        start = datetime.fromtimestamp(after, zone)
+        repeated = timedelta(seconds=start.replace(fold=1).timestamp() - after)
+        readings = CronSim(self.cron, start.replace(tzinfo=None, fold=0) - repeated)
+        minute, hour, *_ = self.cron.split()
+        is_time_of_day = "*" not in (minute[0], hour[0]) and len(readings.hours) < 24
+        later: list[int] = []
+        for reading in readings:
+            moments = _moments(reading, zone)
+            if is_time_of_day:
+                while not moments:  # the clocks skip it, so it fires when they have changed
+                    moments = _moments(reading := reading + timedelta(minutes=1), zone)
+                del moments[1:]
+            later += (moment for moment in moments if moment > after)
+            if moments and moments[0] > after:
+                return min(later) * SECOND
+        return NEVER
 
     def declare(self, row: ScheduleRow | None, now: int) -> ScheduleRow:
         """A new or changed schedule owes nothing for the ticks before now."""
-        described = json.dumps([self.cron.split(), self.timezone, self.job], sort_keys=True)
-        definition = hashlib.sha256(described.encode()).hexdigest()
+        job = self.job
+        # This is part of the stored format: any other text would make every schedule look changed.
+        described = [
+            self.cron.split(), self.timezone, job.graph_id, job.handler, job.arguments,
+            job.priority, job.max_attempts, job.backoff_ms, job.timeout_ms,
+        ]  # fmt: skip
+        definition = hashlib.sha256(json.dumps(described).encode()).hexdigest()
         if row is None:
             return ScheduleRow(self.name, definition, now, None)
         if row.definition == definition:
@@ -65,6 +83,12 @@ class Schedule:
             return row, None
         is_live = last_job is not None and (last_job.ended_at is None or last_job.host is not None)
         return row._replace(settled_until=now), None if is_live else self.job._replace(run_at=tick)
+
+
+def _moments(reading: datetime, zone: tzinfo) -> list[int]:
+    """When the zone's clocks read this, in seconds: once, or twice, or never."""
+    first, second = (int(reading.replace(tzinfo=zone, fold=fold).timestamp()) for fold in (0, 1))
+    return [] if first > second else sorted({first, second})
 
 
 def _zone(name: str) -> tzinfo:

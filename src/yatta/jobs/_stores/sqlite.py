@@ -74,17 +74,18 @@ _SCHEMA = (
 )""",
     *CREATE_INDEXES,
     f"""CREATE TABLE IF NOT EXISTS yatta_job_schedules (
-    name TEXT PRIMARY KEY,
+    name TEXT NOT NULL PRIMARY KEY,
     {_typed("definition", "text")},
     {_typed("settled_until", "integer")},
     {_typed("job_id", "integer", null=True)}
 )""",
-    "CREATE TABLE IF NOT EXISTS yatta_job_format (version INTEGER NOT NULL)",
+    "CREATE TABLE IF NOT EXISTS yatta_job_format (version INTEGER PRIMARY KEY)",
     (
         f"INSERT INTO yatta_job_format SELECT {FORMAT_VERSION} "
         "WHERE NOT EXISTS (SELECT 1 FROM yatta_job_format)"
     ),
 )
+_VERSION = "SELECT max(version) FROM yatta_job_format"
 _UNCHECKED = {"worker_id", "progress", "error", "earlier_attempts", "arguments", "result"}
 
 
@@ -157,6 +158,8 @@ class SqliteStore(Store):
         try:
             db = self._connection()
             with transaction(db) if writes else nullcontext():
+                if writes:  # a later release may have changed the format since this connected
+                    check_format(db.execute(_VERSION).fetchall()[0][0], self._place)
                 yield self.now()
         except (sqlite3.Error, OSError) as error:
             if isinstance(error, DatabaseError):

@@ -232,7 +232,7 @@ class PostgresStore(Store):
             with suppress(psycopg.Error):  # the server may have closed it since it was last used
                 return self._begin_on(self._connection)
         self.close()
-        self._connection = self._server.connect_for_queries()
+        self._connection = self._server.connect()
         try:
             self._prepare(self._connection)
         except BaseException:

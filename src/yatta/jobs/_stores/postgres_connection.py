@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Generator
+from contextlib import closing, suppress
 from functools import lru_cache
-from typing import Any
+from time import monotonic
+from typing import Any, TypeVar
 
 import psycopg
 from psycopg import errors
@@ -16,8 +17,10 @@ from yatta._threads import Flag, start_thread
 from yatta.db import DatabaseError
 from yatta.jobs._stores.base import StoreLockedError
 
+T = TypeVar("T")
+
 CHANNEL = "yatta_jobs"
-# A server that has gone silent is given up within ten seconds. The URL can override each of these.
+# A machine that has gone silent is given up within ten seconds. The URL can override each of these.
 _DEFAULTS = {
     "application_name": "yatta",
     "connect_timeout": 5,
@@ -29,8 +32,35 @@ _DEFAULTS = {
 _CONFLICTS = errors.LockNotAvailable, errors.DeadlockDetected, errors.UniqueViolation
 _LISTEN_SLICE_S = 0.25
 _RELISTEN_S = 1.0
+_LISTEN_CHECK_S = 10.0
+MAX_SILENCE_S = 30.0  # longer than a statement is allowed to take
 
-Connection = psycopg.Connection[tuple[Any, ...]]
+
+class Connection(psycopg.Connection[tuple[Any, ...]]):
+    """It gives up on a server that does not answer.
+
+    TCP's own timeouts never fire if a proxy, or a frozen server's kernel, acknowledges the packets.
+    """
+
+    max_silence_s: float | None = None
+
+    def wait(self, gen: Generator[Any, Any, T], *args: Any, **kwargs: Any) -> T:
+        return super().wait(_unless_silent(gen, self.max_silence_s or MAX_SILENCE_S), *args, **kwargs)
+
+
+def _unless_silent(steps: Generator[Any, Any, T], limit_s: float) -> Generator[Any, Any, T]:
+    """psycopg sends in what the socket is ready for, or nothing after each short wait."""
+    heard_at = monotonic()
+    try:
+        wanted = next(steps)
+        while True:
+            if ready := (yield wanted):
+                heard_at = monotonic()
+            elif monotonic() > heard_at + limit_s:
+                raise psycopg.OperationalError(f"the server did not answer for {limit_s:g} s")
+            wanted = steps.send(ready)
+    except StopIteration as end:
+        return end.value  # type: ignore[no-any-return]
 
 
 class PostgresServer:
@@ -48,13 +78,9 @@ class PostgresServer:
 
     def connect(self) -> Connection:
         # Prepared statements belong to a session, which a transaction pooler does not preserve.
-        return psycopg.connect(autocommit=True, prepare_threshold=None, **self._settings)
-
-    def connect_for_queries(self) -> Connection:
-        connection = self.connect()
-        # Through a pooler, the listener's notifications can arrive here, and would pile up.
-        connection.add_notify_handler(lambda _: None)
-        return connection
+        with suppress(UnicodeError):
+            return Connection.connect(autocommit=True, prepare_threshold=None, **self._settings)
+        raise psycopg.OperationalError("the host's name is not valid")
 
     def explain(self, error: psycopg.Error) -> DatabaseError:
         if isinstance(error, _CONFLICTS):
@@ -84,15 +110,25 @@ class Listener:
 
     def _run(self) -> None:
         while not self._stopping.is_set():
-            with suppress(psycopg.Error), self._server.connect() as connection:
-                connection.execute(f"LISTEN {CHANNEL}")
-                self._on_change()
+            with suppress(psycopg.Error), closing(self._server.connect()) as connection:
+                # A pooler makes up the pid that it reports. It would hand the listening session,
+                # and all the notifications, to its other clients.
+                [(pid,)] = connection.execute("SELECT pg_backend_pid()").fetchall()
+                if pid != connection.info.backend_pid:
+                    break
                 while not self._stopping.is_set():
-                    for notification in connection.notifies(timeout=_LISTEN_SLICE_S):
-                        if notification.payload != self._own_payload:
-                            self._on_change()
+                    self._listen_for_a_while(connection)
             self._stopping.wait(_RELISTEN_S)
         self._ended.set()
+
+    def _listen_for_a_while(self, connection: Connection) -> None:
+        connection.execute(f"LISTEN {CHANNEL}")  # repeating it shows if the connection has died
+        self._on_change()
+        until = monotonic() + _LISTEN_CHECK_S
+        while monotonic() < until and not self._stopping.is_set():
+            for notification in connection.notifies(timeout=_LISTEN_SLICE_S):
+                if notification.payload != self._own_payload:
+                    self._on_change()
 
 
 @lru_cache

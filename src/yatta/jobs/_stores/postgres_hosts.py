@@ -22,8 +22,11 @@ class HostRows:
     def __init__(self, server: PostgresServer) -> None:
         self._server = server
         self._connection: Connection | None = None
+        self._max_silence_s: float | None = None
 
     def register(self, host: str, lease_ms: float) -> None:
+        # Short enough to leave time for a renewal on a new connection.
+        self._max_silence_s = max(lease_ms / 5000, 1)
         self._execute(
             "INSERT INTO yatta_job_hosts (id, machine, pid, expires_at) "
             f"VALUES (:host, :machine, :pid, {NOW} + :lease)",
@@ -47,7 +50,8 @@ class HostRows:
 
     def _execute(self, sql: str, **parameters: object) -> int:
         try:
-            self._connection = self._connection or self._server.connect_for_queries()
+            self._connection = self._connection or self._server.connect()
+            self._connection.max_silence_s = self._max_silence_s
             return self._connection.execute(with_placeholders(sql), parameters).rowcount
         except psycopg.Error as error:
             self.close()

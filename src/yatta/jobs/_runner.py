@@ -7,6 +7,7 @@ from collections.abc import Callable, Container, Mapping
 from contextlib import suppress
 from time import monotonic
 
+from yatta._checks import MAX_MS
 from yatta.jobs._attempts import CANCELLED, LAPSED, SHUT_DOWN, LiveAttempt
 from yatta.jobs._claims import Name
 from yatta.jobs._lease import Lease
@@ -17,6 +18,7 @@ from yatta.runtime._control import HandlerCapacity, Ref, RuntimeControl
 # This often it writes progress, gives back what it claimed ahead in vain, and checks its capacity.
 _TICK_S = 0.2
 _KILL_WAIT_S = 2.0
+_BLOCKED_S = 1.0  # a loop that has not ticked for this long could not begin what it claimed
 
 
 class Runner:
@@ -40,11 +42,12 @@ class Runner:
         self._attempts: dict[ClaimKey, LiveAttempt] = {}
         self._idle = asyncio.Event()
         self._capacities: Mapping[Name, HandlerCapacity] = {}  # replaced whole, never changed
+        self._ticked_at = monotonic()
         self._tick()
 
     def capacities(self) -> Mapping[Name, HandlerCapacity]:
         """Any thread: the handlers for which to claim."""
-        return self._capacities if self.is_claiming and self._runtime.is_taking_work() else {}
+        return {} if self._is_blocked() else self._open_capacities()
 
     def call_soon(self, function: Callable[..., None], *args: object) -> None:
         """Any thread."""
@@ -52,14 +55,16 @@ class Runner:
             self.loop.call_soon_threadsafe(function, *args)
 
     def start(self, claims: list[Claim]) -> None:
-        capacities = self.capacities()
+        capacities = self._open_capacities()
         for claim in claims:
             row = claim.row
             capacity = capacities.get((row.graph_id, row.handler))
             if capacity is None or not claim.lease.is_valid():
                 self._report(AttemptReport(row.id, row.claims, Verdict.NOT_BEGUN))
                 continue
-            timeout_ms = capacity.timeout_ms if row.timeout_ms is None else max(row.timeout_ms, 0)
+            timeout_ms = capacity.timeout_ms
+            if row.timeout_ms is not None and 0 <= row.timeout_ms <= MAX_MS:
+                timeout_ms = row.timeout_ms
             attempt = LiveAttempt(claim, self._on_stopped)
             try:
                 attempt.run = self._runtime.run_job(
@@ -115,6 +120,12 @@ class Runner:
     def close(self) -> None:
         self._timer.cancel()
 
+    def _open_capacities(self) -> Mapping[Name, HandlerCapacity]:
+        return self._capacities if self.is_claiming and self._runtime.is_taking_work() else {}
+
+    def _is_blocked(self) -> bool:
+        return monotonic() > self._ticked_at + _BLOCKED_S
+
     def _under(self, lease: Lease) -> list[LiveAttempt]:
         return [each for each in self._attempts.copy().values() if each.claim.lease is lease]
 
@@ -133,7 +144,8 @@ class Runner:
     def _tick(self) -> None:
         self._timer = self.loop.call_later(_TICK_S, self._tick)
         capacities = self._runtime.job_capacities(self._subsystems)
-        if capacities != self._capacities:
+        was_blocked, self._ticked_at = self._is_blocked(), monotonic()
+        if was_blocked or capacities != self._capacities:
             self._capacities = dict(capacities.items())
             self._wake()
         old = monotonic() - _TICK_S

@@ -45,7 +45,9 @@ class Connection(psycopg.Connection[tuple[Any, ...]]):
     max_silence_s: float | None = None
 
     def wait(self, gen: Generator[Any, Any, T], *args: Any, **kwargs: Any) -> T:
-        return super().wait(_unless_silent(gen, self.max_silence_s or MAX_SILENCE_S), *args, **kwargs)
+        return super().wait(
+            _unless_silent(gen, self.max_silence_s or MAX_SILENCE_S), *args, **kwargs
+        )
 
 
 def _unless_silent(steps: Generator[Any, Any, T], limit_s: float) -> Generator[Any, Any, T]:

@@ -44,7 +44,8 @@ class ServedQueue:
         await self._queue.list(limit=1)
 
     async def enter(self) -> None:
-        if not self._is_stopping:
+        # Two middlewares of one app may have the same queue.
+        if not (self._is_stopping or self._queue in self._entered):
             self._is_ours = True
             await self._control.start()
             self._entered.append(self._queue)

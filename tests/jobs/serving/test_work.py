@@ -1,0 +1,24 @@
+"""`yatta work`, once through. The rest is in slow/test_serving.py."""
+
+import signal
+
+import psutil
+
+import yatta
+from jobs.serving.service import STARTED, launch, write_main
+
+
+async def test_it_runs_jobs_on_no_port_and_drains_them(tmp_path, database, client, ledger):
+    write_main(tmp_path)
+    async with launch("work", tmp_path, database) as server:
+        job = await client.enqueue(yatta.ref("work", "hold"), ledger.path)
+        await server.logged(STARTED)
+        await ledger.until("began")
+        for pid in server.pid, *server.members:
+            assert "LISTEN" not in [each.status for each in psutil.Process(pid).net_connections()]
+        server.signal(signal.SIGINT)
+        await server.logged("is draining")
+        ledger.release()
+        assert await server.exit_code() == 0
+    assert (await client.get(job.id)).result == 1
+    assert "Traceback" not in server.log

@@ -1,0 +1,6 @@
+from django.tasks import task
+
+
+@task(backend="immediate")
+def elsewhere():
+    return "found"

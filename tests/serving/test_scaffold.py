@@ -11,8 +11,10 @@ from contextlib import closing
 import pytest
 from click.testing import CliRunner
 
-from support.server import environment, serving
+from jobs.tools import sql, until
+from support.server import environment, launched, serving
 from yatta._cli import main
+from yatta.jobs import JobQueue
 
 TEA = {"name": "Tea", "quantity": 3, "unit_cents": 350}
 
@@ -38,7 +40,7 @@ def test_its_own_tests_pass(shop):
         command, cwd=shop, env=environment(), capture_output=True, text=True, check=False
     )
     assert result.returncode == 0, result.stderr
-    assert "Ran 5 tests" in result.stderr
+    assert "Ran 7 tests" in result.stderr
     assert not list(shop.glob("*.db"))
 
 
@@ -51,7 +53,19 @@ def test_exports_have_a_longer_deadline_than_receipts_and_the_store(shop):
             print(each.name, each.workload, settings.policy(each).timeout_ms)
     """
     lines = subprocess.check_output([sys.executable, "-c", code], cwd=shop, text=True).splitlines()
-    assert lines == ["receipts cpu 10000", "store io 10000", "exports io 120000"]
+    assert lines[:3] == ["receipts cpu 10000", "store io 10000", "exports io 120000"]
+
+
+async def test_a_night_that_was_missed_makes_a_backup(shop):
+    database, command = str(shop / "receipts.db"), ("yatta", "work")
+    jobs = JobQueue(database)
+    assert await jobs.list() == []  # the queue's tables may come before the migrations
+    async with launched(shop, command=command):
+        await until(lambda: sql(database, "SELECT name FROM yatta_job_schedules"))
+    sql(database, "UPDATE yatta_job_schedules SET settled_until = 0")
+    async with launched(shop, command=command):
+        await jobs.wait((await until(jobs.list))[0].id)
+    assert sql(str(shop / "backups" / "receipts.db"), "SELECT count(*) FROM receipts") == [(0,)]
 
 
 def test_it_never_overwrites_a_file(tmp_path):

@@ -48,6 +48,15 @@ def test_the_service_demo_keeps_its_receipts_through_a_restart():
         assert expected in result.stdout
 
 
+def test_the_jobs_demo_finishes_what_a_killed_host_had_begun():
+    command = [sys.executable, DEMO.with_name("durable.py")]
+    result = subprocess.run(command, capture_output=True, text=True, check=False)
+
+    assert (result.returncode, result.stderr) == (0, "")
+    for expected in ("SIGKILL", "running", "after HostLost", "78,498 primes"):
+        assert expected in result.stdout
+
+
 @pytest.mark.parametrize(
     ("name", "cause"),
     [("missing", "No such file"), ("file", "Not a directory"), ("empty", "no files")],

@@ -13,8 +13,8 @@ FILE_NAME = re.compile(r"# (\S+\.py)\n")
 PAGES = [
     page
     for page in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")))
-    # The recipes need servers and a kernel, so tests/recipes runs them.
-    if BLOCK.search(page.read_text()) and page.name != "recipes.md"
+    # These need servers, so tests/recipes and tests/serving/slow run them.
+    if BLOCK.search(page.read_text()) and page.name not in ("recipes.md", "tutorial.md")
 ]
 
 

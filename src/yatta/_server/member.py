@@ -28,7 +28,7 @@ from yatta._server.protocol import BOOT_FAILED, SIGNALS
 from yatta._server.reporter import Reporter
 from yatta._server.tls import load_tls
 from yatta.asgi._service import Service
-from yatta.runtime._control import control_of
+from yatta.runtime._control import exclusive_listeners
 
 _log = logging.getLogger("yatta.serve")
 
@@ -52,6 +52,7 @@ class Member:
             signal.signal(number, lambda *_: self._send_event(protocol.SIGNALLED))
         signal.signal(signal.SIGHUP, lambda *_: None)
         os.register_at_fork(after_in_child=_restore_signals)
+        exclusive_listeners.append(lambda: self._send_event(protocol.EXCLUSIVE))
         threading.Thread(target=self._receive_commands, name="yatta-orders", daemon=True).start()
         reporting = self._config.admin_port is not None
         if reporting:
@@ -99,8 +100,6 @@ class Member:
         )
         if not await server.start_app():
             return BOOT_FAILED
-        if any(control_of(each).has_exclusive_workers() for each in self._service.runtimes):
-            self._send_event(protocol.EXCLUSIVE)
         self._send_event(protocol.BOOTED)
         listener = await self._listener
         if isinstance(server, HttpServer) and listener is not None:

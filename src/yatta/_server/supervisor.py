@@ -168,6 +168,8 @@ class MemberSupervisor:
 
     async def _boot_member(self, slot: MemberSlot) -> bool:
         """Give the slot a new member, and say whether that worked."""
+        if slot.member is not None:  # it may have registered such a subsystem since it booted
+            slot.is_exclusive = slot.member.is_exclusive
         if not slot.is_exclusive:
             return await self._boot_and_swap(slot)
         # The old member goes first. The socket stays open, so connections wait in its queue.

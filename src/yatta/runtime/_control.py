@@ -33,7 +33,7 @@ from yatta.runtime._observe.details import Details
 from yatta.runtime._observe.metrics import MAX_INCIDENTS, Histogram, History, Metrics
 from yatta.runtime._observe.snapshots import Health, Topology
 from yatta.runtime._run.entrypoint import adopt_profiled_script, refuse_during_script_import
-from yatta.runtime._run.session import Session
+from yatta.runtime._run.session import Session, exclusive_listeners
 from yatta.runtime._submit.call import Args, Call, Kwargs, Options
 from yatta.runtime._submit.futures import ThreadFuture
 from yatta.runtime._submit.job_run import JobRun
@@ -60,6 +60,7 @@ __all__ = [
     "ThreadFuture",
     "adopt_profiled_script",
     "control_of",
+    "exclusive_listeners",
     "refuse_during_script_import",
 ]
 
@@ -294,9 +295,6 @@ class RuntimeControl:
         else:
             reason = snapshots.outage_in(self._pools())
         return Health(reason is None, reason, snapshots.workers_of(self._pools()))
-
-    def has_exclusive_workers(self) -> bool:
-        return any(pool.is_exclusive for pool in self._pools())
 
     def topology(self) -> Topology:
         mounted = self._session.router.subsystems if self._session and self._running else {}

@@ -55,3 +55,39 @@ async def test_several_processes_are_refused(launch, tmp_path):
     assert await server.exit_code() == 1
     assert "model is exclusive" in server.log
     assert not (tmp_path / "gpu").exists()
+
+
+LATE_APP = """
+from contextlib import asynccontextmanager
+from starlette.applications import Starlette
+from starlette.responses import JSONResponse
+from starlette.routing import Route
+import yatta
+
+model = yatta.define_subsystem(
+    "model", "support.batching", workload="dedicated", setup="take_the_device", exclusive=True,
+    env={"DEVICE": "gpu"},
+)
+runtime = yatta.create_runtime(cpu_workers=0, io_workers=0)
+
+@asynccontextmanager
+async def lifespan(app):
+    async with runtime:
+        yield
+
+async def register(request):
+    return JSONResponse(await runtime.register_subsystem(model))
+
+app = Starlette(routes=[Route("/", register)], lifespan=lifespan)
+"""
+
+
+async def test_a_restart_heeds_a_subsystem_that_came_late_and_without_the_middleware(
+    launch, tmp_path
+):
+    (tmp_path / "main.py").write_text(LATE_APP)
+    server = await (await launch()).ready()
+    assert (await server.request("/")).json() == "model"
+    assert await server.restart() == "complete"
+    old, new = server.members
+    assert server.log.index(f"Member {old} exited") < server.log.index(f"Member {new} is serving")

@@ -35,6 +35,9 @@ from yatta.runtime._submit.router import Router
 _SHUTDOWN_S = 5.0
 _STACKS_S = 0.5
 
+# Each is called whenever any runtime of this process takes on an exclusive subsystem.
+exclusive_listeners: list[Callable[[], None]] = []
+
 
 class Session:
     def __init__(self, settings: Settings, history: History, callbacks: CallbackThread) -> None:
@@ -236,6 +239,8 @@ class Session:
                 "Use --processes 1, and give it more `workers` if it has more devices.",
                 graph_id=definition.name,
             )
+        for listener in exclusive_listeners if definition.exclusive else ():
+            listener()
         spec = mount_spec(definition, self._origin)
         if spec.file is not None:
             spec = replace(spec, file=self.launcher.locate(spec.file))

@@ -91,6 +91,20 @@ def hold(ledger, is_stubborn=False):
     return yatta.current_task().attempt
 
 
+def hold_each(ledger):
+    """Like `hold`, but each attempt waits for a file of its own."""
+    attempt = yatta.current_task().attempt
+    with _recorded(ledger):
+        while not os.path.exists(f"{ledger}.go{attempt}"):
+            time.sleep(0.005)
+    return attempt
+
+
+def hold_then_return(ledger, value):
+    hold(ledger)
+    return value
+
+
 def quick_unless(ledger):
     if ledger:
         hold(ledger)

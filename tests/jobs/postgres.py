@@ -34,9 +34,12 @@ def free_port():
 class Server:
     def __init__(self):
         self.port, self.password = free_port(), secrets.token_hex(12)
-        self.url = f"postgresql://yatta:{self.password}@127.0.0.1:{self.port}/postgres"
+        self.url = self.url_at(self.port)
         self.user = "nobody" if os.geteuid() == 0 else None  # PostgreSQL refuses to run as root
         self.process = None
+
+    def url_at(self, port):
+        return f"postgresql://yatta:{self.password}@127.0.0.1:{port}/postgres"
 
     def __enter__(self):
         self.folder = Path(tempfile.mkdtemp(prefix="yatta-postgres-"))

@@ -11,6 +11,7 @@ import yatta
 
 WORK = yatta.define_subsystem("work", "jobs.handlers")
 ECHO = yatta.ref("work", "echo")
+HOLD = yatta.ref("work", "hold")
 Entry = namedtuple("Entry", "event job_id attempt pid")
 
 
@@ -27,8 +28,10 @@ def connect(database):
     return closing(sqlite3.connect(database, timeout=30))
 
 
-def sql(database, statement):
+def sql(database, statement, autocommit=False):
     with connect(database) as db:
+        if autocommit:
+            db.autocommit = True
         cursor = db.execute(statement)
         rows = cursor.fetchall() if cursor.description else None
         db.commit()
@@ -72,5 +75,5 @@ class Ledger:
         await until(lambda: len(self.entries(event)) >= count)
         return self.entries(event)[count - 1]
 
-    def release(self):
-        Path(f"{self.path}.go").touch()
+    def release(self, attempt=""):
+        Path(f"{self.path}.go{attempt}").touch()

@@ -122,7 +122,7 @@ class Member:
         return int(has_failed)
 
     async def _enter_queues(self) -> bool:
-        """Their databases answered during the boot, so this seldom fails."""
+        """Each was tried during the boot, so this seldom fails."""
         try:
             for queue in self._service.served_queues:
                 await queue.enter()

@@ -38,10 +38,17 @@ class ServedQueue:
         self._leaving: asyncio.Task[None] | None = None
 
     async def check(self) -> None:
-        """Raise if the queue cannot be entered. This claims nothing."""
-        if self._control.is_hosted_on_this_loop():
+        """Raise if the queue cannot be entered. This runs no job."""
+        self.check_free()
+        # Only entering shows that this host may write and take a lease. The loop runs this
+        # callback before it could be handed any job.
+        asyncio.get_running_loop().call_soon(self._control.stop_claiming)
+        await self._control.start()
+        await self._control.stop(0)
+
+    def check_free(self) -> None:
+        if self._control.is_hosted_on_this_loop() and self._queue not in self._entered:
             raise RuntimeError("The queue in jobs= has already been entered.")
-        await self._queue.list(limit=1)
 
     async def enter(self) -> None:
         # Two middlewares of one app may have the same queue.

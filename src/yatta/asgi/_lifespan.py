@@ -64,7 +64,7 @@ class Lifespan:
             await self._fail_startup()
             raise
         try:
-            await self._prepare_queue(enter=False)
+            await self._prepare_queue(app_has_started=False)
             await self._run_app(app, scope)
             # An app with no lifespan, such as Django, returns without finishing the protocol. Send
             # the remaining messages for it.
@@ -78,11 +78,17 @@ class Lifespan:
         finally:
             await self._shut_down()
 
-    async def _prepare_queue(self, *, enter: bool) -> None:
-        """Enter the queue, or only check that it can be entered. Otherwise the start-up fails."""
+    async def _prepare_queue(self, *, app_has_started: bool) -> None:
+        """Check the queue before the app's start-up, and enter it afterwards."""
+        if self._queue is None:
+            return
         try:
-            if self._queue is not None:
-                await (self._queue.enter() if enter else self._queue.check())
+            if not app_has_started:
+                await self._queue.check()
+            elif self._service.is_supervised:
+                self._queue.check_free()
+            else:
+                await self._queue.enter()
         except Exception:
             await self._fail_startup()
             raise
@@ -129,7 +135,7 @@ class Lifespan:
     async def _app_send(self, message: Message) -> None:
         """The `send` that the app gets. It stops the runtime before a final message goes on."""
         if message["type"] == "lifespan.startup.complete":
-            await self._prepare_queue(enter=not self._service.is_supervised)
+            await self._prepare_queue(app_has_started=True)
             self._started = True
         elif self._finished and not self._started:
             return  # the server has already been told that the start-up failed

@@ -183,19 +183,24 @@ async def test_a_wrong_name_gets_one_line(tmp_path, name, cause):
 
 
 @both_commands
-async def test_a_database_that_cannot_be_used_fails_the_boot(tmp_path, command):
+@pytest.mark.parametrize("name", ["jobs.db", "jobs.db-yatta-hosts"])
+async def test_a_database_that_cannot_be_used_fails_the_boot(tmp_path, command, name):
     write_main(tmp_path)
-    (tmp_path / "jobs.db").write_text("This is not a database. " * 100)
+    (tmp_path / name).write_text("This is not a database. " * 100)
     async with launch(command, tmp_path, "jobs.db") as server:
         assert await server.exit_code() == 1
-    assert "not a SQLite database" in server.log
+    assert f"{name}'" in server.log
     assert not server.members
 
 
 FAILS_ONCE = """
 from yatta.jobs._control import QueueControl
 
+starts = [QueueControl.start]
+
 async def refuse(self):
+    if starts:
+        return await starts.pop()(self)
     os.unlink("outage")
     raise yatta.db.DatabaseError("The database has just gone.")
 

@@ -1,4 +1,7 @@
-"""Every Python block in the manual runs. One that starts with `# some/file.py` is saved as that."""
+"""Every Python block in the manual runs. One that starts with `# some/file.py` is saved as that.
+
+Blocks marked `py` need a Django project, so tests/jobs/slow/test_serving_django.py runs them.
+"""
 
 import re
 import subprocess

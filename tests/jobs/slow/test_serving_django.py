@@ -1,6 +1,7 @@
 """`yatta.django.Backend` in a real project. The checks themselves are in serving/shop/checks.py."""
 
 import asyncio
+import re
 import shutil
 import subprocess
 import sys
@@ -11,6 +12,7 @@ import pytest
 
 from jobs.serving.service import launch
 from support.server import environment
+from yatta.jobs import JobQueue
 
 HAS_TASKS = int(version("django").split(".")[0]) >= 6
 needs_tasks = pytest.mark.skipif(not HAS_TASKS, reason="django.tasks needs Django 6")
@@ -85,3 +87,19 @@ def test_the_backend_imports_with_no_settings_or_says_which_django_it_needs(tmp_
     result = python(tmp_path, "-c", "from yatta.django import Backend")
     assert result.returncode == (0 if HAS_TASKS else 1), result.stdout
     assert HAS_TASKS or "needs Django 6 or later" in result.stdout
+
+
+@needs_tasks
+async def test_the_project_in_the_guide_works(project):
+    guide = (Path(__file__).parents[3] / "docs" / "jobs.md").read_text()
+    blocks = re.findall(r"^```py\n# (\S+)\n(.*?)^```", guide, re.MULTILINE | re.DOTALL)
+    assert len(blocks) == 3
+    for name, code in blocks:
+        with (project / name).open("a" if name == "shop/settings.py" else "w") as file:
+            file.write(code)
+    assert python(project, "-m", "django", "migrate", "--run-syncdb").returncode == 0
+    view = "from shop.tasks import *; Order(customer='a', cents=5).save(); total_spent.enqueue('a')"
+    assert python(project, "-m", "django", "shell", "-c", view).returncode == 0
+    jobs = JobQueue(project / "jobs.db")
+    async with launch("work", project, "jobs.db", "shop.jobs:jobs"):
+        assert await jobs.wait((await jobs.list())[0].id) == 5

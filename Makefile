@@ -92,6 +92,7 @@ format: $(VENV)/.has-dev
 demo: $(VENV)/.has-demo
 	@$(BIN)/python examples/demo/demo.py $(if $(FOLDER),"$$FOLDER")
 	@$(BIN)/python examples/demo/service.py
+	@$(BIN)/python examples/demo/durable.py
 
 demo-models: $(VENV)/.has-demo-models
 	cd examples/models && $(abspath $(BIN))/yatta serve app:app --max-body-bytes 65536 $(ARGS)

@@ -26,6 +26,7 @@ from joblib.parallel import (
 )
 
 from yatta._executor import Executor
+from yatta._executor.future import BrokenStartError
 from yatta._wire.by_value import Standalone
 from yatta.runtime import Shared, share
 
@@ -123,6 +124,7 @@ class YattaBackend(AutoBatchingMixin, ParallelBackendBase):  # type: ignore[misc
         self._lock = threading.RLock()
         self._users = 0
         self._unfinished: set[Future[Any]] = set()
+        self._is_broken = False
 
     def effective_n_jobs(self, n_jobs: int | None) -> int:
         if n_jobs == 0:
@@ -154,7 +156,7 @@ class YattaBackend(AutoBatchingMixin, ParallelBackendBase):  # type: ignore[misc
             # Scripts that use joblib seldom have a `__main__` guard, so no worker may import one.
             future = self._executor.submit(run_batch, Standalone(func, self._arrays.reduce))
             self._unfinished.add(future)
-        future.add_done_callback(self._unfinished.discard)
+        future.add_done_callback(self._on_done)
         if callback is not None:
             future.add_done_callback(callback)
         return future
@@ -166,11 +168,12 @@ class YattaBackend(AutoBatchingMixin, ParallelBackendBase):  # type: ignore[misc
         self._arrays.clear()  # the program may change an array before its next call
 
     def abort_everything(self, ensure_ready: bool = True) -> None:
-        """The workers are kept, unless some are still running batches that nobody wants."""
+        """The workers are kept, unless they cannot start, or run batches that nobody wants."""
         for future in self._unfinished.copy():
             future.cancel()
-        if not all(future.done() for future in self._unfinished.copy()):
+        if self._is_broken or not all(future.done() for future in self._unfinished.copy()):
             with self._lock:
+                self._is_broken = False
                 busy, self._executor = self._executor, self._options.make_executor()
             busy.kill_workers()
 
@@ -181,6 +184,11 @@ class YattaBackend(AutoBatchingMixin, ParallelBackendBase):  # type: ignore[misc
                 # An executor that this displaces is dropped, and so shuts itself down.
                 _idle[:] = [(self._options, self._executor)]
             self._users = max(self._users - 1, 0)
+
+    def _on_done(self, future: Future[Any]) -> None:
+        if not future.cancelled() and isinstance(future.exception(), BrokenStartError):
+            self._is_broken = True
+        self._unfinished.discard(future)
 
 
 def run_batch(batch: Any) -> Any:

@@ -12,6 +12,8 @@ from collections import deque
 from collections.abc import Callable
 from concurrent.futures import Future, wait
 from concurrent.futures._base import PENDING
+from functools import partial
+from time import monotonic
 from typing import Any, TypeVar
 
 from yatta._threads import green
@@ -58,12 +60,13 @@ class Condition(_thread.RLock):  # type: ignore[misc]
     sleepers: tuple[Any, ...] = ()
 
     def wait(self, timeout: float | None = None) -> None:
-        sleeper = green.GreenSleeper() if green.is_greenlet() else held_lock()
+        is_green = green.is_greenlet()
+        sleeper = green.GreenSleeper() if is_green else held_lock()
         self.sleepers += (sleeper,)
-        self.release()
         try:
-            if timeout is not None:
-                sleeper.acquire(timeout=max(timeout, 0))
+            self.release()  # inside the `try`, since a Ctrl-C can land as soon as it returns
+            if timeout is not None or is_green:
+                sleeper.acquire(timeout=-1 if timeout is None else max(timeout, 0))
             elif not sleeper.acquire(timeout=_SIGNAL_CHECK_S):
                 is_main = threading.get_ident() == threading.main_thread().ident
                 while not sleeper.acquire(timeout=_SIGNAL_CHECK_S if is_main else -1):
@@ -128,6 +131,7 @@ class CallbackThread:
         self.is_running = False
         self._thread_id = 0
         self._idle_s = _IDLE_S
+        self.feeders: set[CallbackThread] = set()  # others, which have yet to `put` something here
         if green.is_patched():
             green.note_hub()
 
@@ -155,10 +159,12 @@ class CallbackThread:
 
     def join(self, timeout_s: float | None = None) -> None:
         """Wait for the callbacks that have been put, unless one of them is the caller."""
-        if self.is_running and self._thread_id != threading.get_ident():
-            done = LightFuture[None]()
-            self.put(lambda: done.set_result(None))
-            wait([done], timeout_s)
+        until = None if timeout_s is None else monotonic() + timeout_s
+        for each in (*self.feeders.copy(), self):
+            if each.is_running and each._thread_id != threading.get_ident():
+                done = LightFuture[None]()
+                each.put(partial(done.set_result, None))
+                wait([done], until and until - monotonic())
 
     def _run(self) -> None:
         self._thread_id = threading.get_ident()

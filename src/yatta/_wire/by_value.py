@@ -38,6 +38,7 @@ _classes: WeakValueDictionary[bytes, type] = WeakValueDictionary()
 _tokens: WeakKeyDictionary[type, bytes] = WeakKeyDictionary()
 _copies: WeakSet[type] = WeakSet()  # the classes that were defined in another process
 _borrowed: WeakSet[type] = WeakSet()  # those that a host has lent
+_filled: WeakSet[type] = WeakSet()  # the copies that have been given their attributes
 _registering = _thread.RLock()
 
 
@@ -131,7 +132,7 @@ class ValuePickler(GuardedPickler):
         if definition.__flags__ & _IMMUTABLE_TYPE:
             return NotImplemented  # it is written in C
         make, arguments, state, _, _, fill = reduced
-        if "__slots__" in vars(definition) and not isinstance(definition, EnumType):
+        if _declares_slots(definition):
             # cloudpickle leaves them out, so the copy's instances would not fit the original.
             _, _, _, namespace, *_ = arguments
             namespace["__slots__"] = definition.__slots__
@@ -158,6 +159,12 @@ def dumps(value: object, *, is_reply: bool = False, may_copy: bool = True) -> by
 def note_script() -> None:
     """Call this before pickling for a worker, and while Python still knows the script's file."""
     pickling.limit_main_to(script_names.importable_names())
+
+
+def _declares_slots(kind: type) -> bool:
+    """An enumeration and a `NamedTuple` make their own, and refuse any that they are given."""
+    is_named_tuple = typing.NamedTuple in vars(kind).get("__orig_bases__", ())
+    return "__slots__" in vars(kind) and not (is_named_tuple or isinstance(kind, EnumType))
 
 
 def _reducer_for_part(kind: type) -> Reducer | None:
@@ -233,9 +240,11 @@ def _make_class(token: bytes, is_lent: bool, make: Callable[..., type], argument
 
 
 def _fill_class(kind: type, state: tuple[Callable[[type, Any], object], Any]) -> None:
-    if kind in _copies:
+    # A shared value has the class as it was long ago, which must not replace what a call brought.
+    if kind in _copies and not (kind in _filled and segments.is_loading()):
         fill, attributes = state
         fill(kind, attributes)
+        _filled.add(kind)
 
 
 def _own_class(token: bytes, name: str) -> type:

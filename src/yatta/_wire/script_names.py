@@ -32,7 +32,7 @@ def importable_names() -> frozenset[str] | None:
 
 @lru_cache(maxsize=1)
 def _read(file: str) -> tuple[frozenset[str], bool]:
-    """The names that it binds outside its `__main__` guard, and whether that defines others."""
+    """The names that it binds only outside its `__main__` guard, and whether that defines any."""
     imported: list[ast.stmt] = []
     guarded: list[ast.stmt] = []
     for statement in ast.parse(Path(file).read_bytes()).body:
@@ -47,8 +47,17 @@ def _read(file: str) -> tuple[frozenset[str], bool]:
         if isinstance(node, _DEFINITIONS)
         or (isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store))
     )
-    defined = {node.name for node in _in_module_scope(guarded) if isinstance(node, _DEFINITIONS)}
-    return names, not defined <= names
+    defined = set(filter(None, map(_name_defined_by, _in_module_scope(guarded))))
+    return names - defined, bool(defined)
+
+
+def _name_defined_by(node: ast.AST) -> str | None:
+    match node:
+        case ast.FunctionDef(name) | ast.AsyncFunctionDef(name) | ast.ClassDef(name):
+            return name
+        case ast.Assign([ast.Name(name)], ast.Call(args=[ast.Constant(text), *_])) if text == name:
+            return name  # such as `Pair = namedtuple("Pair", ...)`
+    return None
 
 
 def _in_module_scope(nodes: Iterable[ast.AST]) -> Iterator[ast.AST]:

@@ -12,6 +12,8 @@ import gc
 import mmap
 import pickle
 import weakref
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any, Generic, NoReturn, Protocol, Self, TypeVar
 
 from yatta._errors import PayloadError
@@ -24,6 +26,14 @@ _UNLOADED: Any = object()
 _CLOSED = "This Shared has been closed."
 
 live: dict[int, weakref.ref[Segment]] = {}  # all that this process has, by id
+
+
+class _ThreadState(_thread._local):
+    leases: tuple[object, ...] = ()
+    loads = 0
+
+
+_this_thread = _ThreadState()
 
 
 class Segment:
@@ -79,6 +89,7 @@ class Segment:
     def _unpickle(self) -> Any:
         if self._is_released:
             raise ValueError(_CLOSED)
+        _this_thread.loads += 1
         try:
             data, *buffers = shared_buffers.sections_in(memoryview(self._map()))
             return pickle.loads(data, buffers=buffers)
@@ -86,6 +97,8 @@ class Segment:
             raise PayloadError(
                 f"A Shared value could not be unpickled: {type(error).__name__}: {error}."
             ) from error
+        finally:
+            _this_thread.loads -= 1
 
 
 class LatePickler(Protocol):
@@ -159,10 +172,25 @@ def handle_for(segment: Segment | None, *, is_borrowed: bool) -> Shared[Any]:
     return shared
 
 
+@contextmanager
+def honouring(leases: tuple[object, ...]) -> Iterator[None]:
+    """For pickling a call that was made before these handles were closed."""
+    earlier, _this_thread.leases = _this_thread.leases, leases
+    try:
+        yield
+    finally:
+        _this_thread.leases = earlier
+
+
+def is_loading() -> bool:
+    """Whether this thread is unpickling a shared value."""
+    return _this_thread.loads > 0
+
+
 def segment_of(shared: Shared[Any]) -> Segment:
     if (segment := shared._segment) is not None:
         return segment
-    if shared._lease is not None and (lease := shared._lease()) is not None:
+    if shared._lease is not None and (lease := shared._lease()) and lease in _this_thread.leases:
         return lease.segment
     raise ValueError("this Shared has been closed")
 

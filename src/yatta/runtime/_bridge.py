@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import asyncio
+import threading
 from asyncio import _get_running_loop
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
-from threading import get_ident
 from typing import TYPE_CHECKING
 
 from yatta._errors import RuntimeClosedError
@@ -20,12 +20,22 @@ if TYPE_CHECKING:
     from yatta.runtime._control import RuntimeControl
 
 
+class Blocks:
+    """`with runtime.blocking` may nest, or overlap on several threads. The last to end stops it."""
+
+    def __init__(self) -> None:
+        self.lock = threading.RLock()
+        self.open = 0
+        self.started: LoopThread | None = None  # by one of them
+
+
 class Bridge:
     """What other threads know of a runtime's life cycle. Any thread may use it."""
 
     def __init__(self, control: RuntimeControl) -> None:
         self.session: Session | None = None  # while it takes calls
         self.starts_on_first_call = True
+        self.blocks = Blocks()
         self._control = control
         self._thread: LoopThread | None = None
         self._awaited_starts: list[asyncio.AbstractEventLoop] = []
@@ -62,7 +72,7 @@ class Bridge:
             return
         if loop.is_closed():
             raise RuntimeClosedError("The event loop that started the runtime has ended.")
-        if get_ident() == session.intake.thread_id:
+        if threading.get_ident() == session.intake.thread_id:
             raise RuntimeError(
                 "The event loop that started the runtime is not running, so a blocking call would "
                 "never end. Run that loop, or start the runtime with runtime.blocking.start()."

@@ -129,3 +129,16 @@ def test_a_grid_search_agrees_with_one_process(run):
 
         assert scores(2) == pytest.approx(scores(1)) and len(workers()) == 2
     """)
+
+
+def test_a_failed_initializer_is_tried_again(run):
+    run("""
+        def load():
+            open("model").close()
+
+        with joblib.parallel_config(backend="yatta", initializer=load):
+            with pytest.raises(RuntimeError, match="model"):
+                pids()
+            open("model", "w").close()
+            assert pids()
+    """)

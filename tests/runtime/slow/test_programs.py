@@ -262,3 +262,60 @@ async def test_ctrl_c_ends_the_wait_at_exit(tmp_path, door):
         host.send_signal(signal.SIGINT)
         await visitor.leaves()
         assert host.wait() == 0
+
+
+@each_kind
+def test_no_ctrl_c_leaves_the_pool_unusable(tmp_path, make):
+    source = f"""
+        import random, signal, yatta
+
+        if __name__ == "__main__":
+            signal.signal(signal.SIGALRM, signal.default_int_handler)
+            pool, delay = {make}, random.Random(0).uniform
+            for _ in range(1500):
+                assert pool.submit(abs, -1).result(60) == 1
+                try:
+                    signal.setitimer(signal.ITIMER_REAL, delay(0.0005, 0.002), 0.5)
+                    while True:
+                        pool.submit(abs, 1).result()
+                except KeyboardInterrupt:
+                    signal.setitimer(signal.ITIMER_REAL, 0)
+    """
+    assert run_script(tmp_path, source).returncode == 0
+
+
+def test_a_call_with_slow_progress_ends_and_calls_back_before_the_block_or_the_program(tmp_path):
+    source = """
+        import time, yatta
+
+        def work():
+            yatta.progress(1)
+            return 42
+
+        if __name__ == "__main__":
+            slow = {"on_progress": lambda *_: time.sleep(0.3)}
+            with yatta.create_runtime(cpu_workers=1, io_workers=0).blocking as calls:
+                future = calls.options(**slow).submit(work)
+            print(future.done())
+            calls = yatta.create_runtime(cpu_workers=1, io_workers=0).blocking
+            calls.options(**slow).submit(work).add_done_callback(lambda it: print(it.result()))
+    """
+    assert run_script(tmp_path, source).stdout.split() == ["True", "42"]
+
+
+def test_a_child_forked_inside_a_block_has_blocks_of_its_own(tmp_path):
+    source = """
+        import os, time, yatta
+
+        if __name__ == "__main__":
+            runtime = yatta.create_runtime(cpu_workers=1, io_workers=0)
+            with runtime.blocking:
+                if not (pid := os.fork()):
+                    with runtime.blocking as calls:
+                        future = calls.submit(time.sleep, 0.1)
+                    print(future.done(), calls.get_health().ready, flush=True)
+                else:
+                    os.waitpid(pid, 0)
+    """
+    result = run_script(tmp_path, source)
+    assert (result.returncode, result.stdout.split()) == (0, ["True", "False"])

@@ -1,5 +1,6 @@
 """Values with no importable name, and `Shared`: the cases that take long."""
 
+import asyncio
 import gc
 import sys
 
@@ -93,3 +94,47 @@ async def test_a_shared_in_initargs_lasts_as_long_as_the_executor(size):
         assert isinstance(pool.submit(jobs.leave, 1).exception(), yatta.WorkerCrashError)
         assert pool.submit(sharing.total_of_kept).result() == size
     await until(lambda: sharing.holdings() == (0, 0))  # the executor's thread lets go last
+
+
+def test_what_a_guard_redefines_or_makes_crosses_by_value(tmp_path):
+    source = """
+        import collections, typing, yatta
+
+        def which():
+            return "outer"
+
+        if __name__ == "__main__":
+            def which():
+                return "guarded"
+
+            class Point(typing.NamedTuple):
+                x: int
+
+            Pair = collections.namedtuple("Pair", "a b")
+            with yatta.create_runtime(cpu_workers=1, io_workers=0).blocking as calls:
+                print(calls.run(which), calls.run(list, [Pair(1, 2), Point(3)]))
+    """
+    assert scripts.run_script(tmp_path, source).stdout == "guarded [Pair(a=1, b=2), Point(x=3)]\n"
+
+
+async def test_a_shared_instance_does_not_roll_its_class_back(start):
+    class Model:
+        rate = 1
+
+    runtime = await start()
+    with yatta.share(Model()) as shared:
+        Model.rate = 2
+        assert await runtime.run(lambda old, new: old.value and new.rate, shared, Model()) == 2
+
+
+async def test_a_closed_shared_serves_only_the_calls_that_were_made_before(start, door):
+    runtime, shared = await start(), yatta.share(b"x" * 100_000)
+    with yatta.Executor(1) as pool:
+        pool.submit(jobs.hold, door.path)
+        visitor = await door.arrival()
+        earlier = pool.submit(lambda it: len(it.value), shared)
+        shared.close()
+        with pytest.raises(yatta.PayloadError, match="closed"):
+            await runtime.run(id, shared)
+        visitor.release()
+        assert await asyncio.wrap_future(earlier) == 100_000

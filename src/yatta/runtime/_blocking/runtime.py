@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import asyncio
-import threading
 from collections.abc import Callable, Coroutine
 from concurrent.futures import wait
 from typing import Any, Self, TypeVar
@@ -12,7 +11,7 @@ from yatta import _checks as check
 from yatta._errors import RuntimeClosedError
 from yatta.runtime._blocking.caller import BlockingCaller
 from yatta.runtime._config.subsystem import Subsystem
-from yatta.runtime._control import LoopThread, RuntimeControl
+from yatta.runtime._control import RuntimeControl
 from yatta.runtime._observe.metrics import Metrics
 from yatta.runtime._observe.snapshots import Health, Topology
 from yatta.runtime._run.session import Session
@@ -29,24 +28,22 @@ class BlockingRuntime(BlockingCaller):
 
     def __init__(self, control: RuntimeControl) -> None:
         super().__init__(control, DEFAULTS)
-        # Blocks may nest, or overlap on several threads. The last to end does the shutdown.
-        self._lock = threading.RLock()
-        self._open_blocks = 0
-        self._started_by_block: LoopThread | None = None
 
     def __enter__(self) -> Self:
-        with self._lock:
-            self._started_by_block = self._control.bridge.start() or self._started_by_block
-            self._open_blocks += 1
+        bridge = self._control.bridge
+        with (blocks := bridge.blocks).lock:
+            blocks.started = bridge.start() or blocks.started
+            blocks.open += 1
         return self
 
     def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
-        with self._lock:
-            self._open_blocks -= 1
-            if self._open_blocks:
+        bridge = self._control.bridge
+        with (blocks := bridge.blocks).lock:
+            blocks.open = max(blocks.open - 1, 0)  # a forked child may leave its parent's block
+            if blocks.open:
                 return
-            thread, self._started_by_block = self._started_by_block, None
-            if thread is not None and thread is self._control.bridge.own_thread:
+            thread, blocks.started = blocks.started, None
+            if thread is not None and thread is bridge.own_thread:
                 try:
                     if kind is None:
                         self.drain()

@@ -110,6 +110,9 @@ class ReportingCall(BlockingCall):
 
     def set_result(self, result: Any) -> None:
         if self._reports.is_running:
+            feeders = self._callback_thread.feeders
+            feeders.add(self._reports)
             self._reports.put(partial(super().set_result, result))
+            self._reports.put(partial(feeders.discard, self._reports))
         else:
             super().set_result(result)

@@ -61,8 +61,12 @@ class Inbox:
         if self._closed_by is not None:
             self.close(self._closed_by)
         elif not self._delivery_due:
-            self._delivery_due = True
-            self.call_soon(self.deliver)
+            try:
+                self._delivery_due = True
+                self.call_soon(self.deliver)
+            except BaseException:  # after a Ctrl-C just here, nothing would ever wake the loop
+                self.call_soon(self.deliver)
+                raise
 
     def put(self, function: object, args: Args, kwargs: Kwargs, future: ThreadFuture) -> None:
         """Post a call that follows the rules of an `Executor`."""
@@ -194,7 +198,11 @@ class InboxCall:
     def pack(self, task: Task) -> None:
         args, kwargs, limit = self.args, self.kwargs, self.inbox.intake.max_payload_bytes
         try:
-            task.payload = pack_call(args, kwargs, limit)
+            if self.kept:
+                with segments.honouring(self.kept):
+                    task.payload = pack_call(args, kwargs, limit)
+            else:
+                task.payload = pack_call(args, kwargs, limit)
         except BaseException as error:  # even `SystemExit` must not unwind the core
             raise explain_packing(task.route, args, kwargs, error, limit) from error
         self.args, self.kwargs, self.kept = (), {}, ()

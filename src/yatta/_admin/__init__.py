@@ -1,12 +1,24 @@
-"""What an operator sees: reports of metrics, their totals, and the ways to show them.
+"""What an operator sees: reports of metrics, what they mean, and the ways to show them.
 
+In a member:
     report.py    one process's metrics, as JSON data
-    ledger.py    the service's totals, including those of members that have exited
-    families.py  reports as Prometheus metrics
+    jobs.py      the same for a job queue
+
+In the supervisor. None of these touches a socket or a process:
+    monitor.py   makes the service's status from its members' reports, by way of the next six
+    ledger.py    the totals, including those of members that have exited
+    counts.py    what happened to calls in some period, and the figures that sum it up
+    history.py   the last hour's rates, depths and latencies
+    timeline.py  dated events, with repeats grouped
+    events.py    their wording
+    verdict.py   decides what is wrong
+
+The ways to show a status:
     web.py       the admin port: `/`, `/status` and `/metrics`
     page/        the status page's HTML, CSS and JavaScript
-    table.py     the status as text, for `yatta status`
-    text.py      escapes users' text for a terminal or a log
+    families.py  as Prometheus metrics
+    table.py     as text, for `yatta status`
+    text.py      words for numbers, and escapes for users' text
 
 It may import the leaf modules (`_checks`, `_cores`, `_errors`, `_platform`).
 Of the runtime, it may use only the public names and `yatta.runtime._control`.

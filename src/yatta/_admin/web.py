@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from hashlib import sha256
 from ipaddress import ip_address
 from pathlib import Path
+from typing import Protocol
 
 from prometheus_client import generate_latest
 from prometheus_client.core import Metric
@@ -22,18 +23,23 @@ from yatta._admin import families
 from yatta._admin.report import Data
 
 _PAGE = Path(__file__).with_name("page")
+_SCRIPTS = ("format.js", "dom.js", "stacks.js", "plots.js", "tables.js", "page.js")
 _HOST = re.compile(r"(?:\[([^\]]+)\]|([^:]+))(?::\d*)?")
+
+
+class GetStatus(Protocol):
+    async def __call__(self, *, stacks: bool = False) -> Data:
+        """The status as it is now. With `stacks`, each running task has its `stack`."""
 
 
 class AdminApp:
     """The ASGI app of the admin port. `loopback` says whether it listens on a loopback address."""
 
-    def __init__(self, get_status: Callable[[], Awaitable[Data]], *, loopback: bool) -> None:
+    def __init__(self, get_status: GetStatus, *, loopback: bool) -> None:
         self._get_status = get_status
         self._loopback = loopback
         html, style, *scripts = (
-            (_PAGE / name).read_text("utf-8")
-            for name in ("page.html", "page.css", "dom.js", "plots.js", "page.js")
+            (_PAGE / name).read_text("utf-8") for name in ("page.html", "page.css", *_SCRIPTS)
         )
         script = "\n".join(scripts)
         self._page = html.replace("/*style*/", style).replace("/*script*/", script)
@@ -63,7 +69,11 @@ class AdminApp:
             case "/":
                 return HTMLResponse(self._page)
             case "/status":
-                return Response(json.dumps(await self._get_status()), media_type="application/json")
+                stacks = request.query_params.get("stacks", "0")
+                if stacks not in ("0", "1"):
+                    return PlainTextResponse("Ask for stacks with ?stacks=1.\n", 400)
+                status = await self._get_status(stacks=stacks == "1")
+                return Response(json.dumps(status), media_type="application/json")
             case "/metrics":
                 body = generate_latest(_StatusCollector(await self._get_status()))
                 return Response(body, media_type="text/plain; version=0.0.4")

@@ -12,7 +12,7 @@ In the supervisor's process:
     uvicorn_check.py   tries the installed uvicorn, before anything else starts
     reload.py          watches source files, for `--reload`
     report_client.py   asks one member for its metrics
-    status.py          combines the members' reports, for the admin port
+    status.py          samples the members' reports, for the admin port
 
 In a member's process:
     member.py          the entry point: loads the app, and follows the supervisor's commands

@@ -13,18 +13,19 @@ from yatta._admin.web import AdminApp, is_loopback
 from yatta._server.acceptor import Acceptor
 from yatta._server.config import ServeConfig
 from yatta._server.port import address_of
+from yatta._server.status import Status
 
 
 class AdminServer:
     def __init__(
         self,
         listener: socket.socket,
-        get_status: Callable[[], Awaitable[Data]],
-        limits: ServeConfig,
+        status: Status,
+        limits: ServeConfig
     ) -> None:
         host, _ = address_of(listener)
         config = uvicorn.Config(
-            AdminApp(get_status, loopback=is_loopback(host)),
+            AdminApp(status.gather, loopback=is_loopback(host)),
             ws="none",
             log_config=None,
             log_level="error",
@@ -36,12 +37,14 @@ class AdminServer:
         server = uvicorn.Server(config)
         # uvicorn's main loop keeps the `Date` header current.
         self._ticker = asyncio.create_task(server.main_loop())
+        self._sampler = asyncio.create_task(status.keep_sampling())
         self._acceptor = Acceptor(limits, config, server.server_state, {})
         self._acceptor.start(listener)
 
     def close(self) -> None:
         """Close without waiting for clients, so that none can delay the service's exit."""
         self._ticker.cancel()
+        self._sampler.cancel()
         self._acceptor.stop(accept_queued=False)
         for connection in self._acceptor.connections:
             connection.cut_off()

@@ -138,9 +138,11 @@ class HttpServer:
         tasks = sum(runtime.get_active_task_count() for runtime in self._service.runtimes)
         if requests:
             _log.warning(
-                "The drain timed out with %d task(s) still in flight, and %d request(s). Forcing.",
+                "The drain timed out with %d task(s) still in flight, and %d request(s). "
+                "Forcing.%s",
                 tasks,
                 len(requests),
+                self._service.note_cut_short(self._service.runtimes),
                 extra={"event": "drain_timeout"},
             )
         for connection in self._acceptor.connections:

@@ -15,7 +15,7 @@ from contextlib import suppress
 from dataclasses import asdict
 
 from yatta._admin.ledger import Ledger
-from yatta._cores import MEMBERS_VARIABLE
+from yatta._cores import MEMBERS_VARIABLE, STACKS_VARIABLE
 from yatta._server.config import CONFIG_VARIABLE, ServeConfig
 from yatta._server.logs import log_event
 from yatta._server.protocol import BOOTED, DRAINED, EXCLUSIVE, RETIRE, SERVE, SIGNALLED, SIGNALS
@@ -60,6 +60,8 @@ class MemberProcess:
             MEMBERS_VARIABLE: str(config.processes),
             CONFIG_VARIABLE: json.dumps(asdict(config)),
         }
+        if config.admin_port is not None:
+            variables[STACKS_VARIABLE] = "1"
         # The member inherits this mask, and unblocks the signals once it has installed its
         # handlers. An early signal then waits, instead of killing it.
         mask = signal.pthread_sigmask(signal.SIG_BLOCK, SIGNALS)

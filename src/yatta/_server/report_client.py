@@ -11,6 +11,7 @@ from time import monotonic
 
 from yatta._admin.report import Data
 from yatta._server.config import REPORT_TIMEOUT_S
+from yatta._server.reporter import ASK_FOR_REPORT, ASK_FOR_STACKS, STACKS_TIMEOUT_S
 
 
 class ReportClient:
@@ -27,6 +28,7 @@ class ReportClient:
         self._answered = asyncio.Event()
         self._answered.set()
         self._asked_at = 0.0
+        self._stacks: asyncio.Future[dict[str, str]] | None = None
         self.latest: Data = {}
         channel.setblocking(False)
         self._loop.add_reader(channel, self._read)
@@ -46,14 +48,25 @@ class ReportClient:
         Concurrent callers share one request and its deadline. So requests do not pile up on a stuck
         member, and it is waited for only once.
         """
-        if self._answered.is_set():
+        await self._await_report()  # one that is on its way may have been made before this call
+        if self._answered.is_set() and self._send(ASK_FOR_REPORT):
             self._answered.clear()
             self._asked_at = monotonic()
-            with suppress(OSError):
-                self._channel.send(b"?")
-        with suppress(TimeoutError):
-            async with asyncio.timeout(self._asked_at + REPORT_TIMEOUT_S - monotonic()):
-                await self._answered.wait()
+        await self._await_report()
+
+    async def live_stacks(self) -> dict[str, str]:
+        """The stacks of its running tasks, by id. Concurrent callers share one request."""
+        # A member whose reports have no pools is of a release that knows no such request.
+        if "pools" not in self.latest or self.silent_s is not None:
+            return {}
+        if self._stacks is None:
+            self._stacks = self._loop.create_future()
+            self._send(ASK_FOR_STACKS)
+        answer = self._stacks
+        await asyncio.wait([answer], timeout=STACKS_TIMEOUT_S)
+        if self._stacks is answer:
+            self._answer_stacks({})
+        return answer.result()
 
     def close(self) -> None:
         # Read what is left, because the exit can be noticed before the member's last report.
@@ -62,6 +75,22 @@ class ReportClient:
         self._loop.remove_reader(self._channel)
         self._channel.close()
         self._answered.set()
+        self._answer_stacks({})
+
+    def _send(self, request: bytes) -> bool:
+        with suppress(OSError):
+            return self._channel.send(request) > 0
+        return False
+
+    async def _await_report(self) -> None:
+        with suppress(TimeoutError):
+            async with asyncio.timeout(self._asked_at + REPORT_TIMEOUT_S - monotonic()):
+                await self._answered.wait()
+
+    def _answer_stacks(self, stacks: dict[str, str]) -> None:
+        if self._stacks is not None:
+            self._stacks.set_result(stacks)
+            self._stacks = None
 
     def _read(self) -> bool:
         """Receive once, and keep the newest complete report. Returns whether data came."""
@@ -81,7 +110,7 @@ class ReportClient:
         return bool(data)
 
     def _take(self, line: bytearray) -> None:
-        """Keep a line if it is a report.
+        """Keep a line if it is a report, or the answer to a request for stacks.
 
         Any other is ignored: the app shares the member's process, and can write to any descriptor.
         """
@@ -98,3 +127,5 @@ class ReportClient:
                     self._on_report(report)
                     self.latest = report
                     self._answered.set()
+                case {"stacks": dict() as stacks}:
+                    self._answer_stacks(stacks)

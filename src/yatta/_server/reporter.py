@@ -8,13 +8,18 @@ import socket
 import sys
 import threading
 import traceback
+from concurrent.futures import CancelledError
 from contextlib import suppress
 from itertools import islice
 from time import monotonic
 
-from yatta._admin.report import describe
+from yatta._admin.report import Data, describe, live_stacks
 from yatta._server.config import LOOP_PING_TIMEOUT_S
 from yatta.asgi._service import Service
+
+ASK_FOR_REPORT = b"?"  # any byte that is not known gets a report too
+ASK_FOR_STACKS = b"s"
+STACKS_TIMEOUT_S = 1.5
 
 _MAX_FRAMES = 40
 
@@ -46,27 +51,46 @@ class Reporter:
 
     def send(self, blocked_s: float | None = None) -> None:
         """Send one report. If the loop is blocked, `blocked_s` says for how long."""
-        with self._sending, suppress(OSError):
+        with self._sending:
             report = describe(self._service.runtimes) | {
                 "unready": self._unready,
                 "blocked_s": blocked_s,
                 "stack": None if blocked_s is None else self._loop_stack(),
+                "cut_short": self._service.cut_short,
             }
+            self._write(report)
+
+    def _write(self, message: Data) -> None:
+        with suppress(OSError):
             # The first newline ends any stray bytes that the app wrote to this descriptor.
-            self._socket.sendall(b"\n%b\n" % json.dumps(report).encode())
+            self._socket.sendall(b"\n%b\n" % json.dumps(message).encode())
 
     def _serve_requests(self) -> None:
-        """For each request, ping the event loop to see if it is blocked, then send a report."""
         with suppress(OSError):
-            while self._socket.recv(1):
-                # If the last ping is still unanswered, the loop is still blocked. Report that at
-                # once, instead of waiting for it again.
-                if self._ping_answered.is_set():
-                    self._ping_answered.clear()
-                    self._pinged_at = monotonic()
-                    self._loop.call_soon_threadsafe(self._answer_ping)
-                    self._ping_answered.wait(LOOP_PING_TIMEOUT_S)
-                self.send(None if self._ping_answered.is_set() else monotonic() - self._pinged_at)
+            while request := self._socket.recv(1):
+                if request == ASK_FOR_STACKS:
+                    # Stacks can take half a second, and reports must not wait for them.
+                    threading.Thread(target=self._send_stacks, daemon=True).start()
+                else:
+                    self.send(self._ping_loop())
+
+    def _send_stacks(self) -> None:
+        asking = asyncio.run_coroutine_threadsafe(live_stacks(self._service.runtimes), self._loop)
+        with suppress(TimeoutError, CancelledError):
+            stacks = asking.result(STACKS_TIMEOUT_S)
+            with self._sending:
+                self._write({"stacks": stacks})
+
+    def _ping_loop(self) -> float | None:
+        """How long the event loop has been blocked, or None if it is not."""
+        # If the last ping is still unanswered, the loop is still blocked. Report that at once,
+        # instead of waiting for it again.
+        if self._ping_answered.is_set():
+            self._ping_answered.clear()
+            self._pinged_at = monotonic()
+            self._loop.call_soon_threadsafe(self._answer_ping)
+            self._ping_answered.wait(LOOP_PING_TIMEOUT_S)
+        return None if self._ping_answered.is_set() else monotonic() - self._pinged_at
 
     def _answer_ping(self) -> None:
         """Runs on the event loop. Also records why the member is not ready, if it is not."""

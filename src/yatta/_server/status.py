@@ -1,14 +1,19 @@
-"""Gathers the members' reports into the status of the whole service."""
+"""Gathers the members' reports: for each request to the admin port, and every second besides."""
 
 from __future__ import annotations
 
 import asyncio
-from collections.abc import Collection
+import logging
+from collections.abc import Collection, Mapping
 from time import monotonic, time
 
-from yatta._admin.ledger import Ledger
-from yatta._admin.report import BOUNDS_MS, Data
+from yatta._admin.monitor import Monitor
+from yatta._admin.report import Data, complete
 from yatta._server.member_process import MemberProcess
+
+_log = logging.getLogger("yatta.serve")
+
+SAMPLE_S = 1.0
 
 
 class Status:
@@ -16,33 +21,45 @@ class Status:
 
     def __init__(self, app: str, url: str, members: Collection[MemberProcess]) -> None:
         self.state = "starting"
-        self.ledger = Ledger()
-        self._names = {"app": app, "url": url}
+        self._monitor = Monitor(app, url, time())
+        self.ledger = self._monitor.ledger
         # This is a live view of the supervisor's members, so it is never out of date.
         self._members = members
         self._started_at = monotonic()
 
-    async def gather(self) -> Data:
+    def note_restart(self, state: str) -> None:
+        self._monitor.note_restart(state, time())
+
+    async def gather(self, *, stacks: bool = False) -> Data:
         """Ask every member for a new report, and combine them."""
+        found = await self._live_stacks() if stacks else None
         await asyncio.gather(*(member.reports.refresh() for member in self._members))
         members = [
-            _describe_member(member) for member in sorted(self._members, key=lambda m: m.slot)
+            _describe_member(member, None if found is None else found.get(member.pid, {}))
+            for member in sorted(self._members, key=lambda member: member.slot)
         ]
-        return {
-            **self._names,
-            "state": self.state,
-            "time": time(),
-            "uptime_ms": (monotonic() - self._started_at) * 1000,
-            "active": sum(each["active"] for each in members),
-            "queued": sum(each["queued"] for each in members),
-            "members": members,
-            "bounds_ms": BOUNDS_MS,
-            **self.ledger.totals(),
-        }
+        return self._monitor.sample(self.state, members, time(), monotonic() - self._started_at)
+
+    async def keep_sampling(self) -> None:
+        """Fill the history, whether or not anyone is looking."""
+        while True:
+            await asyncio.sleep(SAMPLE_S)
+            try:
+                await self.gather()
+            except Exception:
+                _log.exception("The service's status could not be sampled.")
+
+    async def _live_stacks(self) -> dict[int, Mapping[str, str]]:
+        requests = {member.pid: member.reports.live_stacks() for member in self._members}
+        return dict(zip(requests, await asyncio.gather(*requests.values()), strict=True))
 
 
-def _describe_member(member: MemberProcess) -> Data:
-    report = member.reports.latest
+def _describe_member(member: MemberProcess, stacks: Mapping[str, str] | None) -> Data:
+    report = complete(member.reports.latest)
+    if stacks is not None:
+        for worker in report["workers"]:
+            for task in worker["tasks"]:
+                task["stack"] = stacks.get(task["id"])
     # A member that is still booting is never shown as stale, because importing the app always
     # blocks its event loop.
     silent_s = member.reports.silent_s if member.serving else None
@@ -53,9 +70,6 @@ def _describe_member(member: MemberProcess) -> Data:
         "uptime_ms": (asyncio.get_running_loop().time() - member.started_at) * 1000,
         "stale": silent_s is not None,
         "silent_ms": silent_s and silent_s * 1000,
-        "stack": silent_s and report.get("stack"),
-        "unready": report.get("unready"),
-        "active": report.get("active", 0),
-        "queued": report.get("queued", 0),
-        "workers": report.get("workers", []),
+        "stack": silent_s and report["stack"],
+        **{name: report[name] for name in ("unready", "active", "queued", "workers", "pools")},
     }

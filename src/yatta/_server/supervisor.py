@@ -117,7 +117,7 @@ class MemberSupervisor:
         if self._config.admin_port is None:
             return None
         listener = open_admin_port(self._config.admin_host, self._config.admin_port)
-        admin = AdminServer(listener, self._status.gather, self._config)
+        admin = AdminServer(listener, self._status, self._config)
         url = url_of(*address_of(listener))
         log_event("admin", f"The status page is at {url}/", url=url)
         return admin
@@ -149,6 +149,7 @@ class MemberSupervisor:
     async def _rolling_restart(self) -> None:
         """Replace the members one at a time, and give up at the first that fails to boot."""
         log_event("restart_begun", "Rolling restart begun.")
+        self._status.note_restart("begun")
         for slot in self._slots:
             if not await self._boot_member(slot):
                 left = (
@@ -158,8 +159,10 @@ class MemberSupervisor:
                 )
                 message = f"Rolling restart abandoned: {left}."
                 log_event("restart_abandoned", message, level=logging.ERROR)
+                self._status.note_restart("abandoned")
                 return
         log_event("restart_complete", "Rolling restart complete.")
+        self._status.note_restart("complete")
 
     async def _boot_member(self, slot: MemberSlot) -> bool:
         """Give the slot a new member, and say whether that worked."""

@@ -106,7 +106,8 @@ class Lifespan:
         if not await self._runtime.drain(timeout_ms):
             count = self._runtime.get_active_task_count()
             _log.warning(
-                "The drain timed out with %d task(s) still in flight.",
+                "The drain timed out with %d task(s) still in flight.%s",
                 count,
+                self._service.note_cut_short([self._runtime]),
                 extra={"event": "drain_timeout"},
             )

@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+from collections import Counter
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 from yatta.runtime import Runtime
+from yatta.runtime._control import control_of
 
 STATE_KEY = "yatta.service"
 
@@ -19,3 +22,14 @@ class Service:
     # The drain's deadline on the monotonic clock, once `yatta serve` has begun a drain.
     drain_until: float | None = None
     runtimes: list[Runtime] = field(default_factory=list)
+    # How many calls of each handler were still in flight when a drain ran out.
+    cut_short: dict[str, int] = field(default_factory=dict)
+
+    def note_cut_short(self, runtimes: Iterable[Runtime]) -> str:
+        """Record the calls that a drain is about to cut. Returns a sentence that names them."""
+        counts = Counter[str]()
+        for runtime in set(runtimes):
+            counts.update(control_of(runtime).active_handlers())
+        self.cut_short = dict(Counter(self.cut_short) | counts)
+        names = ", ".join(f"{name!r} ({count})" for name, count in counts.most_common())
+        return f" Cut short: {names}." if names else ""

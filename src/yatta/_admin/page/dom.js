@@ -1,56 +1,91 @@
-// DOM and formatting helpers. Strings are only ever inserted as text, so nothing that a user wrote
-// can become markup.
+// Builds and updates elements. A string is only ever inserted as text, so nothing that a user
+// wrote can become markup.
 
 const byId = (id) => document.getElementById(id);
-const sum = (numbers) => numbers.reduce((a, b) => a + b, 0);
 
-function el(tag, className, content = "") {
+// Children that are null, undefined or false are left out, so that `condition && child` works.
+function el(tag, className, ...children) {
   const node = document.createElement(tag);
   if (className) node.className = className;
-  if (Array.isArray(content)) node.append(...content.filter(Boolean));
-  else node.textContent = content;
+  node.append(...children.filter((child) => child != null && child !== false));
+  return node;
+}
+
+function svg(tag, attributes, ...children) {
+  const node = document.createElementNS("http://www.w3.org/2000/svg", tag);
+  for (const [name, value] of Object.entries(attributes)) node.setAttribute(name, value);
+  node.append(...children);
   return node;
 }
 
 const badge = (tone, text) => el("span", `badge ${tone}`, text);
-const dim = (text) => el("span", "dim", text);
+const dim = (...children) => el("span", "dim", ...children);
+const note = (...children) => el("div", "note", ...children);
 
-function nameOf({ subsystem, handler }) {
-  const node = el("span", "name", `${subsystem}.${handler}`);
-  node.title = node.textContent;
+// A name is never cut short. If it must wrap, it does so after a dot or an underscore.
+function code(name) {
+  return el("span", "name", ...name.split(/(?<=[._])/).flatMap((part) => [part, el("wbr")]));
+}
+
+function button(content, label, onClick) {
+  const node = el("button", "", content);
+  node.setAttribute("aria-label", label);
+  node.onclick = onClick;
   return node;
 }
 
-// `columns` maps each heading to the class of its cells.
-function table(columns, rows, ifEmpty) {
-  if (!rows.length) return el("p", "dim", ifEmpty);
-  const classes = Object.values(columns);
-  const line = (tag, cells) =>
-    el("tr", "", cells.map((cell, i) => el(tag, classes[i], cell instanceof Node ? [cell] : cell ?? "–")));
-  return el("table", "", [line("th", Object.keys(columns)), ...rows.map((row) => line("td", row))]);
+// `show` matches a node that has a key with the one that had it before, wherever that was.
+function keyed(key, node) {
+  node.dataset.key = key;
+  return node;
 }
 
-// Changes only what differs, so that a selection or a scroll position outlives an update.
-function show(parent, nodes) {
-  nodes.forEach((node, i) => {
-    const old = parent.childNodes[i];
-    if (!old) parent.append(node);
-    else if (!old.cloneNode().isEqualNode(node.cloneNode())) old.replaceWith(node);
-    else show(old, [...node.childNodes]);
+// A column is {heading, cell: (item) => content, className}. The first one names the row.
+function table(columns, items, keyOf) {
+  const cellOf = (item, { heading, cell, className }, index) => {
+    const node = el(index ? "td" : "th", className, ...[cell(item)].flat());
+    if (index) node.dataset.heading = heading; // a narrow table shows it beside the value
+    return node;
+  };
+  const headings = columns.map(({ heading, className }) => el("th", className, heading));
+  const rows = items.map((item) =>
+    keyed(keyOf(item), el("tr", "", ...columns.map((column, i) => cellOf(item, column, i)))),
+  );
+  return el("table", "", el("thead", "", el("tr", "", ...headings)), el("tbody", "", ...rows));
+}
+
+// Gives `parent` these children by changing only what differs. So the focus, a selection and a
+// scroll position all outlive an update.
+function show(parent, ...children) {
+  const wanted = el("div", "", ...children).childNodes;
+  const pairs = pairUp([...parent.childNodes], [...wanted]);
+  const kept = new Set(pairs.map(([old]) => old));
+  for (const old of [...parent.childNodes]) if (!kept.has(old)) old.remove();
+  pairs.forEach(([old, node], index) => {
+    if (old) update(old, node);
+    const next = parent.childNodes[index] ?? null;
+    if (next !== old) parent.insertBefore(old ?? node, next);
   });
-  while (parent.childNodes.length > nodes.length) parent.lastChild.remove();
 }
 
-function amount(n) {
-  return n.toLocaleString("en", { maximumFractionDigits: n < 10 ? 1 : 0 });
+// Pairs each new node with the first old one that has the same key and tag, if one is left.
+function pairUp(oldNodes, newNodes) {
+  const identity = (node) => `${node.nodeName} ${node.dataset?.key}`;
+  const unused = Map.groupBy(oldNodes, identity);
+  return newNodes.map((node) => [unused.get(identity(node))?.shift(), node]);
 }
 
-const plural = (n, noun) => `${amount(n)} ${noun}${n === 1 ? "" : "s"}`;
-
-function duration(ms) {
-  if (ms == null) return "–";
-  for (const [unit, size] of [["d", 864e5], ["h", 36e5], ["min", 6e4], ["s", 1e3]]) {
-    if (ms >= size) return `${amount(ms / size)} ${unit}`;
+function update(old, node) {
+  if (old instanceof Text) {
+    if (old.data !== node.data) old.data = node.data;
+    return;
   }
-  return ms > 0 && ms < 0.1 ? "<0.1 ms" : `${amount(ms)} ms`;
+  for (const name of old.getAttributeNames()) {
+    if (!node.hasAttribute(name)) old.removeAttribute(name);
+  }
+  for (const { name, value } of node.attributes) {
+    if (old.getAttribute(name) !== value) old.setAttribute(name, value);
+  }
+  old.onclick = node.onclick;
+  show(old, ...node.childNodes);
 }

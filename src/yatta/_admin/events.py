@@ -1,0 +1,76 @@
+"""The wording of the timeline's events. None has an exception's message, or a call's values."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterator, Mapping
+
+from yatta._admin.counts import Counts
+from yatta._admin.report import Data, name_of
+from yatta._admin.text import listing
+from yatta._admin.timeline import Event, Level
+
+SERVICE = "the service"
+
+_BLAMES = {
+    "crash": "crashed its worker",
+    "kill": "would not stop",
+    "memory_kill": "passed the memory limit",
+}
+_RESTARTS: dict[str, tuple[Level, str]] = {
+    "begun": ("info", "A rolling restart has begun."),
+    "complete": ("ok", "The rolling restart is complete."),
+    "abandoned": ("critical", "The rolling restart was abandoned: a new member failed to boot."),
+}
+# The cause of a failed mount goes on, after this, with the exception's message.
+_UP_TO_THE_TYPE = re.compile(r".*? could not be mounted: \w+")
+_FRAME = re.compile(r'^ *File ".*", line \d+, in .*\n', re.MULTILINE)
+
+
+def of_incident(incident: Data, pool: str) -> Event:
+    """A worker's incident is about the handler at fault, if that is known, or else its pool."""
+    kind = "memory_kill" if incident["is_over_memory"] else incident["kind"]
+    text, stack = incident["cause"], incident["stack"]
+    if kind == "failed_mount":
+        found = _UP_TO_THE_TYPE.match(text)
+        text = f"{found[0] if found else 'A subsystem could not be mounted'}. See the log."
+        stack = "".join(reversed(_FRAME.findall(stack or ""))) or None
+    if incident["handler"] is None or kind not in _BLAMES:
+        return Event(kind, "pool", pool, text, "critical", stack)
+    name = name_of(incident)
+    return Event(kind, "handler", name, f"{name} {_BLAMES[kind]}. {text}", "critical", stack)
+
+
+def of_unlisted_incidents(kind: str) -> Event:
+    text = "More incidents came between two reports than a report can list. See the log."
+    return Event(kind, "service", SERVICE, text, "critical")
+
+
+def of_member(kind: str, cause: str) -> Event:
+    return Event(kind, "service", SERVICE, cause, "critical")
+
+
+def of_restart(state: str, number: int) -> Event:
+    level, text = _RESTARTS[state]
+    return Event(f"restart_{state}", "service", SERVICE, text, level, variant=number)
+
+
+def of_drain(pid: int, cut_short: Mapping[str, int]) -> Event:
+    text = f"The drain of member {pid} ran out, and cut short {listing(cut_short, 20)}."
+    return Event("drain_timeout", "member", f"member {pid}", text)
+
+
+def of_timeout(name: str) -> Event:
+    return Event("timeout", "handler", name, f"{name} ran past its deadline.")
+
+
+def of_calls(name: str, change: Counts) -> Iterator[tuple[Event, int]]:
+    """What has gone wrong with a handler's calls since the last sample, and how often."""
+    for type_name, times in change.exceptions.items():
+        text = f"{name} raised {type_name}."
+        yield Event("error", "handler", name, text, variant=type_name), times
+    if times := change.calls["timed_out"]:
+        yield of_timeout(name), times
+    if times := change.calls["shed"]:
+        text = f"Calls to {name} were shed: they found no room in a queue, or expired in it."
+        yield Event("shed", "handler", name, text), times

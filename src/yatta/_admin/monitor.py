@@ -1,0 +1,134 @@
+"""Makes the status of a service from samples of its members. It is told the time of each."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from dataclasses import asdict
+
+from yatta._admin import events, verdict
+from yatta._admin.counts import Counts
+from yatta._admin.history import History
+from yatta._admin.ledger import Ledger
+from yatta._admin.report import BOUNDS_MS, Data, name_of
+from yatta._admin.timeline import Event, Scope
+from yatta._admin.verdict import Finding
+
+# These findings leave no other trace when they clear, so they go in the timeline too.
+_CONDITIONS = {"down", "not_answering", "not_ready", "outage", "stalled", "behind", "slow_task"}
+# A handler's fine histograms are left out of the status, which has the figures made from them.
+_UNLISTED = ("queue_ms", "run_ms")
+
+
+class Monitor:
+    """Reports go to `ledger` as they arrive, and `sample` does the rest."""
+
+    def __init__(self, app: str, url: str, now: float) -> None:
+        self.ledger = Ledger()
+        self._names = {"app": app, "url": url}
+        self._timeline = self.ledger.timeline
+        self._history = History()
+        self._findings: list[Finding] = []
+        self._restart: Data | None = None
+        self._restarts = 0
+        self._timeline.note(now, Event("start", "service", events.SERVICE, f"{app} began.", "info"))
+
+    def note_restart(self, state: str, now: float) -> None:
+        """A rolling restart has "begun", or is "complete" or "abandoned"."""
+        self._restarts += state == "begun"
+        self._restart = {"state": state, "time": now}
+        self._timeline.note(now, events.of_restart(state, self._restarts))
+
+    def sample(self, state: str, members: Sequence[Data], now: float, uptime_s: float) -> Data:
+        """Bring the history and the verdict up to date, and return what `/status` shows."""
+        totals = self.ledger.totals()
+        queued = sum(member["queued"] for member in members)
+        running = sum(worker["running"] for member in members for worker in member["workers"])
+        counts = {name_of(each): Counts.of(each) for each in totals["handlers"]}
+        changes = self._history.record(uptime_s, counts, queued=queued, running=running)
+        self._note_failures(totals["handlers"], changes, now)
+        status = {
+            **self._names,
+            "state": state,
+            "time": now,
+            "uptime_ms": uptime_s * 1000,
+            "restart": self._restart,
+            "active": sum(member["active"] for member in members),
+            "queued": queued,
+            "members": list(members),
+            "pools": self._pools(members),
+            "bounds_ms": BOUNDS_MS,
+            **totals,
+            "handlers": [self._handler(each, counts[name_of(each)]) for each in totals["handlers"]],
+            "memory_kills": self.ledger.memory_kills,
+            "history": self._history.points(now - uptime_s),
+            "timeline": self._timeline.entries(),
+        }
+        self._findings = verdict.judge(status, self._findings)
+        self._note_conditions(now)
+        return status | self._verdicts(status) | {"timeline": self._timeline.entries()}
+
+    def _note_failures(
+        self, handlers: Iterable[Data], changes: dict[str, Counts], now: float
+    ) -> None:
+        for handler in handlers:
+            name, timeout = name_of(handler), handler["last_timeout"]
+            if name in changes:
+                for event, times in events.of_calls(name, changes[name]):
+                    self._timeline.note(now, event, times)
+            if timeout:  # its stack can come in a later report than its count
+                self._timeline.add_stack(timeout["time"], events.of_timeout(name), timeout["stack"])
+
+    def _note_conditions(self, now: float) -> None:
+        for each in self._findings:
+            if each.code in _CONDITIONS:
+                event = Event(each.code, each.scope, each.subject, each.text, each.level, each.stack)
+                self._timeline.note_condition(each.since, now, event)
+
+    def _handler(self, totals: Data, counts: Counts) -> Data:
+        name = name_of(totals)
+        listed = {key: value for key, value in totals.items() if key not in _UNLISTED}
+        recent = self._history.recent(name).figures()
+        return {"name": name, **listed, "recent": recent, "overall": counts.figures()}
+
+    def _pools(self, members: Iterable[Data]) -> list[Data]:
+        """Each member has its own pools. Those of one name are shown as one."""
+        pools, workers = defaultdict[str, list[Data]](list), defaultdict[str, list[Data]](list)
+        for member in members:
+            for pool in member["pools"]:
+                pools[pool["name"]].append(pool)
+            for worker in member["workers"]:
+                workers[worker["pool"]].append(worker)
+        return [
+            {
+                "name": name,
+                "role": alike[-1]["role"],
+                "subsystems": alike[-1]["subsystems"],
+                "workers": len(workers[name]),
+                "running": sum(each["running"] for each in workers[name]),
+                "places": sum(each["places"] for each in alike),
+                "queued": sum(each["queued"] for each in alike),
+                "oldest_queued_ms": max(each["oldest_queued_ms"] or 0 for each in alike) or None,
+                "restarts": self.ledger.restarts[name],
+            }
+            for name, alike in pools.items()
+        ]
+
+    def _verdicts(self, status: Data) -> Data:
+        """The service's verdict, and the lists of its parts with a `level` for each."""
+        about = defaultdict[tuple[Scope, str], list[Finding]](list)
+        for finding in self._findings:
+            about[finding.scope, finding.subject].append(finding)
+
+        def levelled(scope: Scope, parts: Iterable[Data]) -> list[Data]:
+            return [each | {"level": verdict.level_of(about[scope, each["name"]])} for each in parts]
+
+        return {
+            "verdict": {
+                "level": verdict.level_of(self._findings),
+                "summary": verdict.summary_of(self._findings),
+                "findings": [asdict(each) for each in self._findings],
+            },
+            "pools": levelled("pool", status["pools"]),
+            "handlers": levelled("handler", status["handlers"]),
+        }

@@ -1,0 +1,225 @@
+"""Decides what is wrong with a service, from its status alone. Nothing else judges.
+
+Each rule yields findings. A finding is `critical` if work is not getting done, and otherwise a
+`warning`. It is about the present, or the last minute, and so it clears by itself.
+"""
+
+from __future__ import annotations
+
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
+
+from yatta._admin.events import SERVICE
+from yatta._admin.history import RECENT_S
+from yatta._admin.report import Data, name_of
+from yatta._admin.text import duration, listing, plural
+from yatta._admin.timeline import Level, Scope
+
+LEVELS: tuple[Level, ...] = ("ok", "warning", "critical")
+
+# A task is overdue once it has run for a fixed time, and also this many times its handler's median.
+OVERDUE_FACTOR = 4
+STALLED_MS = 5000  # the fixed time, if calls are waiting and every other task is overdue too
+SLOW_TASK_MS = 10_000  # the fixed time otherwise
+LONG_WAIT_MS = 5000
+# The shares of a handler's recent calls at which failing or shedding is a warning, and critical.
+WARNING_SHARE = 0.05
+CRITICAL_SHARE = 0.25
+CRITICAL_COUNT = 3  # fewer failures or incidents than this are never critical
+
+_INCIDENTS = {
+    "crash": ("worker", "crashed"),
+    "kill": ("worker", "had to be killed"),
+    "memory_kill": ("worker", "had to be killed at the memory limit"),
+    "failed_mount": ("worker", "failed to mount a subsystem"),
+    "member_exit": ("member", "died"),
+    "failed_boot": ("member", "failed to boot"),
+}
+_MOST_NAMED = 3  # subjects, in the summary
+
+
+@dataclass(frozen=True)
+class Finding:
+    level: Level
+    code: str  # with `subject`, it identifies the finding from one status to the next
+    scope: Scope
+    subject: str
+    text: str
+    since: float
+    task: Data | None = None  # whose live stack would explain it
+    stack: str | None = None
+
+
+def judge(status: Data, earlier: Iterable[Finding] = ()) -> list[Finding]:
+    """All that is wrong, the worst first. What was among the `earlier` findings keeps its date."""
+    rules = _of_service, _of_members, _of_pools, _of_tasks, _of_incidents, _of_handlers
+    dates = {(each.code, each.subject): each.since for each in earlier}
+    alike = defaultdict[tuple[str, str], list[Finding]](list)
+    for rule in rules:
+        for finding in rule(status):
+            alike[finding.code, finding.subject].append(finding)
+    findings = [_merge(group, dates.get(key)) for key, group in alike.items()]
+    return sorted(findings, key=lambda each: (-LEVELS.index(each.level), each.since))
+
+
+def level_of(findings: Iterable[Finding]) -> Level:
+    return max((each.level for each in findings), key=LEVELS.index, default=LEVELS[0])
+
+
+def summary_of(findings: Sequence[Finding]) -> str:
+    subjects = list(dict.fromkeys(each.subject for each in findings))
+    if not subjects:
+        return "All is well"
+    more = f" and {len(subjects) - _MOST_NAMED} more" if len(subjects) > _MOST_NAMED else ""
+    return f"{level_of(findings).capitalize()}: {', '.join(subjects[:_MOST_NAMED])}{more}"
+
+
+def _merge(alike: list[Finding], since: float | None) -> Finding:
+    """One finding for all the members or tasks that have the same trouble: the oldest."""
+    oldest = min(alike, key=lambda each: each.since)
+    more = f" And {len(alike) - 1} more like it." if len(alike) > 1 else ""
+    return replace(oldest, text=oldest.text + more, since=since or oldest.since)
+
+
+def _of_service(status: Data) -> Iterator[Finding]:
+    state, restart, now = status["state"], status["restart"], status["time"]
+    if state != "serving":
+        yield Finding("warning", state, "service", SERVICE, f"The service is {state}.", now)
+    elif not any(member["state"] == "serving" for member in status["members"]):
+        yield Finding("critical", "down", "service", SERVICE, "No member is serving.", now)
+    if restart and restart["state"] == "abandoned":
+        text = "The last rolling restart was abandoned, so old code may be running. See the log."
+        yield Finding("warning", "restart_abandoned", "service", SERVICE, text, restart["time"])
+
+
+def _of_members(status: Data) -> Iterator[Finding]:
+    for member in status["members"]:
+        subject = f"member {member['pid']}"
+        if member["stale"]:
+            what = "Its loop has been blocked" if member["stack"] else "It has been silent"
+            text = f"Member {member['pid']} is not answering. {what} for "
+            text += f"{duration(member['silent_ms'])}."
+            since = _ago(status, member["silent_ms"])
+            finding = Finding("critical", "not_answering", "member", subject, text, since)
+            yield replace(finding, stack=member["stack"])
+        elif member["unready"] and member["state"] == "serving":
+            text = f"Member {member['pid']} is not ready: {member['unready']}."
+            yield Finding("critical", "not_ready", "member", subject, text, status["time"])
+
+
+def _of_pools(status: Data) -> Iterator[Finding]:
+    medians = _medians(status)
+    for member in _answering(status):
+        for pool in member["pools"]:
+            name, waited_ms = pool["name"], pool["oldest_queued_ms"] or 0
+            where = f"{name} in member {member['pid']}"
+            waiting = f"{plural(pool['queued'], 'call')} waiting, the oldest for "
+            waiting += duration(waited_ms)
+            workers = [each for each in member["workers"] if each["pool"] == name]
+            if pool["outage"]:
+                text = f"{where} cannot start a worker. See the log."
+                yield Finding("critical", "outage", "pool", name, text, status["time"])
+            elif pool["queued"] and _are_stuck(workers, medians):
+                tasks = [_located(member, each, each["tasks"][0]) for each in workers]
+                names = listing(Counter(each["name"] for each in tasks))
+                stuck_ms = min(each["age_ms"] for each in tasks)
+                text = f"{where} has stalled, with {waiting}. "
+                text += f"Every worker has been held for {duration(stuck_ms)} or more, by {names}."
+                since = _ago(status, stuck_ms)
+                yield Finding("critical", "stalled", "pool", name, text, since, tasks[0])
+            elif waited_ms >= LONG_WAIT_MS:
+                text = f"{where} is behind, with {waiting}."
+                yield Finding("warning", "behind", "pool", name, text, _ago(status, waited_ms))
+
+
+def _of_tasks(status: Data) -> Iterator[Finding]:
+    medians = _medians(status)
+    for member in _answering(status):
+        for worker in member["workers"]:
+            for task in worker["tasks"]:
+                if _is_overdue(task, SLOW_TASK_MS, medians):
+                    name, since = name_of(task), _ago(status, task["age_ms"])
+                    usual = f", and usually takes {duration(ms)}" if (ms := medians.get(name)) else ""
+                    text = f"{name} has run for {duration(task['age_ms'])} on {worker['id']}{usual}."
+                    located = _located(member, worker, task)
+                    yield Finding("warning", "slow_task", "handler", name, text, since, located)
+
+
+def _of_incidents(status: Data) -> Iterator[Finding]:
+    for entry in _recent_entries(status):
+        kind, scope, subject = entry["kind"], entry["scope"], entry["subject"]
+        if kind in _INCIDENTS:
+            noun, happened = _INCIDENTS[kind]
+            where = {"handler": f" because of {subject}", "pool": f" in {subject}"}.get(scope, "")
+            text = f"{plural(entry['count'], noun)} {happened}{where}."
+            level: Level = "critical" if entry["count"] >= CRITICAL_COUNT else "warning"
+            yield Finding(level, kind, scope, subject, text, entry["first"], stack=entry["stack"])
+
+
+def _of_handlers(status: Data) -> Iterator[Finding]:
+    """Calls that were lost with a worker count against whoever killed it, and so not here."""
+    began = defaultdict[tuple[str, bool], float](lambda: status["time"])
+    for entry in _recent_entries(status):
+        if entry["kind"] in ("error", "timeout", "shed"):
+            key = entry["subject"], entry["kind"] == "shed"
+            began[key] = min(began[key], entry["first"])
+    for handler in status["handlers"]:
+        name, recent = name_of(handler), handler["recent"]
+        failed = recent["raised"] + recent["timed_out"] + recent["refused"]
+        calls = recent["ok"] + recent["lost"] + recent["shed"] + failed
+        of_all = f"of {plural(calls, 'call')} in the last minute"
+        if level := _level_of_share(failed, calls):
+            ways = {"timed out": recent["timed_out"], "refused": recent["refused"]}
+            ways |= recent["exceptions"] or {"raised": recent["raised"]}
+            text = f"{name} failed {failed:,} {of_all}: {listing(+Counter(ways))}."
+            timeout = handler["last_timeout"] if recent["timed_out"] else None
+            finding = Finding(level, "failing", "handler", name, text, began[name, False])
+            yield replace(finding, stack=timeout and timeout["stack"])
+        if level := _level_of_share(recent["shed"], calls):
+            text = f"{name} is overloaded: {recent['shed']:,} {of_all} never began."
+            yield Finding(level, "shedding", "handler", name, text, began[name, True])
+
+
+def _level_of_share(count: int, calls: int) -> Level | None:
+    if count >= max(CRITICAL_SHARE * calls, CRITICAL_COUNT):
+        return "critical"
+    return "warning" if count and count >= WARNING_SHARE * calls else None
+
+
+def _are_stuck(workers: Sequence[Data], medians: dict[str, float | None]) -> bool:
+    tasks = [task for worker in workers for task in worker["tasks"]]
+    are_busy = bool(workers) and all(worker["tasks"] for worker in workers)
+    return are_busy and all(_is_overdue(task, STALLED_MS, medians) for task in tasks)
+
+
+def _is_overdue(task: Data, least_ms: float, medians: dict[str, float | None]) -> bool:
+    usual_ms = medians.get(name_of(task)) or 0
+    return bool(task["age_ms"] >= max(least_ms, OVERDUE_FACTOR * usual_ms))
+
+
+def _medians(status: Data) -> dict[str, float | None]:
+    """How long each handler usually takes. One that mostly hangs until its deadline has no say."""
+    return {
+        name_of(each): each["overall"]["run_p50_ms"]
+        for each in status["handlers"]
+        if each["overall"]["ok"] > each["overall"]["timed_out"] + each["overall"]["cancelled"]
+    }
+
+
+def _answering(status: Data) -> Iterator[Data]:
+    """The tasks of a stale member only seem to run on, since nothing collects their results."""
+    return (member for member in status["members"] if not member["stale"])
+
+
+def _recent_entries(status: Data) -> Iterator[Data]:
+    return (each for each in status["timeline"] if status["time"] - each["last"] < RECENT_S)
+
+
+def _located(member: Data, worker: Data, task: Data) -> Data:
+    where = {"member": member["pid"], "worker": worker["id"], "id": task["id"]}
+    return {"name": name_of(task), "age_ms": task["age_ms"], **where}
+
+
+def _ago(status: Data, ms: float) -> float:
+    return float(status["time"] - ms / 1000)

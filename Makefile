@@ -9,7 +9,7 @@ PYTEST := $(BIN)/python -m pytest -q -n 3
 unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: test test-portable test-hosts test-models test-page test-ray test-recipes test-uvicorn
-.PHONY: lint format demo bench bench-overload bench-ray faults soak fuzz
+.PHONY: test-slow test-jobs lint format demo bench bench-overload bench-ray faults soak fuzz
 
 test: $(VENV)/.has-dev
 	$(PYTEST)
@@ -17,6 +17,14 @@ test: $(VENV)/.has-dev
 # The runtime's tests again, over the fallbacks for systems other than Linux.
 test-portable: $(VENV)/.has-dev
 	_YATTA_PORTABLE=1 $(PYTEST) tests/runtime tests/behaviour
+
+# Tests that start many programs, or wait for real time to pass.
+test-slow: $(VENV)/.has-dev
+	$(PYTEST) tests/runtime/slow tests/serving/slow
+
+# Jobs on both stores, with faults. Needs PostgreSQL's and PgBouncer's programs.
+test-jobs: $(VENV)/.has-dev
+	$(BIN)/python tests/jobs/postgres.py -m pytest -q -n 3 tests/jobs tests/jobs/slow $(ARGS)
 
 # Inside uWSGI, which is compiled as it is installed, and inside a PyInstaller bundle.
 test-hosts: $(VENV)/.has-hosts

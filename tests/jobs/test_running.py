@@ -128,7 +128,9 @@ async def test_a_bad_row_runs_nothing_and_holds_up_no_other(host, client, databa
     *corrupt, untidy, good = await client.enqueue_many(ECHO, range(len(values) + 2))
     for job, value in zip(corrupt, values, strict=True):
         sql(database, f"UPDATE yatta_jobs SET arguments = {value} WHERE id = {job.id}")
-    rubbish = "error = '[', earlier_attempts = '[1]', progress = '7', began_at = -1, timeout_ms = -1"
+    rubbish = (
+        "error = '[', earlier_attempts = '[1]', progress = '7', began_at = -1, timeout_ms = -1"
+    )
     sql(database, f"UPDATE yatta_jobs SET {rubbish} WHERE id = {untidy.id}")
     jobs = await host()
     for job in untidy, good:

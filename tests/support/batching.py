@@ -89,3 +89,8 @@ def tokens(door):
     yield os.getpid()
     jobs.hold(door)
     yield "late"
+
+
+@yatta.batched()
+def last_values(tables):
+    return [each.value[-1] for each in tables]

@@ -5,9 +5,13 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
 
 from yatta.runtime import Runtime
 from yatta.runtime._control import control_of
+
+if TYPE_CHECKING:
+    from yatta.jobs import JobQueue
 
 STATE_KEY = "yatta.service"
 
@@ -22,6 +26,7 @@ class Service:
     # The drain's deadline on the monotonic clock, once `yatta serve` has begun a drain.
     drain_until: float | None = None
     runtimes: list[Runtime] = field(default_factory=list)
+    queues: list[JobQueue] = field(default_factory=list)  # those that have been entered
     # How many calls of each handler were still in flight when a drain ran out.
     cut_short: dict[str, int] = field(default_factory=dict)
 

@@ -2,7 +2,7 @@
 
 In a member:
     report.py    one process's metrics, as JSON data
-    jobs.py      the same for a job queue
+    jobs.py      the same for a job queue; its other half combines those reports
 
 In the supervisor. None of these touches a socket or a process:
     monitor.py   makes the service's status from its members' reports, by way of the next six

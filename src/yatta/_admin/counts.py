@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Iterable, Mapping
 from itertools import accumulate
-from operator import or_, sub
+from operator import sub
 from typing import NamedTuple
 
 from yatta._admin.report import Data
@@ -24,20 +24,9 @@ class Counts(NamedTuple):
 
     @classmethod
     def of(cls, handler: Data) -> Counts:
-        """From a handler's entry in a report."""
-        outcomes, shed = Counter[str](handler["outcomes"]), handler["shed"]
-        calls = {
-            "ok": outcomes["ok"],
-            "raised": outcomes["error"],
-            # What was shed is among the outcomes "refused" and "timeout".
-            "timed_out": outcomes["timeout"] - max(shed - outcomes["refused"], 0),
-            "refused": outcomes["refused"] - shed,
-            "shed": shed,
-            "lost": outcomes["crash"],
-            "cancelled": outcomes["cancelled"],
-            "workers_killed": handler["workers_killed"],
-        }
-        return cls(+Counter(calls), *(Counter(handler[name]) for name in cls._fields[1:]))
+        """From a handler's entry in a report. Its `calls` are by outcome, until `by_ending`."""
+        calls = handler["outcomes"] | {name: handler[name] for name in ("shed", "workers_killed")}
+        return cls(Counter(calls), *(Counter(handler[name]) for name in cls._fields[1:]))
 
     @classmethod
     def total(cls, parts: Iterable[Counts] = ()) -> Counts:
@@ -50,9 +39,24 @@ class Counts(NamedTuple):
     def beyond(self, earlier: Counts) -> Counts:
         return Counts(*map(sub, self, earlier))
 
-    def at_least(self, earlier: Counts) -> Counts:
-        """`shed` is read just after `outcomes`, so what is derived from both can briefly dip."""
-        return Counts(*map(or_, self, earlier))
+    def by_ending(self) -> Counts:
+        """Take what was shed out of the outcomes "refused" and "timeout", which include it.
+
+        A report does not say how much is in which. That is plain unless one period has both calls
+        that expired in a queue and refusals for another reason, so use this on short periods.
+        """
+        outcomes, shed = self.calls, self.calls["shed"]
+        calls = {
+            "ok": outcomes["ok"],
+            "raised": outcomes["error"],
+            "timed_out": outcomes["timeout"] - max(shed - outcomes["refused"], 0),
+            "refused": outcomes["refused"] - shed,
+            "shed": shed,
+            "lost": outcomes["crash"],
+            "cancelled": outcomes["cancelled"],
+            "workers_killed": outcomes["workers_killed"],
+        }
+        return self._replace(calls=+Counter(calls))
 
     def figures(self) -> Data:
         """The summary that is judged and shown."""

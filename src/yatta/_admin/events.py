@@ -60,6 +60,16 @@ def of_drain(pid: int, cut_short: Mapping[str, int]) -> Event:
     return Event("drain_timeout", "member", f"member {pid}", text)
 
 
+def of_failed_job(queue: str, job: Data) -> Event:
+    text = f"A job of {job['name']} failed for good, with {job['type'] or 'no recorded error'}."
+    return Event("job_failed", "jobs", queue, text, variant=(job["name"], job["type"]))
+
+
+def of_unlisted_jobs(queue: str) -> Event:
+    text = "More jobs failed at once than the status can list. See `yatta jobs list`."
+    return Event("job_failed", "jobs", queue, text)
+
+
 def of_timeout(name: str) -> Event:
     return Event("timeout", "handler", name, f"{name} ran past its deadline.")
 

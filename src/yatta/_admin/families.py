@@ -15,6 +15,7 @@ from prometheus_client.core import (
 from prometheus_client.utils import floatToGoString
 
 from yatta._admin.report import Data
+from yatta._admin.verdict import LEVELS
 from yatta.runtime._control import BOUNDS_S
 
 _BOUNDS = [floatToGoString(bound) for bound in BOUNDS_S]  # type: ignore[no-untyped-call]
@@ -26,6 +27,8 @@ _MEMBER_INCIDENTS = ("member_exit", "failed_boot")
 def of_runtime(report: Data) -> Iterator[Metric]:
     yield from _of_tasks(report, _WORKER_INCIDENTS)
     yield from _of_workers([], [((), each) for each in report["workers"]])
+    yield from _of_failures(report)
+    yield from _of_pools(report["pools"])
 
 
 def of_service(status: Data) -> Iterator[Metric]:
@@ -38,6 +41,10 @@ def of_service(status: Data) -> Iterator[Metric]:
     yield _gauge("members", "Members, by state.", ["state"], states)
     stale = sum(each["stale"] for each in members)
     yield _gauge("members_stale", "Members whose loop is not answering.", [], {(): stale})
+    yield from _of_failures(status)
+    yield from _of_pools(status["pools"])
+    yield from _of_jobs(status["jobs"])
+    yield from _of_verdict(status["verdict"])
 
 
 def _of_tasks(report: Data, kinds: Sequence[str]) -> Iterator[Metric]:
@@ -58,7 +65,7 @@ def _of_tasks(report: Data, kinds: Sequence[str]) -> Iterator[Metric]:
 
     batches = HistogramMetricFamily("yatta_batch_size", "Calls in a batch.", labels=names)
     for each in report["handlers"]:
-        if sizes := {int(size): count for size, count in each.get("batch_sizes", {}).items()}:
+        if sizes := {int(size): count for size, count in each["batch_sizes"].items()}:
             buckets = [
                 (label, sum(count for size, count in sizes.items() if size <= float(label)))
                 for label in _BATCH_BOUNDS
@@ -93,8 +100,69 @@ def _of_workers(scope: list[str], workers: list[tuple[Any, Data]]) -> Iterator[M
         yield _gauge(f"worker_{name}", meaning, [*scope, "worker"], values)
 
 
+def _of_failures(report: Data) -> Iterator[Metric]:
+    names = ["subsystem", "handler"]
+    handlers = {(each["subsystem"], each["handler"]): each for each in report["handlers"]}
+    for name, meaning, field in (
+        ("tasks_shed", "Calls that found no room in a queue, or expired in it.", "shed"),
+        ("workers_killed", "Workers that died or were killed by its fault.", "workers_killed"),
+    ):
+        yield _counter(name, meaning, names, {key: each[field] for key, each in handlers.items()})
+    exceptions = {
+        (*key, type_name): count
+        for key, each in handlers.items()
+        for type_name, count in each["exceptions"].items()
+    }
+    yield _counter("task_exceptions", "What handlers raised.", [*names, "type"], exceptions)
+    kills = {(): report["memory_kills"]}
+    yield _counter("memory_kills", "Workers killed at hard_memory_limit_mb.", [], kills)
+
+
+def _of_pools(pools: Sequence[Data]) -> Iterator[Metric]:
+    queued = {(each["name"],): each["queued"] for each in pools}
+    yield _gauge("pool_queued", "Calls waiting for one of its workers.", ["pool"], queued)
+    waits = {(each["name"],): (each["oldest_queued_ms"] or 0) / 1000 for each in pools}
+    yield _gauge("pool_oldest_wait_seconds", "Of its oldest waiting call, or 0.", ["pool"], waits)
+    restarts = {(each["name"],): each["restarts"] for each in pools}
+    yield _counter("pool_restarts", "Workers that were replaced.", ["pool"], restarts)
+
+
+def _of_jobs(queues: Sequence[Data]) -> Iterator[Metric]:
+    is_up = {(each["name"],): not each["error"] for each in queues}
+    yield _gauge("jobs_database_up", "Whether every member can read it.", ["queue"], is_up)
+    read = {each["name"]: each for each in queues if each["read_at"] and not each["error"]}
+    counts, waits, failures, ticks = (dict[tuple[str, ...], float]() for _ in range(4))
+    for name, queue in read.items():
+        counts |= {(name, state): count for state, count in queue["counts"].items()}
+        waits[name,] = (queue["oldest_wait_ms"] or 0) / 1000
+        failures[name,] = max((each["time"] for each in queue["failures"]), default=0)
+        ticks |= {(name, each["name"]): each["next_tick"] for each in queue["schedules"]}
+    yield _gauge("jobs", "Jobs in the database, by state.", ["queue", "state"], counts)
+    yield _gauge("jobs_oldest_wait_seconds", "Since a waiting job fell due.", ["queue"], waits)
+    yield _gauge("jobs_last_failure_timestamp_seconds", "Or 0, for none.", ["queue"], failures)
+    labels = ["queue", "schedule"]
+    yield _gauge("schedule_next_tick_timestamp_seconds", "When it next fires.", labels, ticks)
+
+
+def _of_verdict(verdict: Data) -> Iterator[Metric]:
+    level = {(): LEVELS.index(verdict["level"])}
+    yield _gauge("verdict", "0 if all is well, 1 for a warning, and 2 if critical.", [], level)
+    findings = Counter(
+        (each["level"], each["code"], "a member" if each["scope"] == "member" else each["subject"])
+        for each in verdict["findings"]
+    )
+    yield _gauge("findings", "What is wrong now.", ["level", "code", "subject"], findings)
+
+
 def _oldest_s(worker: Data) -> float:
     return max((float(task["age_ms"]) for task in worker["tasks"]), default=0.0) / 1000
+
+
+def _counter(name: str, meaning: str, labels: list[str], values: Mapping[Any, float]) -> Metric:
+    family = CounterMetricFamily(f"yatta_{name}", meaning, labels=labels)
+    for key, value in values.items():
+        family.add_metric(key, value)
+    return family
 
 
 def _gauge(name: str, meaning: str, labels: list[str], values: Mapping[Any, float]) -> Metric:

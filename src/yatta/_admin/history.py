@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 from collections import defaultdict, deque
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 
 from yatta._admin.counts import Counts, quantile
-from yatta._admin.report import Data
+from yatta._admin.report import Data, name_of
 
 STEP_S = 5
 RECENT_S = 60  # each handler's own counts are kept for this long
@@ -27,20 +27,26 @@ class _Step:
 
 class History:
     def __init__(self) -> None:
-        self._totals: defaultdict[str, Counts] = defaultdict(Counts.total)
+        self._totals: dict[str, Data] = {}  # each handler's entry in the last sample
+        self._overall: defaultdict[str, Counts] = defaultdict(Counts.total)
+        self._figures: dict[str, Data] = {}  # only a handler that has been busy needs new ones
         self._steps = deque([_Step(0.0, 0.0)])  # the last one is still being filled
         self._points: deque[tuple[float, Data]] = deque()
         self._depth = {"queued": 0, "running": 0}
 
     def record(
-        self, uptime_s: float, totals: Mapping[str, Counts], *, queued: int, running: int
+        self, uptime_s: float, handlers: Iterable[Data], *, queued: int, running: int
     ) -> dict[str, Counts]:
         """Take a sample of each handler's totals. Returns what is new since the last one."""
         changes = {}
-        for name, counts in totals.items():
-            if counts != self._totals[name] and any(change := counts.beyond(self._totals[name])):
-                self._totals[name] = counts.at_least(self._totals[name])
-                changes[name] = change
+        for handler in handlers:
+            name = name_of(handler)
+            if handler != (last := self._totals.get(name)):
+                earlier = Counts.of(last) if last else Counts.total()
+                changes[name] = change = Counts.of(handler).beyond(earlier).by_ending()
+                self._overall[name] = Counts.total([self._overall[name], change])
+                self._totals[name] = handler
+                self._figures.pop(name, None)
 
         step = self._steps[-1]
         step.ended_s = uptime_s
@@ -55,14 +61,19 @@ class History:
             self._steps.append(_Step(uptime_s, uptime_s))
 
         while self._steps[0].ended_s <= uptime_s - RECENT_S:
-            self._steps.popleft()
+            for name in self._steps.popleft().handlers:
+                self._figures.pop(name, None)
         while self._points and self._points[0][0] <= uptime_s - KEPT_S:
             self._points.popleft()
         return changes
 
-    def recent(self, name: str) -> Counts:
-        """What happened to a handler's calls in about the last `RECENT_S`."""
-        return Counts.total(step.handlers[name] for step in self._steps if name in step.handlers)
+    def figures(self, name: str) -> Data:
+        """A handler's `recent` figures, for about the last `RECENT_S`, and its `overall` ones."""
+        if name not in self._figures:
+            recent = Counts.total(s.handlers[name] for s in self._steps if name in s.handlers)
+            overall = self._overall[name]
+            self._figures[name] = {"recent": recent.figures(), "overall": overall.figures()}
+        return self._figures[name]
 
     def points(self, started_at: float) -> list[Data]:
         """One for each step, oldest first, and then one for the present."""

@@ -99,7 +99,7 @@ class Ledger:
                 self.memory_kills += incident["is_over_memory"]
                 account.noted[incident["kind"]] += 1
         # A report lists only the latest incidents, but it counts them all.
-        for kind, missed in (Counter(totals["incident_counts"]) - account.noted).items():
+        for kind, missed in (Counter[str](totals["incident_counts"]) - account.noted).items():
             self.timeline.note(time(), events.of_unlisted_incidents(kind), missed)
             account.noted[kind] += missed
 

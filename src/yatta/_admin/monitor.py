@@ -9,13 +9,17 @@ from dataclasses import asdict
 from yatta._admin import events, verdict
 from yatta._admin.counts import Counts
 from yatta._admin.history import History
+from yatta._admin.jobs import Queues
 from yatta._admin.ledger import Ledger
-from yatta._admin.report import BOUNDS_MS, Data, name_of
+from yatta._admin.report import BOUNDS_MS, Data, combine_pools, name_of
 from yatta._admin.timeline import Event, Scope
 from yatta._admin.verdict import Finding
 
 # These findings leave no other trace when they clear, so they go in the timeline too.
-_CONDITIONS = {"down", "not_answering", "not_ready", "outage", "stalled", "behind", "slow_task"}
+_CONDITIONS = {
+    *("down", "not_answering", "not_ready", "outage", "stalled", "behind", "slow_task"),
+    *("database_away", "jobs_behind"),
+}
 # A handler's fine histograms are left out of the status, which has the figures made from them.
 _UNLISTED = ("queue_ms", "run_ms")
 
@@ -28,6 +32,7 @@ class Monitor:
         self._names = {"app": app, "url": url}
         self._timeline = self.ledger.timeline
         self._history = History()
+        self._queues = Queues(self._timeline, now)
         self._findings: list[Finding] = []
         self._restart: Data | None = None
         self._restarts = 0
@@ -44,8 +49,7 @@ class Monitor:
         totals = self.ledger.totals()
         queued = sum(member["queued"] for member in members)
         running = sum(worker["running"] for member in members for worker in member["workers"])
-        counts = {name_of(each): Counts.of(each) for each in totals["handlers"]}
-        changes = self._history.record(uptime_s, counts, queued=queued, running=running)
+        changes = self._history.record(uptime_s, totals["handlers"], queued=queued, running=running)
         self._note_failures(totals["handlers"], changes, now)
         status = {
             **self._names,
@@ -55,11 +59,12 @@ class Monitor:
             "restart": self._restart,
             "active": sum(member["active"] for member in members),
             "queued": queued,
-            "members": list(members),
-            "pools": self._pools(members),
+            "members": [{k: v for k, v in each.items() if k != "jobs"} for each in members],
+            "pools": combine_pools(members, self.ledger.restarts),
+            "jobs": self._queues.combine(members),
             "bounds_ms": BOUNDS_MS,
             **totals,
-            "handlers": [self._handler(each, counts[name_of(each)]) for each in totals["handlers"]],
+            "handlers": [self._handler(each) for each in totals["handlers"]],
             "memory_kills": self.ledger.memory_kills,
             "history": self._history.points(now - uptime_s),
             "timeline": self._timeline.entries(),
@@ -82,37 +87,14 @@ class Monitor:
     def _note_conditions(self, now: float) -> None:
         for each in self._findings:
             if each.code in _CONDITIONS:
-                event = Event(each.code, each.scope, each.subject, each.text, each.level, each.stack)
+                about = each.code, each.scope, each.subject
+                event = Event(*about, each.text, each.level, each.stack)
                 self._timeline.note_condition(each.since, now, event)
 
-    def _handler(self, totals: Data, counts: Counts) -> Data:
+    def _handler(self, totals: Data) -> Data:
         name = name_of(totals)
         listed = {key: value for key, value in totals.items() if key not in _UNLISTED}
-        recent = self._history.recent(name).figures()
-        return {"name": name, **listed, "recent": recent, "overall": counts.figures()}
-
-    def _pools(self, members: Iterable[Data]) -> list[Data]:
-        """Each member has its own pools. Those of one name are shown as one."""
-        pools, workers = defaultdict[str, list[Data]](list), defaultdict[str, list[Data]](list)
-        for member in members:
-            for pool in member["pools"]:
-                pools[pool["name"]].append(pool)
-            for worker in member["workers"]:
-                workers[worker["pool"]].append(worker)
-        return [
-            {
-                "name": name,
-                "role": alike[-1]["role"],
-                "subsystems": alike[-1]["subsystems"],
-                "workers": len(workers[name]),
-                "running": sum(each["running"] for each in workers[name]),
-                "places": sum(each["places"] for each in alike),
-                "queued": sum(each["queued"] for each in alike),
-                "oldest_queued_ms": max(each["oldest_queued_ms"] or 0 for each in alike) or None,
-                "restarts": self.ledger.restarts[name],
-            }
-            for name, alike in pools.items()
-        ]
+        return {"name": name, **listed, **self._history.figures(name)}
 
     def _verdicts(self, status: Data) -> Data:
         """The service's verdict, and the lists of its parts with a `level` for each."""
@@ -121,7 +103,7 @@ class Monitor:
             about[finding.scope, finding.subject].append(finding)
 
         def levelled(scope: Scope, parts: Iterable[Data]) -> list[Data]:
-            return [each | {"level": verdict.level_of(about[scope, each["name"]])} for each in parts]
+            return [p | {"level": verdict.level_of(about[scope, p["name"]])} for p in parts]
 
         return {
             "verdict": {
@@ -131,4 +113,5 @@ class Monitor:
             },
             "pools": levelled("pool", status["pools"]),
             "handlers": levelled("handler", status["handlers"]),
+            "jobs": levelled("jobs", status["jobs"]),
         }

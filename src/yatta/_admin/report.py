@@ -7,7 +7,7 @@ field is only ever added: readers ignore what they do not know, and `complete` f
 from __future__ import annotations
 
 import asyncio
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import asdict
 from itertools import pairwise
@@ -33,11 +33,11 @@ _MIDDLES_MS = [f"{sqrt(low * high) * 1000:.3g}" for low, high in pairwise(_EDGES
 
 def describe(runtimes: Iterable[Runtime]) -> Data:
     """One report for all of these runtimes. Any thread may ask for it."""
-    handlers, workers, pools, incidents = [], [], [], []
+    handlers, workers, pools, incidents = (list[Data]() for _ in range(4))
     counts = Counter[str]()
     active = queued = 0
     for prefix, runtime in _prefixed(runtimes):
-        # The loop runs on between these. `Ledger` and `counts.py` rely on the order.
+        # The loop runs on between these. `Ledger` relies on the counts being the older.
         counts.update(control_of(runtime).incident_counts())
         metrics, details = runtime.get_metrics(), control_of(runtime).details()
         active += metrics.active
@@ -74,7 +74,7 @@ def complete(report: Data) -> Data:
     handler["last_timeout"] = None
     task = {"id": None, "remaining_ms": None}
     incident = {"subsystem": None, "handler": None, "is_over_memory": False}
-    empty = {"active": 0, "queued": 0, "unready": None, "stack": None}
+    empty: Data = {"active": 0, "queued": 0, "unready": None, "stack": None}
     empty |= {"pools": [], "jobs": [], "cut_short": {}}
     return {
         **empty,
@@ -82,7 +82,9 @@ def complete(report: Data) -> Data:
         "handlers": [handler | each for each in report.get("handlers", ())],
         "incidents": [incident | each for each in report.get("incidents", ())],
         "workers": [
-            {"pool": None, **worker, "tasks": [task | each for each in worker["tasks"]]}
+            {"pool": None, "idle_ms": None}
+            | worker
+            | {"tasks": [task | each for each in worker["tasks"]]}
             for worker in report.get("workers", ())
         ],
     }
@@ -95,6 +97,30 @@ def total(handlers: Iterable[Data]) -> list[Data]:
         name = each["subsystem"], each["handler"]
         totals[name] = _sum(totals[name], each) if name in totals else each
     return [totals[name] for name in sorted(totals)]
+
+
+def combine_pools(reports: Iterable[Data], restarts: Mapping[str, int]) -> list[Data]:
+    """Each member has its own pools. Those of one name become one."""
+    pools, workers = defaultdict[str, list[Data]](list), defaultdict[str, list[Data]](list)
+    for report in reports:
+        for pool in report["pools"]:
+            pools[pool["name"]].append(pool)
+        for worker in report["workers"]:
+            workers[worker["pool"]].append(worker)
+    return [
+        {
+            "name": name,
+            "role": alike[-1]["role"],
+            "subsystems": alike[-1]["subsystems"],
+            "workers": len(workers[name]),
+            "running": sum(each["running"] for each in workers[name]),
+            "places": sum(each["places"] for each in alike),
+            "queued": sum(each["queued"] for each in alike),
+            "oldest_queued_ms": max(each["oldest_queued_ms"] or 0 for each in alike) or None,
+            "restarts": restarts.get(name, 0),
+        }
+        for name, alike in pools.items()
+    ]
 
 
 def name_of(item: Data) -> str:
@@ -120,7 +146,7 @@ def _handlers(metrics: Metrics, details: Details) -> Iterator[Data]:
         yield {
             "subsystem": encodable(each.subsystem),
             "handler": encodable(each.handler),
-            "outcomes": dict(each.outcomes),
+            "outcomes": more.outcomes,
             "queue_time": _histogram(each.queue_time),
             "run_time": _histogram(each.run_time),
             "batch_sizes": {str(size): count for size, count in each.batch_sizes.items()},
@@ -146,7 +172,7 @@ def _workers(prefix: str, metrics: Metrics, details: Details) -> Iterator[Data]:
                 for task in more.tasks
             ]
             entry |= {"pool": prefix + encodable(pool.name), "running": more.running}
-            entry["tasks"] = tasks
+            entry |= {"idle_ms": more.idle_ms, "tasks": tasks}
         yield entry
 
 

@@ -1,32 +1,52 @@
-"""A service's status, as text for a terminal."""
+"""A service's status, as text for a terminal. Every judgement in it is the server's."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
-from math import inf
+from collections.abc import Iterable, Iterator, Sequence
+from time import localtime, strftime
 
-from yatta._admin.report import BOUNDS_MS, Data, quantile_ms
-from yatta._admin.text import printable, quoted
+from yatta._admin.report import Data, name_of
+from yatta._admin.text import duration, listing, plural, printable, quoted
 
-_MAX_INCIDENTS = 5
+_MAX_EVENTS = 10
+_NO_VERDICT = "Its supervisor is of an earlier release. Restart that, or ask for --json, for more."
 
 
 def render(status: Data) -> str:
-    """Format the JSON of `/status` as a headline and tables."""
+    """Format the JSON of `/status` as the verdict, tables, the timeline and any live stacks."""
     members = status["members"]
-    headline = (
-        f"{status['app']} is {status['state']} on {status['url']}, "
-        f"up {_duration(status['uptime_ms'])}: {status['active']} active, {status['queued']} queued"
+    where = f" on {status['url']}" if status["url"] else ""
+    headline = printable(
+        f"{status['app']} is {status['state']}{where}, "
+        f"up {duration(status['uptime_ms'])}: {status['active']} active, {status['queued']} queued"
     )
-    sections = [
-        [printable(headline)],
+    processes = [
         _table([_member_row(each) for each in members]),
-        *(list(_member_warnings(each)) for each in members),
         _table([_worker_row(member, each) for member in members for each in member["workers"]]),
-        _table([_handler_row(each) for each in status["handlers"]]),
-        list(_incidents(status)),
     ]
+    if "verdict" not in status:
+        return _join([[headline, _NO_VERDICT], *processes])
+    return _join(
+        [
+            [headline, *_verdict(status["verdict"])],
+            *processes,
+            _table([_pool_row(each) for each in status["pools"]]),
+            _table([_handler_row(each) for each in status["handlers"]]),
+            *(section for queue in status["jobs"] for section in _queue(queue)),
+            list(_timeline(status)),
+            *(section for member in members for section in _live_stacks(member)),
+        ]
+    )
+
+
+def _join(sections: Iterable[list[str]]) -> str:
     return "\n\n".join("\n".join(lines) for lines in sections if lines)
+
+
+def _verdict(verdict: Data) -> Iterator[str]:
+    yield printable(verdict["summary"])
+    for each in verdict["findings"]:
+        yield printable(f"  {each['level']}: {each['text']} Since {_date(each['since'])}.")
 
 
 def _member_row(member: Data) -> Data:
@@ -34,27 +54,17 @@ def _member_row(member: Data) -> Data:
         "member": member["pid"],
         "slot": member["slot"],
         "state": member["state"] + (", STALE" if member["stale"] else ""),
-        "up": _duration(member["uptime_ms"]),
+        "up": duration(member["uptime_ms"]),
         "active": member["active"],
         "queued": member["queued"],
     }
-
-
-def _member_warnings(member: Data) -> Iterator[str]:
-    """Lines that explain why a member is stale or not ready. A healthy one has none."""
-    if member["stale"]:
-        yield f"Member {member['pid']} has not answered for {_duration(member['silent_ms'])}."
-        if member["stack"]:
-            yield from quoted(member["stack"])
-    elif member["unready"] and member["state"] == "serving":
-        yield printable(f"Member {member['pid']} is not ready: {member['unready']}.")
 
 
 def _worker_row(member: Data, worker: Data) -> Data:
     running = None
     if worker["tasks"]:
         task, others = worker["tasks"][0], worker["running"] - 1
-        running = f"{task['subsystem']}.{task['handler']} for {_duration(task['age_ms'])}"
+        running = f"{name_of(task)} for {duration(task['age_ms'])}"
         running += f", and {others} more" if others else ""
     return {
         "member": member["pid"],
@@ -68,24 +78,86 @@ def _worker_row(member: Data, worker: Data) -> Data:
     }
 
 
-def _handler_row(handler: Data) -> Data:
+def _pool_row(pool: Data) -> Data:
     return {
-        "handler": f"{handler['subsystem']}.{handler['handler']}",
-        **handler["outcomes"],
-        "queue p95": _p95(handler["queue_time"]),
-        "run p95": _p95(handler["run_time"]),
+        "pool": pool["name"],
+        "verdict": pool["level"],
+        "workers": pool["workers"],
+        "running": f"{pool['running']} of {pool['places']}",
+        "waiting": pool["queued"],
+        "longest wait": _duration(pool["oldest_queued_ms"]),
+        "restarts": pool["restarts"],
     }
 
 
-def _incidents(status: Data) -> Iterator[str]:
-    latest = status["incidents"][::-1][:_MAX_INCIDENTS]
-    if latest:
-        yield f"INCIDENTS (the latest {len(latest)} of {sum(status['incident_counts'].values())})"
+def _handler_row(handler: Data) -> Data:
+    figures = handler["overall"]
+    others = {name: figures[name] for name in ("refused", "cancelled") if figures[name]}
+    notes = [listing(figures["exceptions"] | others)]
+    if figures["mean_batch"]:
+        notes.append(f"batches of {figures['mean_batch']:.3g}")
+    return {
+        "handler": handler["name"],
+        "verdict": handler["level"],
+        "ok": figures["ok"],
+        "raised": figures["raised"],
+        "timed out": figures["timed_out"],
+        "workers killed": figures["workers_killed"],
+        "calls lost": figures["lost"],
+        "shed": figures["shed"],
+        "wait p95": _duration(figures["queue_p95_ms"]),
+        "run p95": _duration(figures["run_p95_ms"]),
+        "notes": "; ".join(filter(None, notes)) or None,
+    }
+
+
+def _queue(queue: Data) -> Iterator[list[str]]:
+    row = {"job queue": queue["name"], "verdict": queue["level"]}
+    for state, count in queue["counts"].items():
+        row[state] = f"{count}+" if count == queue["count_limit"] else count
+    row["longest wait"] = _duration(queue["oldest_wait_ms"])
+    yield _table([row | {"as of": queue["read_at"] and _date(queue["read_at"])}])
+    yield _table([_failure_row(each) for each in queue["failures"]])
+    yield _table([_schedule_row(each) for each in queue["schedules"]])
+
+
+def _failure_row(job: Data) -> Data:
+    ended = _date(job["time"])
+    return {"failed job": job["id"], "handler": job["name"], "error": job["type"], "ended": ended}
+
+
+def _schedule_row(schedule: Data) -> Data:
+    return {
+        "schedule": schedule["name"],
+        "cron": f"{schedule['cron']} ({schedule['timezone']})",
+        "next tick": _date(schedule["next_tick"]),
+    }
+
+
+def _timeline(status: Data) -> Iterator[str]:
+    entries, incidents = status["timeline"], sum(status["incident_counts"].values())
+    latest = sorted(entries, key=lambda each: -each["last"])[:_MAX_EVENTS]
+    yield (
+        f"TIMELINE (the latest {len(latest)} of {len(entries)}; "
+        f"{plural(incidents, 'incident')} since the start)"
+    )
     for each in latest:
-        ago = _duration(max(status["time"] - each["time"], 0) * 1000)
-        yield printable(f"{ago} ago, {each['kind']} in member {each['member']}: {each['cause']}")
+        dates = " to ".join(dict.fromkeys([_date(each["first"]), _date(each["last"])]))
+        times = f", {each['count']:,} times" if each["count"] > 1 else ""
+        yield printable(f"{dates}, {each['kind']}{times}: {each['text']}")
         if each["stack"]:
             yield from quoted(each["stack"])
+
+
+def _live_stacks(member: Data) -> Iterator[list[str]]:
+    if member["stack"]:
+        yield [f"The loop of member {member['pid']} is blocked:", *quoted(member["stack"])]
+    for worker in member["workers"]:
+        for task in worker["tasks"]:
+            if "stack" in task:  # only if they were asked for
+                heading = f"{name_of(task)} has run for {duration(task['age_ms'])} "
+                heading += f"on {worker['id']} of member {member['pid']}:"
+                yield [printable(heading), *quoted(task["stack"] or "It gave no stack.")]
 
 
 def _table(rows: Sequence[Data]) -> list[str]:
@@ -98,18 +170,9 @@ def _table(rows: Sequence[Data]) -> list[str]:
     return ["  ".join(map(str.ljust, line, widths)).rstrip() for line in lines]
 
 
-def _p95(histogram: Data) -> str | None:
-    """The 95th percentile, as the bound of the histogram bucket that holds it."""
-    bound_ms = quantile_ms(histogram, 0.95)
-    if bound_ms is None:
-        return None
-    return f">{_duration(BOUNDS_MS[-1])}" if bound_ms == inf else f"<={_duration(bound_ms)}"
-
-
 def _duration(ms: float | None) -> str | None:
-    if ms is None:
-        return None
-    for unit, size_ms in (("d", 86_400_000), ("h", 3_600_000), ("min", 60_000), ("s", 1000)):
-        if ms >= size_ms:
-            return f"{ms / size_ms:.3g} {unit}"
-    return f"{round(ms, 2) if ms < 10 else round(ms):g} ms"
+    return None if ms is None else duration(ms)
+
+
+def _date(time: float) -> str:
+    return strftime("%Y-%m-%d %H:%M:%S", localtime(time))

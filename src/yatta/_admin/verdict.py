@@ -22,7 +22,11 @@ LEVELS: tuple[Level, ...] = ("ok", "warning", "critical")
 OVERDUE_FACTOR = 4
 STALLED_MS = 5000  # the fixed time, if calls are waiting and every other task is overdue too
 SLOW_TASK_MS = 10_000  # the fixed time otherwise
+# A task whose handler has no median is slow after this share of its deadline, or else this time.
+SLOW_SHARE_OF_DEADLINE = 0.25
+SLOW_WITHOUT_DEADLINE_MS = 60_000
 LONG_WAIT_MS = 5000
+LONG_JOB_WAIT_MS = 60_000
 # The shares of a handler's recent calls at which failing or shedding is a warning, and critical.
 WARNING_SHARE = 0.05
 CRITICAL_SHARE = 0.25
@@ -53,7 +57,7 @@ class Finding:
 
 def judge(status: Data, earlier: Iterable[Finding] = ()) -> list[Finding]:
     """All that is wrong, the worst first. What was among the `earlier` findings keeps its date."""
-    rules = _of_service, _of_members, _of_pools, _of_tasks, _of_incidents, _of_handlers
+    rules = _of_service, _of_members, _of_pools, _of_tasks, _of_incidents, _of_handlers, _of_jobs
     dates = {(each.code, each.subject): each.since for each in earlier}
     alike = defaultdict[tuple[str, str], list[Finding]](list)
     for rule in rules:
@@ -101,7 +105,8 @@ def _of_members(status: Data) -> Iterator[Finding]:
             text = f"Member {member['pid']} is not answering. {what} for "
             text += f"{duration(member['silent_ms'])}."
             since = _ago(status, member["silent_ms"])
-            finding = Finding("critical", "not_answering", "member", subject, text, since)
+            level: Level = "critical" if member["silent_ms"] >= STALLED_MS else "warning"
+            finding = Finding(level, "not_answering", "member", subject, text, since)
             yield replace(finding, stack=member["stack"])
         elif member["unready"] and member["state"] == "serving":
             text = f"Member {member['pid']} is not ready: {member['unready']}."
@@ -138,10 +143,11 @@ def _of_tasks(status: Data) -> Iterator[Finding]:
     for member in _answering(status):
         for worker in member["workers"]:
             for task in worker["tasks"]:
-                if _is_overdue(task, SLOW_TASK_MS, medians):
+                if _is_slow(task, medians):
                     name, since = name_of(task), _ago(status, task["age_ms"])
-                    usual = f", and usually takes {duration(ms)}" if (ms := medians.get(name)) else ""
-                    text = f"{name} has run for {duration(task['age_ms'])} on {worker['id']}{usual}."
+                    text = f"{name} has run for {duration(task['age_ms'])} on {worker['id']}"
+                    usual_ms = medians.get(name)
+                    text += f", and usually takes {duration(usual_ms)}." if usual_ms else "."
                     located = _located(member, worker, task)
                     yield Finding("warning", "slow_task", "handler", name, text, since, located)
 
@@ -181,6 +187,28 @@ def _of_handlers(status: Data) -> Iterator[Finding]:
             yield Finding(level, "shedding", "handler", name, text, began[name, True])
 
 
+def _of_jobs(status: Data) -> Iterator[Finding]:
+    for queue in status["jobs"]:
+        name, waited_ms = queue["name"], queue["oldest_wait_ms"] or 0
+        if queue["error"]:
+            text = f"The job queue cannot read its database ({queue['error']}). See the log."
+            yield Finding("critical", "database_away", "jobs", name, text, status["time"])
+        elif waited_ms >= LONG_JOB_WAIT_MS:
+            text = f"A job that fell due {duration(waited_ms)} ago has not begun. "
+            if running := queue["counts"]["running"]:
+                text += f"The queue is behind, with {running:,} running."
+            else:
+                text += "None is running: check that a host has its handler."
+            yield Finding("warning", "jobs_behind", "jobs", name, text, _ago(status, waited_ms))
+        failures = [each for each in _recent_entries(status) if each["kind"] == "job_failed"]
+        if failures := [each for each in failures if each["subject"] == name]:
+            text = f"{plural(sum(each['count'] for each in failures), 'job')} failed for good"
+            if queue["failures"]:  # or else they have all been retried
+                job = queue["failures"][0]
+                text += f", most recently {job['name']} with {job['type'] or 'no recorded error'}"
+            yield Finding("warning", "jobs_failing", "jobs", name, f"{text}.", failures[0]["first"])
+
+
 def _level_of_share(count: int, calls: int) -> Level | None:
     if count >= max(CRITICAL_SHARE * calls, CRITICAL_COUNT):
         return "critical"
@@ -188,9 +216,22 @@ def _level_of_share(count: int, calls: int) -> Level | None:
 
 
 def _are_stuck(workers: Sequence[Data], medians: dict[str, float | None]) -> bool:
-    tasks = [task for worker in workers for task in worker["tasks"]]
-    are_busy = bool(workers) and all(worker["tasks"] for worker in workers)
-    return are_busy and all(_is_overdue(task, STALLED_MS, medians) for task in tasks)
+    # A worker lists only its oldest tasks. One that has lately ended another is not stuck.
+    return bool(workers) and all(
+        worker["tasks"]
+        and (worker["idle_ms"] is None or worker["idle_ms"] >= STALLED_MS)
+        and all(_is_overdue(task, STALLED_MS, medians) for task in worker["tasks"])
+        for worker in workers
+    )
+
+
+def _is_slow(task: Data, medians: dict[str, float | None]) -> bool:
+    if medians.get(name_of(task)):
+        return _is_overdue(task, SLOW_TASK_MS, medians)
+    if task["remaining_ms"] is None:
+        return bool(task["age_ms"] >= SLOW_WITHOUT_DEADLINE_MS)
+    allowed_ms = task["age_ms"] + task["remaining_ms"]
+    return bool(task["age_ms"] >= max(SLOW_TASK_MS, SLOW_SHARE_OF_DEADLINE * allowed_ms))
 
 
 def _is_overdue(task: Data, least_ms: float, medians: dict[str, float | None]) -> bool:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 import re
 from base64 import b64encode
-from collections.abc import Awaitable, Callable, Iterable
+from collections.abc import Iterable
 from dataclasses import dataclass
 from hashlib import sha256
 from ipaddress import ip_address
@@ -23,7 +23,7 @@ from yatta._admin import families
 from yatta._admin.report import Data
 
 _PAGE = Path(__file__).with_name("page")
-_SCRIPTS = ("format.js", "dom.js", "stacks.js", "plots.js", "tables.js", "page.js")
+_SCRIPTS = ("format.js", "dom.js", "stacks.js", "plots.js", "tables.js", "jobs.js", "page.js")
 _HOST = re.compile(r"(?:\[([^\]]+)\]|([^:]+))(?::\d*)?")
 
 

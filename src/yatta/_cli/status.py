@@ -20,16 +20,17 @@ _TIMEOUT_S = 10
     required=True,
     type=click.IntRange(1, 65535),
     metavar="PORT",
-    help="The one that was given to `yatta serve`.",
+    help="The one that was given to `yatta serve` or `yatta work`.",
 )
 @click.option("--admin-host", default="127.0.0.1")
 @click.option("--json", "as_json", is_flag=True, help="Print all of /status, as JSON.")
-def status(admin_port: int, admin_host: str, as_json: bool) -> None:
-    """Show the members, workers, counts and incidents of a running service."""
+@click.option("--stacks", is_flag=True, help="Also show where each running task is.")
+def status(admin_port: int, admin_host: str, as_json: bool, stacks: bool) -> None:
+    """Show what is wrong with a running service, and its workers, counts, jobs and timeline."""
     where = f"{admin_host!r}, port {admin_port}"
     try:
         with closing(HTTPConnection(admin_host, admin_port, timeout=_TIMEOUT_S)) as connection:
-            connection.request("GET", "/status")
+            connection.request("GET", "/status?stacks=1" if stacks else "/status")
             response = connection.getresponse()
             body = response.read()
     except (OSError, HTTPException, UnicodeError) as error:

@@ -4,11 +4,9 @@ from __future__ import annotations
 
 import asyncio
 import socket
-from collections.abc import Awaitable, Callable
 
 import uvicorn
 
-from yatta._admin.report import Data
 from yatta._admin.web import AdminApp, is_loopback
 from yatta._server.acceptor import Acceptor
 from yatta._server.config import ServeConfig
@@ -17,12 +15,7 @@ from yatta._server.status import Status
 
 
 class AdminServer:
-    def __init__(
-        self,
-        listener: socket.socket,
-        status: Status,
-        limits: ServeConfig
-    ) -> None:
+    def __init__(self, listener: socket.socket, status: Status, limits: ServeConfig) -> None:
         host, _ = address_of(listener)
         config = uvicorn.Config(
             AdminApp(status.gather, loopback=is_loopback(host)),

@@ -11,7 +11,9 @@ from time import monotonic
 
 from yatta._admin.report import Data
 from yatta._server.config import REPORT_TIMEOUT_S
-from yatta._server.reporter import ASK_FOR_REPORT, ASK_FOR_STACKS, STACKS_TIMEOUT_S
+from yatta._server.reporter import ASK_FOR_REPORT, ASK_FOR_STACKS
+
+STACKS_TIMEOUT_S = 1.5
 
 
 class ReportClient:

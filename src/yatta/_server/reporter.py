@@ -8,18 +8,18 @@ import socket
 import sys
 import threading
 import traceback
-from concurrent.futures import CancelledError
+from collections.abc import Callable
 from contextlib import suppress
 from itertools import islice
 from time import monotonic
 
+from yatta._admin.jobs import QueueReader
 from yatta._admin.report import Data, describe, live_stacks
 from yatta._server.config import LOOP_PING_TIMEOUT_S
 from yatta.asgi._service import Service
 
 ASK_FOR_REPORT = b"?"  # any byte that is not known gets a report too
 ASK_FOR_STACKS = b"s"
-STACKS_TIMEOUT_S = 1.5
 
 _MAX_FRAMES = 40
 
@@ -45,6 +45,8 @@ class Reporter:
         self._ping_answered.set()
         self._pinged_at = 0.0
         self._unready: str | None = None
+        self._stack_tasks: set[asyncio.Task[dict[str, str]]] = set()
+        self._queues: dict[object, QueueReader] = {}
 
     def start(self) -> None:
         threading.Thread(target=self._serve_requests, name="yatta-reports", daemon=True).start()
@@ -56,6 +58,7 @@ class Reporter:
                 "unready": self._unready,
                 "blocked_s": blocked_s,
                 "stack": None if blocked_s is None else self._loop_stack(),
+                "jobs": [reader.report() for reader in self._queues.copy().values()],
                 "cut_short": self._service.cut_short,
             }
             self._write(report)
@@ -69,17 +72,32 @@ class Reporter:
         with suppress(OSError):
             while request := self._socket.recv(1):
                 if request == ASK_FOR_STACKS:
-                    # Stacks can take half a second, and reports must not wait for them.
-                    threading.Thread(target=self._send_stacks, daemon=True).start()
+                    self._call_on_loop(self._take_stacks)
                 else:
                     self.send(self._ping_loop())
 
-    def _send_stacks(self) -> None:
-        asking = asyncio.run_coroutine_threadsafe(live_stacks(self._service.runtimes), self._loop)
-        with suppress(TimeoutError, CancelledError):
-            stacks = asking.result(STACKS_TIMEOUT_S)
-            with self._sending:
-                self._write({"stacks": stacks})
+    def _call_on_loop(self, callback: Callable[[], None]) -> bool:
+        """Returns False if the loop has closed, as it has while the member exits."""
+        with suppress(RuntimeError):
+            self._loop.call_soon_threadsafe(callback)
+            return True
+        return False
+
+    def _take_stacks(self) -> None:
+        """On the loop. Stacks can take half a second, and reports must not wait for them."""
+        task = asyncio.create_task(live_stacks(self._service.runtimes))
+        self._stack_tasks.add(task)
+        task.add_done_callback(self._on_stacks)
+
+    def _on_stacks(self, task: asyncio.Task[dict[str, str]]) -> None:
+        self._stack_tasks.discard(task)
+        if not task.cancelled():
+            # A write can block, so the loop makes none.
+            threading.Thread(target=self._send_stacks, args=[task.result()], daemon=True).start()
+
+    def _send_stacks(self, stacks: dict[str, str]) -> None:
+        with self._sending:
+            self._write({"stacks": stacks})
 
     def _ping_loop(self) -> float | None:
         """How long the event loop has been blocked, or None if it is not."""
@@ -88,7 +106,8 @@ class Reporter:
         if self._ping_answered.is_set():
             self._ping_answered.clear()
             self._pinged_at = monotonic()
-            self._loop.call_soon_threadsafe(self._answer_ping)
+            if not self._call_on_loop(self._answer_ping):
+                self._ping_answered.set()
             self._ping_answered.wait(LOOP_PING_TIMEOUT_S)
         return None if self._ping_answered.is_set() else monotonic() - self._pinged_at
 
@@ -97,6 +116,18 @@ class Reporter:
         reasons = (runtime.get_health().reason for runtime in self._service.runtimes)
         self._unready = next(filter(None, reasons), None)
         self._ping_answered.set()
+        if self._service.queues and self._service.drain_until is None:
+            self._refresh_queues()
+
+    def _refresh_queues(self) -> None:
+        from yatta.jobs._control import COUNT_LIMIT, queue_control_of  # only if the app has jobs
+
+        for queue in self._service.queues:
+            if queue not in self._queues:
+                name = f"jobs-{len(self._queues) + 1}" if self._queues else "jobs"
+                summary = queue_control_of(queue).summary
+                self._queues[queue] = QueueReader(name, summary, COUNT_LIMIT)
+            self._queues[queue].refresh()
 
     def _loop_stack(self) -> str:
         frames = traceback.walk_stack(sys._current_frames()[self._loop_thread])

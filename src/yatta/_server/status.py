@@ -14,6 +14,7 @@ from yatta._server.member_process import MemberProcess
 _log = logging.getLogger("yatta.serve")
 
 SAMPLE_S = 1.0
+_REPORTED = ("unready", "active", "queued", "workers", "pools", "jobs")
 
 
 class Status:
@@ -71,5 +72,5 @@ def _describe_member(member: MemberProcess, stacks: Mapping[str, str] | None) ->
         "stale": silent_s is not None,
         "silent_ms": silent_s and silent_s * 1000,
         "stack": silent_s and report["stack"],
-        **{name: report[name] for name in ("unready", "active", "queued", "workers", "pools")},
+        **{name: report[name] for name in _REPORTED},
     }

@@ -50,15 +50,17 @@ function eventItem({ id, kind, level, subject, text, first, last, count, stack }
   return keyed(id, el("li", "", heading, el("p", "", text, opener)));
 }
 
-function showTimeline({ timeline, incident_counts: counts, time }) {
+function showTimeline({ timeline, incident_counts: counts, memory_kills: memoryKills, time }) {
   const incidents = Object.values(counts).reduce((sum, each) => sum + each, 0);
-  show(byId("incident-count"), incidents > 0 && `${plural(incidents, "incident")} since the start`);
+  const kills = memoryKills ? `, with ${plural(memoryKills, "memory kill")}` : "";
+  const total = `${plural(incidents, "incident")} since the start${kills}`;
+  show(byId("incident-count"), incidents > 0 && total);
   show(byId("timeline"), ...timeline.toReversed().map((event) => eventItem(event, time)));
 }
 
 function showService({ app, url, uptime_ms: uptimeMs, restart }) {
   const restarted = restart ? ` · restart ${restart.state} at ${clock(restart.time)}` : "";
-  show(byId("service"), `${app} on ${url} · up ${duration(uptimeMs)}${restarted}`);
+  show(byId("service"), `${app}${url && ` on ${url}`} · up ${duration(uptimeMs)}${restarted}`);
 }
 
 function showFigures(status) {
@@ -72,6 +74,7 @@ function showStatus(status) {
   showVerdict(status.verdict, status.app);
   showFigures(status);
   showPools(status);
+  showJobs(status);
   showTimeline(status);
   showMembers(status);
 }

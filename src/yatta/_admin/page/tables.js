@@ -90,7 +90,8 @@ function tasksOf(member, worker) {
 }
 
 function workerState(worker) {
-  return worker.state === "ready" && worker.running ? badge("busy", "busy") : stateBadge(worker.state);
+  const isBusy = worker.state === "ready" && worker.running;
+  return isBusy ? badge("busy", "busy") : stateBadge(worker.state);
 }
 
 function memberCard(member) {

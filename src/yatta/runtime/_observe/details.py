@@ -17,6 +17,7 @@ from yatta.runtime._observe.snapshots import in_slot_order
 
 @dataclass(frozen=True, slots=True)
 class HandlerDetails:
+    outcomes: dict[str, int]  # as in `Metrics`, but read together with `shed`, a part of them
     error_types: dict[str, int]
     shed: int  # calls that found no room in a queue, or expired there; among refused and timeout
     workers_lost: int  # that it crashed, or that had to be killed on its account
@@ -82,9 +83,11 @@ def count_active(pools: Iterable[Pool]) -> dict[str, int]:
 
 
 def _of_handler(stats: HandlerStats) -> HandlerDetails:
+    outcomes, shed = {**stats.outcomes}, stats.shed
     return HandlerDetails(
+        {str(name): count for name, count in outcomes.items()},
         dict(stats.error_types),
-        stats.shed,
+        shed,
         stats.workers_lost,
         stats.queued.folded().counts,
         stats.ran.folded().counts,

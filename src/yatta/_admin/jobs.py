@@ -1,0 +1,119 @@
+"""Job queues: what a member reports of each, and what the supervisor makes of those reports."""
+
+from __future__ import annotations
+
+import asyncio
+from collections import defaultdict
+from collections.abc import Awaitable, Callable, Iterable
+from dataclasses import asdict
+from math import inf
+from time import monotonic, time
+from typing import Any
+
+from yatta._admin import events
+from yatta._admin.report import Data, encodable
+from yatta._admin.timeline import Timeline
+
+# Between two readings: at least this long, and many times what the last one took, up to a bound.
+# A reading counts rows, on the thread that also claims jobs.
+MIN_GAP_S, _GAP_FACTOR, _MAX_GAP_S = 2.0, 20, 10.0
+UNANSWERED_S = 5.0  # a reading that has taken this long counts as failed
+
+_UNREAD: Data = {
+    "read_at": None,
+    "counts": {},
+    "count_limit": None,
+    "oldest_wait_ms": None,
+    "failures": [],
+    "schedules": [],
+}
+
+
+class QueueReader:
+    """In a member: reads one queue in the background, so that no report waits for a database."""
+
+    def __init__(self, name: str, summary: Callable[[], Awaitable[Any]], count_limit: int) -> None:
+        self._name = name
+        self._summary = summary
+        self._count_limit = count_limit
+        self._latest = _UNREAD
+        self._error: str | None = None
+        self._reading: asyncio.Task[None] | None = None
+        self._began_at, self._due_at = inf, -inf
+
+    def refresh(self) -> None:
+        """On the loop: begin a reading, if one is due."""
+        if monotonic() >= self._due_at:
+            self._began_at, self._due_at = monotonic(), inf
+            self._reading = asyncio.create_task(self._read())
+
+    def report(self) -> Data:
+        """Any thread: the last reading that worked, and the `error` if a later one has not."""
+        is_late = monotonic() - self._began_at >= UNANSWERED_S
+        return self._latest | {"name": self._name, "error": "no answer" if is_late else self._error}
+
+    async def _read(self) -> None:
+        gap_s = MIN_GAP_S
+        try:
+            summary = asdict(await self._summary())
+            self._latest = _described(summary) | {"count_limit": self._count_limit}
+            self._error = None
+            gap_s = max(gap_s, min(_GAP_FACTOR * (monotonic() - self._began_at), _MAX_GAP_S))
+        except Exception as error:
+            self._error = type(error).__name__
+        self._began_at, self._due_at = inf, monotonic() + gap_s
+
+
+def _described(summary: Data) -> Data:
+    return {
+        "read_at": time(),
+        "counts": summary["counts"],
+        "oldest_wait_ms": summary["oldest_wait_ms"],
+        "failures": [
+            {
+                "id": each["id"],
+                "name": encodable(f"{each['graph_id']}.{each['handler']}"),
+                "time": each["ended_at"].timestamp(),
+                "type": each["type_name"] and encodable(each["type_name"]),
+            }
+            for each in summary["failures"]
+        ],
+        "schedules": [
+            each | {"name": encodable(each["name"]), "next_tick": each["next_tick"].timestamp()}
+            for each in summary["schedules"]
+        ],
+    }
+
+
+class Queues:
+    """In the supervisor: one entry for each queue, though every member reads the same database."""
+
+    def __init__(self, timeline: Timeline, now: float) -> None:
+        self._timeline = timeline
+        self._latest = defaultdict[str, Data](lambda: _UNREAD)
+        self._noted_until = defaultdict[str, float](lambda: now)
+
+    def combine(self, members: Iterable[Data]) -> list[Data]:
+        """Take each queue's newest reading, and put its new failures in the timeline."""
+        errors: dict[str, str | None] = {}
+        for member in members:
+            for queue in member["jobs"]:
+                name = queue["name"]
+                if (queue["read_at"] or 0) > (self._latest[name]["read_at"] or 0):
+                    self._note_failures(queue)
+                    self._latest[name] = queue
+                # A blocked loop also leaves a reading unanswered, and one that drains makes none.
+                is_reading = member["state"] == "serving" and not member["stale"]
+                errors[name] = errors.get(name) or (queue["error"] if is_reading else None)
+        return [self._latest[name] | {"name": name, "error": errors[name]} for name in errors]
+
+    def _note_failures(self, queue: Data) -> None:
+        name, failed = queue["name"], queue["counts"]["failed"]
+        new = [each for each in queue["failures"] if each["time"] > self._noted_until[name]]
+        for each in new:
+            self._timeline.note(each["time"], events.of_failed_job(name, each))
+            self._noted_until[name] = max(self._noted_until[name], each["time"])
+        # A reading lists only the latest failures, but it counts them all.
+        unlisted = failed - self._latest[name]["counts"].get("failed", failed) - len(new)
+        if unlisted > 0:
+            self._timeline.note(queue["read_at"], events.of_unlisted_jobs(name), unlisted)

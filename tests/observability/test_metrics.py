@@ -148,6 +148,12 @@ async def test_the_collector_follows_the_conventions(start):
     )
     assert [samples["yatta_incidents_total", kind] for kind in ("crash", "kill")] == [1, 0]
     assert samples["yatta_worker_restarts", runtime.get_metrics().workers[0].id] == 1
+    assert samples["yatta_pool_restarts_total", "cpu-pool"] == 1
+    assert samples["yatta_workers_killed_total", "segfault", "jobs"] == 1
+    assert (
+        samples["yatta_tasks_shed_total", "echo", "jobs"],
+        samples["yatta_memory_kills_total",],
+    ) == (0, 0)
 
 
 def test_a_reader_never_sees_half_of_a_fold():

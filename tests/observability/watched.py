@@ -5,6 +5,7 @@ import logging
 import os
 import sys
 from contextlib import asynccontextmanager
+from urllib.parse import urlencode
 
 from prometheus_client.parser import text_string_to_metric_families
 
@@ -14,6 +15,7 @@ from support.server import Connection, serving
 HOSTILE = '<img src=x onerror="document.title=1">\x1b[2J\u202e\udc80\n2030-01-01 INFO Stopped.'
 MARKUP = "</pre><script>document.title=1</script>"
 PAYLOAD = "card-4111-1111"
+FAILING = "payments.reconcile_accounts_with_the_ledger"
 
 
 class Named:
@@ -27,9 +29,21 @@ class Named:
         exec(compile("import ctypes; ctypes.string_at(0)", MARKUP, "exec"))
 
 
+def is_answering(status):
+    return not any(each["stale"] for each in status["members"])
+
+
 class Admin:
     def __init__(self, server, port):
         self.server, self.port = server, int(port)
+
+    @classmethod
+    async def of(cls, server):
+        return cls(server, await server.logged(r"status page is at http://127\.0\.0\.1:(\d+)"))
+
+    async def call(self, name, **query):
+        """In the shop: call a handler, and say how the calls ended."""
+        return (await self.server.request(f"/call/{name}?{urlencode(query)}")).json()
 
     async def request(self, path, method="GET", host="localhost"):
         connection = Connection(*await asyncio.open_connection("127.0.0.1", self.port))
@@ -39,10 +53,10 @@ class Admin:
         finally:
             await connection.close()
 
-    async def status(self, until=lambda status: not any(m["stale"] for m in status["members"])):
+    async def status(self, until=is_answering, query=""):
         """Polls, as no event announces a change. The test's own time limit bounds this."""
-        while not until(status := (await self.request("/status")).json()):
-            await asyncio.sleep(0.005)
+        while not until(status := (await self.request(f"/status{query}")).json()):
+            await asyncio.sleep(0.05)
         return status
 
     async def samples(self):
@@ -73,6 +87,10 @@ async def yatta_status(*arguments):
 
 
 @asynccontextmanager
-async def watched(folder, *arguments):
-    async with serving(folder, "observability.app:app", "--admin-port", 0, *arguments) as server:
-        yield Admin(server, await server.logged(r"status page is at http://127\.0\.0\.1:(\d+)"))
+async def watched(folder, *arguments, app="observability.app:app"):
+    async with serving(folder, app, "--admin-port", 0, *arguments) as server:
+        yield await Admin.of(server)
+
+
+def shop(folder, *arguments):
+    return watched(folder, *arguments, app="observability.shop:app")

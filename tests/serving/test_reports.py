@@ -1,9 +1,12 @@
 """The supervisor's reading of a member's reports."""
 
+import asyncio
 import json
 import socket
 from functools import partial
 
+from support.door import until
+from yatta._admin import jobs
 from yatta._admin.ledger import Ledger
 from yatta._admin.report import describe
 from yatta._server.report_client import ReportClient
@@ -20,3 +23,47 @@ async def test_lines_that_are_no_reports_are_ignored():
         await client.refresh()
         client.close()
     assert (client.latest, client.silent_s) == (report, None)
+
+
+async def test_a_member_of_an_earlier_release_is_not_asked_for_stacks():
+    released = {name: value for name, value in describe([]).items() if name != "pools"}
+    ours, theirs = socket.socketpair()
+    with theirs:
+        client = ReportClient(ours, partial(Ledger().record, 1))
+        theirs.sendall(json.dumps(released).encode() + b"\n")
+        await client.refresh()
+        assert await client.live_stacks() == {}
+        client.close()
+        assert theirs.recv(10) == b"?"
+
+
+async def test_callers_share_a_request_for_stacks_and_an_exit_answers_it():
+    ours, theirs = socket.socketpair()
+    with theirs:
+        client = ReportClient(ours, partial(Ledger().record, 1))
+        client.latest = describe([])
+        theirs.sendall(b'{"stacks": {"1": "here"}}\n')
+        assert (
+            await asyncio.gather(client.live_stacks(), client.live_stacks()) == [{"1": "here"}] * 2
+        )
+        assert theirs.recv(10) == b"s"
+        asyncio.get_running_loop().call_soon(client.close)
+        assert await client.live_stacks() == {}
+
+
+async def test_a_silent_database_delays_no_report_and_is_asked_only_once(monkeypatch):
+    monkeypatch.setattr(jobs, "UNANSWERED_S", 0)
+    asked = asyncio.Queue()
+
+    async def summary():
+        asked.put_nowait(answer := asyncio.get_running_loop().create_future())
+        return await answer
+
+    reader = jobs.QueueReader("jobs", summary, 10)
+    reader.refresh()
+    answer = await asked.get()
+    reader.refresh()
+    assert reader.report()["error"] == "no answer"
+    answer.set_exception(OSError("password=hunter2"))
+    await until(lambda: reader.report()["error"] == "OSError")
+    assert (asked.empty(), "hunter2" in str(reader.report())) == (True, False)

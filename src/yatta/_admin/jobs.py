@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import asyncio
-from collections import defaultdict
 from collections.abc import Awaitable, Callable, Iterable
 from dataclasses import asdict
 from math import inf
@@ -90,8 +89,9 @@ class Queues:
 
     def __init__(self, timeline: Timeline, now: float) -> None:
         self._timeline = timeline
-        self._latest = defaultdict[str, Data](lambda: _UNREAD)
-        self._noted_until = defaultdict[str, float](lambda: now)
+        self._began = now
+        self._latest: dict[str, Data] = {}
+        self._noted_until: dict[str, float] = {}
 
     def combine(self, members: Iterable[Data]) -> list[Data]:
         """Take each queue's newest reading, and put its new failures in the timeline."""
@@ -99,6 +99,8 @@ class Queues:
         for member in members:
             for queue in member["jobs"]:
                 name = queue["name"]
+                self._latest.setdefault(name, _UNREAD)
+                self._noted_until.setdefault(name, self._began)
                 if (queue["read_at"] or 0) > (self._latest[name]["read_at"] or 0):
                     self._note_failures(queue)
                     self._latest[name] = queue

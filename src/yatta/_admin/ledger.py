@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from operator import itemgetter
 from time import time
@@ -31,7 +31,8 @@ class _Account:
 class Ledger:
     """Keeps the totals, and puts each incident in `timeline` once."""
 
-    def __init__(self) -> None:
+    def __init__(self, clock: Callable[[], float] = time) -> None:
+        self._clock = clock
         self.timeline = Timeline()
         self.memory_kills = 0
         self.restarts = Counter[str]()  # of workers, by pool
@@ -56,11 +57,11 @@ class Ledger:
         if account := self._living.pop(pid, None):
             self._departed = _combine([self._departed, account.totals])
             if account.cut_short:
-                self.timeline.note(time(), events.of_drain(pid, account.cut_short))
+                self.timeline.note(self._clock(), events.of_drain(pid, account.cut_short))
 
     def note(self, kind: str, pid: int, cause: str) -> None:
         """Record an incident of a member itself, which is in no report that it sends."""
-        now = time()
+        now = self._clock()
         incident = {"time": now, "kind": kind, "member": pid, "worker_id": None}
         incident |= {"cause": cause, "stack": None}
         report = complete({"incidents": [incident], "incident_counts": {kind: 1}})
@@ -100,7 +101,7 @@ class Ledger:
                 account.noted[incident["kind"]] += 1
         # A report lists only the latest incidents, but it counts them all.
         for kind, missed in (Counter[str](totals["incident_counts"]) - account.noted).items():
-            self.timeline.note(time(), events.of_unlisted_incidents(kind), missed)
+            self.timeline.note(self._clock(), events.of_unlisted_incidents(kind), missed)
             account.noted[kind] += missed
 
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import asdict
 
 from yatta._admin import events, verdict
@@ -27,8 +27,9 @@ _UNLISTED = ("queue_ms", "run_ms")
 class Monitor:
     """Reports go to `ledger` as they arrive, and `sample` does the rest."""
 
-    def __init__(self, app: str, url: str, now: float) -> None:
-        self.ledger = Ledger()
+    def __init__(self, app: str, url: str, clock: Callable[[], float]) -> None:
+        now = clock()
+        self.ledger = Ledger(clock)
         self._names = {"app": app, "url": url}
         self._timeline = self.ledger.timeline
         self._history = History()

@@ -22,7 +22,7 @@ class Status:
 
     def __init__(self, app: str, url: str, members: Collection[MemberProcess]) -> None:
         self.state = "starting"
-        self._monitor = Monitor(app, url, time())
+        self._monitor = Monitor(app, url, time)
         self.ledger = self._monitor.ledger
         # This is a live view of the supervisor's members, so it is never out of date.
         self._members = members

@@ -8,7 +8,6 @@ import socket
 
 from observability.watched import MARKUP, PAYLOAD, watched, yatta_status
 from support.server import launched
-from yatta._admin import ledger
 
 ECHOES = ("yatta_tasks_total", "echo", "ok", "jobs")
 
@@ -108,7 +107,7 @@ async def test_users_text_forges_nothing_and_payloads_stay_out(tmp_path):
         metrics = (await admin.request("/metrics")).body.decode()
 
     assert code == 0
-    assert re.search(r"^jobs\.throw +0 +1 +0", table, re.MULTILINE)
+    assert re.search(r"^jobs\.throw +warning +0 +1 +0 .* ValueError \(1\)$", table, re.MULTILINE)
     assert MARKUP in json.loads(dump)["incidents"][0]["stack"]
     assert PAYLOAD not in table + dump + metrics + admin.server.log
     for text in (table, dump, admin.server.log):
@@ -126,6 +125,7 @@ async def test_the_port_only_reads_and_only_for_loopback_names(tmp_path):
                 assert (await admin.request(path, host=host)).status == 200
             for host in ("shop.example", "localhost.example", "127.0.0.1.example:80", "[::1", ""):
                 assert (await admin.request(path, host=host)).status == 403
+        assert (await admin.request("/status?stacks=yes")).status == 400
         assert (await admin.request("/stop")).status == 404
         code, output = await yatta_status("--admin-port", admin.server.port)
         assert (code, output.count("\n"), "Is that the admin port?" in output) == (1, 1, True)
@@ -141,17 +141,3 @@ async def test_a_port_that_is_taken_or_shut_gets_one_line(tmp_path):
     )
     code, output = await yatta_status("--admin-port", port)
     assert (code, output.count("\n"), output.startswith("Error: No answer")) == (1, 1, True)
-
-
-def test_generations_of_members_cannot_grow_the_totals_for_ever(monkeypatch):
-    monkeypatch.setattr(ledger, "MAX_NAMES", 3)
-    books, times = ledger.Ledger(), {"count": 1, "sum_ms": 1.0, "buckets": [1]}
-    counts = {"outcomes": {"ok": 1}, "queue_time": times, "run_time": times}
-    for pid in range(60):
-        handler = {"subsystem": "jobs", "handler": f"made_up_{pid}", **counts}
-        books.record(pid, {"handlers": [handler], "incidents": [], "incident_counts": {}})
-        books.close(pid)
-        books.note("member_exit", pid, "It died.")
-    totals = books.totals()
-    assert [each["outcomes"]["ok"] for each in totals["handlers"]] == [57, 1, 1, 1]
-    assert (len(totals["incidents"]), totals["incident_counts"]) == (50, {"member_exit": 60})

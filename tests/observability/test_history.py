@@ -1,5 +1,6 @@
 """The hour of history and the timeline, from made-up reports."""
 
+import io
 import pickle
 import re
 from pathlib import Path
@@ -14,6 +15,15 @@ from yatta._admin.text import duration
 @pytest.fixture
 def service():
     return Service()
+
+
+def size_of_monitor(service):
+    class Pickler(pickle.Pickler):
+        def persistent_id(self, value):
+            return "its clock" if value is service else None
+
+    Pickler(file := io.BytesIO()).dump(service.monitor)
+    return file.tell()
 
 
 def failure_rates(status):
@@ -84,7 +94,7 @@ def test_memory_is_flat_after_an_hour_of_failures_and_replaced_members(service, 
                 service.member.lose_a_worker(service.now + offset_s, "pay")
             service.after(100, step_s=20)
             service.replace_member()
-        sizes.append(len(pickle.dumps(service.monitor)))
+        sizes.append(size_of_monitor(service))
     assert sizes[2] == pytest.approx(sizes[1], rel=0.01)
 
 
@@ -93,7 +103,7 @@ def test_being_asked_often_takes_no_memory(service):
     for _ in range(300):
         service.member.end("pay")
         service.after(0)
-        sizes.append(len(pickle.dumps(service.monitor)))
+        sizes.append(size_of_monitor(service))
     assert sizes[-1] < sizes[0] + 100
 
 

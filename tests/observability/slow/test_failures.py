@@ -21,7 +21,7 @@ async def test_a_stall_is_named_and_asking_where_harms_nothing(tmp_path, door):
     async with shop(tmp_path) as admin:
         await admin.call("payments.hold", times=2, door=door.path, wait="no")
         visitors = [await door.arrival() for _ in range(2)]
-        await admin.call("payments.reconcile_accounts_with_the_bank", times=103, wait="no")
+        await admin.call("payments.reconcile_accounts_with_the_bank", times=110, wait="no")
         status = await admin.status(lambda status: finding(status, "stalled"))
         text = finding(status, "stalled")["text"]
         assert re.search(r"has stalled, with 100 calls waiting.* by payments.hold \(2\)", text)
@@ -42,7 +42,7 @@ async def test_a_stall_is_named_and_asking_where_harms_nothing(tmp_path, door):
         assert samples["yatta_pool_queued", "cpu-pool"] == 100
         assert samples["yatta_pool_oldest_wait_seconds", "cpu-pool"] > 0
         assert (
-            samples["yatta_tasks_shed_total", "reconcile_accounts_with_the_bank", "payments"] == 3
+            samples["yatta_tasks_shed_total", "reconcile_accounts_with_the_bank", "payments"] == 10
         )
 
         for visitor in visitors:
@@ -98,11 +98,8 @@ async def test_blame_memory_kills_and_batches(tmp_path, door):
         assert await admin.call("mail.segfault") == ["WorkerCrashError"]
         assert await admin.call("payments.hoard") == ["MemoryLimitError"]
         await admin.call("payments.score", times=8)
-        status, samples, (_, output) = (
-            await admin.status(),
-            await admin.samples(),
-            await admin.command(),
-        )
+        status, samples = await admin.status(), await admin.samples()
+        _, output = await admin.command()
 
     assert findings(status) == [
         ("warning", "crash", "mail.segfault"),

@@ -36,6 +36,7 @@ def is_answering(status):
 class Admin:
     def __init__(self, server, port):
         self.server, self.port = server, int(port)
+        self.url = f"http://127.0.0.1:{port}/"
 
     @classmethod
     async def of(cls, server):

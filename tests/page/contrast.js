@@ -1,5 +1,5 @@
 // Returns the contrast of each piece of visible text with what is behind it, as [ratio, text].
-() => {
+(() => {
   const canvas = new OffscreenCanvas(1, 1).getContext("2d", { willReadFrequently: true });
 
   function luminance(...layers) {
@@ -24,4 +24,4 @@
       const text = luminance(...backgrounds(node), getComputedStyle(node).color);
       return [(Math.max(text, behind) + 0.05) / (Math.min(text, behind) + 0.05), node.textContent];
     });
-}
+})()

@@ -5,82 +5,75 @@ import signal
 from pathlib import Path
 
 import pytest
-from playwright.async_api import expect
 
 from observability.watched import FAILING, MARKUP, PAYLOAD, watched
 
 CONTRAST = Path(__file__).with_name("contrast.js").read_text()
 NAMES = [f"payments.reconcile_accounts_with_the_{each}" for each in ("bank", "ledger", "warehouse")]
 # Whatever reaches past the side of the window, or has more text than its box shows.
-CLIPPED = """() => [...document.querySelectorAll("body, body *:not(svg, svg *)")]
+CLIPPED = """[...document.querySelectorAll("body, body *:not(svg, svg *)")]
     .filter((node) => node.getBoundingClientRect().right > innerWidth
         || (node.clientWidth > 1 && node.scrollWidth > node.clientWidth + 1))
     .map((node) => node.outerHTML.slice(0, 100))"""
-
-
-def row(page, table, name):
-    return page.locator(f'{table} tr[data-key="{name}"]')
+FOCUSED = "document.activeElement.ariaLabel"
+CLOCK = r"\d\d:\d\d:\d\d"
 
 
 async def tab_to(page, label):
     for _ in range(30):
-        await page.keyboard.press("Tab")
-        if await page.evaluate("document.activeElement.ariaLabel") == label:
+        await page.press("Tab")
+        if await page.evaluate(FOCUSED) == label:
             return
     pytest.fail(f"The Tab key never reached {label!r}.")
-
-
-async def next_update(page):
-    for _ in range(2):  # the second is asked for only once the first has been shown
-        async with page.expect_response("**/status"):
-            pass
 
 
 async def test_a_stall_is_named_and_the_keyboard_opens_its_live_stack(admin, page, door):
     await admin.call("payments.hold", times=2, door=door.path, wait="no")
     visitors = [await door.arrival() for _ in range(2)]
-    await admin.call(NAMES[0], times=82, wait="no")
-    await expect(page.locator("#findings")).to_contain_text("has stalled, with 82 calls waiting")
-    await expect(page.locator("#summary")).to_contain_text("Critical: cpu-pool")
-    await expect(row(page, "#pools", "cpu-pool")).to_contain_text("critical")
-    await expect(page).to_have_title(re.compile(r"^\(!\) .* Yatta$"))
+    await admin.call(NAMES[0], times=81, wait="no")
+    await page.shows("#findings", r"has stalled, with 81 calls waiting.*payments.hold \(2\)")
+    await page.shows("#summary", "^Critical: cpu-pool")
+    await page.shows("#pools tr", "^cpu-pool.*critical")
+    assert re.fullmatch(r"\(!\) .* Yatta", await page.evaluate("document.title"))
 
     await tab_to(page, "Live stack of payments.hold")
-    await next_update(page)  # which must leave the focus where it is
-    await page.keyboard.press("Enter")
-    await expect(page.locator("dialog pre")).to_contain_text("in hold")
-    await page.keyboard.press("Escape")
-    await expect(page.locator("#findings button").first).to_be_focused()
-    await page.locator("#members button").first.click()
-    await expect(page.locator("dialog")).to_contain_text(
-        re.compile(r"It had .* left.*in hold", re.DOTALL)
-    )
-    await page.get_by_role("button", name="Close").click()
+    await admin.call(NAMES[0], wait="no")
+    await page.shows("#findings", "82 calls waiting")  # an update leaves the focus where it is
+    await page.press("Enter")
+    await page.shows("dialog pre", "in hold")
+    await page.press("Escape")
+    assert await page.evaluate(FOCUSED) == "Live stack of payments.hold"
+    await page.click("#members button")
+    await page.shows("dialog", "It had .* left.*in hold")
+    await page.click("#stack-close")
+    assert await page.texts("dialog") == []
 
     for visitor in visitors:
         visitor.release()
-    await expect(page.locator("#summary")).to_have_text("All is well")
-    await expect(page.locator("#timeline")).to_contain_text("has stalled")
+    await page.shows("#summary", "^All is well$")
+    await page.shows("#timeline", "has stalled")
 
 
 async def test_an_open_stack_holds_still_while_crashes_go_on(admin, page):
+    stack = "document.querySelector('dialog pre')"
+    look = f"[{stack}.getBoundingClientRect().toJSON(), getSelection().toString()]"
     await admin.call(FAILING)
     await admin.call("payments.segfault")
-    await page.locator("#timeline button").click()
-    stack = page.locator("dialog pre")
-    await expect(stack).to_contain_text("in segfault")
-    await stack.select_text()
-    before = await stack.bounding_box(), await page.evaluate("getSelection().toString()")
-    await admin.call("payments.segfault", times=61)
-    await expect(page.locator("#incident-count")).to_have_text("62 incidents since the start")
-    assert (await stack.bounding_box(), await page.evaluate("getSelection().toString()")) == before
+    await page.click("#timeline button")
+    await page.shows("dialog pre", "in segfault")
+    await page.evaluate(f"getSelection().selectAllChildren({stack})")
+    before = await page.evaluate(look)
+    for _ in range(61):
+        await admin.call("payments.segfault")
+        await admin.status()  # one report lists only 50 incidents
+    await page.shows("#incident-count", "^62 incidents since the start$")
+    assert await page.evaluate(look) == before
     assert "in segfault" in before[1]
-    await expect(page.locator("#timeline li", has_text="crashed")).to_contain_text("×62")  # noqa: RUF001
-    await expect(page.locator("#timeline")).to_contain_text("raised KeyError")
+    await page.shows("#timeline li", "^crash.62.*payments.segfault crashed its worker")
+    await page.shows("#timeline li", "raised KeyError")
 
 
 async def test_all_that_has_happened_is_there_on_opening_and_is_legible(admin, page, door):
-    url = page.url
     await page.goto("about:blank")
     for name in NAMES:
         await admin.call(name, times=110 if name == NAMES[0] else 1)
@@ -89,62 +82,57 @@ async def test_all_that_has_happened_is_there_on_opening_and_is_legible(admin, p
     await admin.call("payments.hoard")
     await admin.server.request(f"/enqueue/{FAILING}")
     await admin.call("payments.deadlock", door=door.path, wait="no")
-    await page.goto(url)
+    await page.goto(admin.url)
 
-    dated_burst = re.compile(r"5.*\d\d:\d\d:\d\d.* ago.*mail.hold ran past its deadline")
-    await expect(page.locator("#timeline li", has_text="mail.hold")).to_contain_text(dated_burst)
-    await expect(page.locator("#plots svg").first).to_have_attribute(
-        "aria-label", re.compile(r"failed (?!0/s)")
-    )
-    await expect(page.locator("#findings")).to_contain_text(
-        re.compile(rf"{FAILING} failed 2 of 2 calls .* KeyError \(2\)\. Since \d\d:")
-    )
-    await expect(page.locator("#findings")).to_contain_text(f"{NAMES[0]} is overloaded")
-    await expect(page.locator("#incident-count")).to_contain_text("1 memory kill")
-    await expect(row(page, "#handlers", "payments.score")).to_contain_text("batches of 4")
-    await expect(page.locator("#jobs")).to_contain_text(
-        re.compile(rf"1 failed.*{FAILING}.*KeyError.*leap-day.*Feb")
-    )
-    assert PAYLOAD not in await page.content()
+    await page.shows("#timeline li", f"^timeout.5{CLOCK}.* ago.*mail.hold ran past its deadline")
+    rates = await page.evaluate("document.querySelector('#plots svg').ariaLabel")
+    assert re.search(r"failed (?!0/s)", rates)
+    await page.shows("#findings li", rf"{FAILING} failed 2 of 2 .* KeyError \(2\)\. Since {CLOCK}")
+    await page.shows("#findings li", f"{NAMES[0]} is overloaded")
+    await page.shows("#incident-count", "1 memory kill")
+    await page.shows("#handlers tr", "^payments.score.*batches of 4")
+    await page.shows("#jobs", f"1 failed.*{FAILING}.*KeyError.*leap-day.*Feb")
+    assert PAYLOAD not in await page.evaluate("document.body.outerHTML")
 
     for width in (390, 700, 1280):
-        await page.set_viewport_size({"width": width, "height": 800})
-        for name in NAMES:
-            await expect(row(page, "#handlers", name).locator(".name")).to_have_text(name)
+        await page.resize(width, 800)
+        assert await page.evaluate("innerWidth") == width
+        assert set(NAMES) <= set(await page.texts("#handlers .name"))
         assert await page.evaluate(CLIPPED) == []
 
-    await page.get_by_label("Recent").focus()
-    await page.keyboard.press("ArrowRight")
-    await expect(page.locator("#handlers-period")).to_have_text("since the start")
+    await page.press("Tab")
+    await page.press("ArrowRight")
+    await page.shows("#handlers-period", "since the start")
 
-    await page.locator("#timeline button").first.click()
+    await page.click("#timeline button")
+    await page.shows("dialog pre", "File")
     lowest = set()
     for scheme in ("light", "dark"):
-        await page.emulate_media(color_scheme=scheme)
+        await page.evaluate(f"document.documentElement.style.colorScheme = '{scheme}'")
         ratio, text = min(await page.evaluate(CONTRAST))
         assert ratio >= 4.5, (scheme, text)
         lowest.add(ratio)
-    assert len(lowest) == 2  # so the scheme did change
+    assert len(lowest) == 2  # so the colours did change
 
 
 async def test_it_tells_of_restarts_and_of_lost_contact(admin, page, tmp_path):
     (tmp_path / "broken").touch()
     await admin.server.restart()
-    await expect(page.locator("#findings")).to_contain_text("rolling restart was abandoned")
-    await expect(page.locator("#service")).to_contain_text("restart abandoned at")
+    await page.shows("#findings", "rolling restart was abandoned")
+    await page.shows("#service", f"restart abandoned at {CLOCK}")
 
-    lost = page.get_by_role("alert")
-    await expect(lost).to_be_hidden()
+    assert await page.texts("[role=alert]") == []
     admin.server.signal(signal.SIGSTOP)  # connections still open, and nothing answers
     try:
-        await expect(lost).to_contain_text("Lost contact")
+        await page.shows("[role=alert]", "Lost contact")
         assert min(await page.evaluate(CONTRAST))[0] >= 4.5
     finally:
         admin.server.signal(signal.SIGCONT)
-    await expect(lost).to_be_hidden()
+    await page.shows("#summary", "the service")
+    assert await page.texts("[role=alert]") == []
     assert await admin.server.stop() == 0
-    await expect(lost).to_contain_text("What you see is from")
-    await expect(page.locator("#summary")).to_have_text("No contact")
+    await page.shows("[role=alert]", "What you see is from")
+    await page.shows("#summary", "^No contact$")
 
 
 class TestWithOddNames:
@@ -157,17 +145,18 @@ class TestWithOddNames:
         client = await admin.server.connect()
         client.send(f"/block?door={door.path}")
         visitor = await door.arrival()
-        await expect(page.locator("#findings")).to_contain_text("Its loop has been blocked")
-        await page.locator("#findings button").click()
-        await expect(page.locator("dialog pre")).to_contain_text("in block")
-        await page.keyboard.press("Escape")
+        await page.shows("#findings", "Its loop has been blocked")
+        await page.click("#findings button")
+        await page.shows("dialog pre", "in block")
+        await page.press("Escape")
         visitor.release()
 
         for path in ("/echo", "/fail", "/crash"):
             await admin.server.request(path)
-        await page.locator("#timeline li", has_text="crashed").get_by_role("button").click()
-        await expect(page.locator("dialog pre")).to_contain_text(MARKUP)
+        await page.shows("#timeline", "crashed its worker")
+        await page.click("#timeline button")
+        await page.shows("dialog pre", re.escape(MARKUP))
         for place in ("#summary", "#findings", "#handlers", "#timeline", "#stack-title"):
-            await expect(page.locator(place)).to_contain_text('<img src=x onerror="')
-        await expect(page.locator("body img, main script, dialog script")).to_have_count(0)
-        assert PAYLOAD not in await page.content()
+            await page.shows(place, '<img src=x onerror="')
+        assert await page.evaluate("document.querySelectorAll('img, script').length") == 1
+        assert PAYLOAD not in await page.evaluate("document.body.outerHTML")

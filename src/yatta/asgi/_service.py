@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+from collections import Counter
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
 from yatta.runtime import Runtime
+from yatta.runtime._control import control_of
 
 if TYPE_CHECKING:
     from yatta.asgi._jobs import ServedQueue
@@ -29,3 +32,14 @@ class Service:
     # A supervisor kills a member that is not yet serving without warning, so such a member must
     # hold no job. It enters its queues itself, once it serves.
     is_supervised: bool = False
+    # How many calls of each handler were still in flight when a drain ran out.
+    cut_short: dict[str, int] = field(default_factory=dict)
+
+    def note_cut_short(self, runtimes: Iterable[Runtime]) -> str:
+        """Record the calls that a drain is about to cut. Returns a sentence that names them."""
+        counts = Counter[str]()
+        for runtime in set(runtimes):
+            counts.update(control_of(runtime).active_handlers())
+        self.cut_short = dict(Counter(self.cut_short) | counts)
+        names = ", ".join(f"{name!r} ({count})" for name, count in counts.most_common())
+        return f" Cut short: {names}." if names else ""

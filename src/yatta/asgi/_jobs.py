@@ -38,13 +38,21 @@ class ServedQueue:
         self._leaving: asyncio.Task[None] | None = None
 
     async def check(self) -> None:
-        """Raise if the queue cannot be entered. This claims nothing."""
-        if self._control.is_hosted_on_this_loop():
+        """Raise if the queue cannot be entered. This runs no job."""
+        self.check_free()
+        # Only entering shows that this host may write and take a lease. The loop runs this
+        # callback before it could be handed any job.
+        asyncio.get_running_loop().call_soon(self._control.stop_claiming)
+        await self._control.start()
+        await self._control.stop(0)
+
+    def check_free(self) -> None:
+        if self._control.is_hosted_on_this_loop() and self._queue not in self._entered:
             raise RuntimeError("The queue in jobs= has already been entered.")
-        await self._queue.list(limit=1)
 
     async def enter(self) -> None:
-        if not self._is_stopping:
+        # Two middlewares of one app may have the same queue.
+        if not (self._is_stopping or self._queue in self._entered):
             self._is_ours = True
             await self._control.start()
             self._entered.append(self._queue)

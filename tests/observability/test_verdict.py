@@ -105,6 +105,15 @@ def test_a_small_handler_that_fails_is_named_dated_and_then_cleared(service):
     assert (entry["first"], entry["last"], entry["count"]) == (BEGAN + 31, BEGAN + 40, 10)
 
 
+def test_the_summary_calls_critical_only_what_is(service):
+    service.member.end("mild", "error", raised="KeyError")
+    assert service.after(1)["verdict"]["summary"] == "Warning: shop.mild"
+    for name in "abcd":
+        service.member.end(name, "timeout", 3)
+    summary = service.after(1)["verdict"]["summary"]
+    assert summary == "Critical: shop.a, shop.b, shop.c and 1 more (and 1 warning)"
+
+
 def test_shedding_is_not_failing_and_old_shedding_explains_nothing_later(service):
     member = service.member
     member.end("pay", times=90)

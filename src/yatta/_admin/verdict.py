@@ -72,11 +72,16 @@ def level_of(findings: Iterable[Finding]) -> Level:
 
 
 def summary_of(findings: Sequence[Finding]) -> str:
-    subjects = list(dict.fromkeys(each.subject for each in findings))
-    if not subjects:
+    """Names the subjects of the worst level, and only counts lesser findings."""
+    if not findings:
         return "All is well"
-    more = f" and {len(subjects) - _MOST_NAMED} more" if len(subjects) > _MOST_NAMED else ""
-    return f"{level_of(findings).capitalize()}: {', '.join(subjects[:_MOST_NAMED])}{more}"
+    level = level_of(findings)
+    subjects = list(dict.fromkeys(each.subject for each in findings if each.level == level))
+    summary = f"{level.capitalize()}: {', '.join(subjects[:_MOST_NAMED])}"
+    if len(subjects) > _MOST_NAMED:
+        summary += f" and {len(subjects) - _MOST_NAMED} more"
+    lesser = sum(each.level != level for each in findings)
+    return f"{summary} (and {plural(lesser, 'warning')})" if lesser else summary
 
 
 def _merge(alike: list[Finding], since: float | None) -> Finding:

@@ -138,6 +138,16 @@ async def test_restarts_are_told_and_a_drain_names_what_it_cut(tmp_path, door):
     assert named(status, "pools", "cpu-pool")["restarts"] == 1
 
 
+async def test_a_drain_that_cuts_a_request_names_its_task_too(tmp_path, door):
+    async with shop(tmp_path, "--drain-timeout-ms", 50) as admin:
+        (await admin.server.connect()).send(f"/call/mail.hold?times=2&door={door.path}")
+        await door.arrival(), await door.arrival()
+        await admin.server.restart()
+        status = await admin.status(lambda status: entries(status, "drain_timeout"))
+    assert entries(status, "drain_timeout")[0]["text"].endswith("cut short mail.hold (2).")
+    assert "Forcing. Cut short: 'mail.hold' (2)." in admin.server.log
+
+
 async def test_jobs_are_shown_and_so_is_the_loss_of_their_database(tmp_path):
     def rename(old, new):
         with closing(sqlite3.connect(tmp_path / "jobs.db", timeout=60)) as database:

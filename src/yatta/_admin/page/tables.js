@@ -17,7 +17,10 @@ const optional = (value, format) => el("span", value == null ? "zero" : "", form
 const POOL_COLUMNS = [
   {
     heading: "pool",
-    cell: (pool) => [code(pool.name), note(pool.subsystems.join(", "))],
+    cell: ({ name, role, subsystems }) => [
+      code(name),
+      note(role === "dedicated" ? role : subsystems.join(", ")),
+    ],
   },
   levelColumn,
   { heading: "workers", cell: (pool) => amount(pool.workers) },

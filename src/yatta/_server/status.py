@@ -5,8 +5,9 @@ from __future__ import annotations
 import asyncio
 import logging
 from collections.abc import Collection, Mapping
-from time import monotonic, time
+from time import monotonic, process_time, time
 
+from yatta._admin.history import STEP_S
 from yatta._admin.monitor import Monitor
 from yatta._admin.report import Data, complete
 from yatta._server.member_process import MemberProcess
@@ -14,6 +15,8 @@ from yatta._server.member_process import MemberProcess
 _log = logging.getLogger("yatta.serve")
 
 SAMPLE_S = 1.0
+# With thousands of busy handlers a sample is costly, so the gap grows to this many times its cost.
+_GAP_FACTOR = 20
 _REPORTED = ("unready", "active", "queued", "workers", "pools", "jobs")
 
 
@@ -43,12 +46,15 @@ class Status:
 
     async def keep_sampling(self) -> None:
         """Fill the history, whether or not anyone is looking."""
+        cpu_s = 0.0
         while True:
-            await asyncio.sleep(SAMPLE_S)
+            await asyncio.sleep(max(SAMPLE_S, min(_GAP_FACTOR * cpu_s, STEP_S)))
+            began = process_time()
             try:
                 await self.gather()
             except Exception:
                 _log.exception("The service's status could not be sampled.")
+            cpu_s = process_time() - began
 
     async def _live_stacks(self) -> dict[int, Mapping[str, str]]:
         requests = {member.pid: member.reports.live_stacks() for member in self._members}

@@ -8,7 +8,7 @@ from collections.abc import Iterator, Mapping
 from yatta._admin.counts import Counts
 from yatta._admin.report import Data, name_of
 from yatta._admin.text import listing
-from yatta._admin.timeline import Event, Level
+from yatta._admin.timeline import Level, TimelineEvent
 
 SERVICE = "the service"
 
@@ -27,7 +27,7 @@ _UP_TO_THE_TYPE = re.compile(r".*? could not be mounted: \w+")
 _FRAME = re.compile(r'^ *File ".*", line \d+, in .*\n', re.MULTILINE)
 
 
-def of_incident(incident: Data, pool: str) -> Event:
+def of_incident(incident: Data, pool: str) -> TimelineEvent:
     """A worker's incident is about the handler at fault, if that is known, or else its pool."""
     kind = "memory_kill" if incident["is_over_memory"] else incident["kind"]
     text, stack = incident["cause"], incident["stack"]
@@ -36,51 +36,53 @@ def of_incident(incident: Data, pool: str) -> Event:
         text = f"{found[0] if found else 'A subsystem could not be mounted'}. See the log."
         stack = "".join(reversed(_FRAME.findall(stack or ""))) or None
     if incident["handler"] is None or kind not in _BLAMES:
-        return Event(kind, "pool", pool, text, "critical", stack)
+        return TimelineEvent(kind, "pool", pool, text, "critical", stack)
     name = name_of(incident)
-    return Event(kind, "handler", name, f"{name} {_BLAMES[kind]}. {text}", "critical", stack)
+    return TimelineEvent(
+        kind, "handler", name, f"{name} {_BLAMES[kind]}. {text}", "critical", stack
+    )
 
 
-def of_unlisted_incidents(kind: str) -> Event:
+def of_unlisted_incidents(kind: str) -> TimelineEvent:
     text = "More incidents came between two reports than a report can list. See the log."
-    return Event(kind, "service", SERVICE, text, "critical")
+    return TimelineEvent(kind, "service", SERVICE, text, "critical")
 
 
-def of_member(kind: str, cause: str) -> Event:
-    return Event(kind, "service", SERVICE, cause, "critical")
+def of_member(kind: str, cause: str) -> TimelineEvent:
+    return TimelineEvent(kind, "service", SERVICE, cause, "critical")
 
 
-def of_restart(state: str, number: int) -> Event:
+def of_restart(state: str, number: int) -> TimelineEvent:
     level, text = _RESTARTS[state]
-    return Event(f"restart_{state}", "service", SERVICE, text, level, variant=number)
+    return TimelineEvent(f"restart_{state}", "service", SERVICE, text, level, variant=number)
 
 
-def of_drain(pid: int, cut_short: Mapping[str, int]) -> Event:
+def of_drain(pid: int, cut_short: Mapping[str, int]) -> TimelineEvent:
     text = f"The drain of member {pid} ran out, and cut short {listing(cut_short, 20)}."
-    return Event("drain_timeout", "member", f"member {pid}", text)
+    return TimelineEvent("drain_timeout", "member", f"member {pid}", text)
 
 
-def of_failed_job(queue: str, job: Data) -> Event:
+def of_failed_job(queue: str, job: Data) -> TimelineEvent:
     text = f"A job of {job['name']} failed for good, with {job['type'] or 'no recorded error'}."
-    return Event("job_failed", "jobs", queue, text, variant=(job["name"], job["type"]))
+    return TimelineEvent("job_failed", "jobs", queue, text, variant=(job["name"], job["type"]))
 
 
-def of_unlisted_jobs(queue: str) -> Event:
+def of_unlisted_jobs(queue: str) -> TimelineEvent:
     text = "More jobs failed at once than the status can list. See `yatta jobs list`."
-    return Event("job_failed", "jobs", queue, text)
+    return TimelineEvent("job_failed", "jobs", queue, text)
 
 
-def of_timeout(name: str) -> Event:
-    return Event("timeout", "handler", name, f"{name} ran past its deadline.")
+def of_timeout(name: str) -> TimelineEvent:
+    return TimelineEvent("timeout", "handler", name, f"{name} ran past its deadline.")
 
 
-def of_calls(name: str, change: Counts) -> Iterator[tuple[Event, int]]:
+def of_calls(name: str, change: Counts) -> Iterator[tuple[TimelineEvent, int]]:
     """What has gone wrong with a handler's calls since the last sample, and how often."""
     for type_name, times in change.exceptions.items():
         text = f"{name} raised {type_name}."
-        yield Event("error", "handler", name, text, variant=type_name), times
+        yield TimelineEvent("error", "handler", name, text, variant=type_name), times
     if times := change.calls["timed_out"]:
         yield of_timeout(name), times
     if times := change.calls["shed"]:
         text = f"Calls to {name} were shed: they found no room in a queue, or expired in it."
-        yield Event("shed", "handler", name, text), times
+        yield TimelineEvent("shed", "handler", name, text), times

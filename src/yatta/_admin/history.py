@@ -25,7 +25,7 @@ class _Step:
     most_running: int = 0
 
 
-class History:
+class LastHour:
     def __init__(self) -> None:
         self._totals: dict[str, Data] = {}  # each handler's entry in the last sample
         self._overall: defaultdict[str, Counts] = defaultdict(Counts.total)

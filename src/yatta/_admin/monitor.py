@@ -8,11 +8,11 @@ from dataclasses import asdict
 
 from yatta._admin import events, verdict
 from yatta._admin.counts import Counts
-from yatta._admin.history import History
+from yatta._admin.history import LastHour
 from yatta._admin.jobs import Queues
 from yatta._admin.ledger import Ledger
 from yatta._admin.report import BOUNDS_MS, Data, combine_pools, name_of
-from yatta._admin.timeline import Event, Scope
+from yatta._admin.timeline import Scope, TimelineEvent
 from yatta._admin.verdict import Finding
 
 # These findings leave no other trace when they clear, so they go in the timeline too.
@@ -32,12 +32,14 @@ class Monitor:
         self.ledger = Ledger(clock)
         self._names = {"app": app, "url": url}
         self._timeline = self.ledger.timeline
-        self._history = History()
+        self._history = LastHour()
         self._queues = Queues(self._timeline, now)
         self._findings: list[Finding] = []
         self._restart: Data | None = None
         self._restarts = 0
-        self._timeline.note(now, Event("start", "service", events.SERVICE, f"{app} began.", "info"))
+        self._timeline.note(
+            now, TimelineEvent("start", "service", events.SERVICE, f"{app} began.", "info")
+        )
 
     def note_restart(self, state: str, now: float) -> None:
         """A rolling restart has "begun", or is "complete" or "abandoned"."""
@@ -89,7 +91,7 @@ class Monitor:
         for each in self._findings:
             if each.code in _CONDITIONS:
                 about = each.code, each.scope, each.subject
-                event = Event(*about, each.text, each.level, each.stack)
+                event = TimelineEvent(*about, each.text, each.level, each.stack)
                 self._timeline.note_condition(each.since, now, event)
 
     def _handler(self, totals: Data) -> Data:

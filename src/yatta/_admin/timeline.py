@@ -17,7 +17,7 @@ GAP_S = 90  # after this long without a repeat, the next one begins a new entry
 
 
 @dataclass(frozen=True)
-class Event:
+class TimelineEvent:
     """Events repeat each other if they are equal, which leaves their wording out of account."""
 
     kind: str
@@ -30,9 +30,9 @@ class Event:
 
 
 @dataclass(eq=False)
-class _Entry:
+class _TimelineEntry:
     id: int
-    event: Event
+    event: TimelineEvent
     first: float
     last: float
     count: int = 0
@@ -42,18 +42,18 @@ class _Entry:
 class Timeline:
     def __init__(self) -> None:
         self._ids = count(1)
-        self._entries: list[_Entry] = []
-        self._latest: dict[Event, _Entry] = {}
+        self._entries: list[_TimelineEntry] = []
+        self._latest: dict[TimelineEvent, _TimelineEntry] = {}
 
-    def note(self, time: float, event: Event, times: int = 1) -> None:
+    def note(self, time: float, event: TimelineEvent, times: int = 1) -> None:
         """Record that `event` has happened, so many times."""
         self._extend(event, time, time).count += times
 
-    def note_condition(self, since: float, now: float, event: Event) -> None:
+    def note_condition(self, since: float, now: float, event: TimelineEvent) -> None:
         """Record that something is still wrong. Its entry has the latest wording."""
         self._extend(event, since, now).event = event
 
-    def add_stack(self, time: float, event: Event, stack: str) -> None:
+    def add_stack(self, time: float, event: TimelineEvent, stack: str) -> None:
         """Give a stack that was taken at `time` to the entry of that time, if it has none."""
         if (entry := self._latest.get(event)) and time > entry.first - GAP_S:
             entry.stack = entry.stack or stack
@@ -76,12 +76,12 @@ class Timeline:
             for each in sorted(self._entries, key=lambda each: each.first)
         ]
 
-    def _extend(self, event: Event, first: float, last: float) -> _Entry:
+    def _extend(self, event: TimelineEvent, first: float, last: float) -> _TimelineEntry:
         entry = self._latest.get(event)
         if entry is None or first - entry.last > GAP_S:
             if len(self._entries) >= MAX_ENTRIES:
                 self._evict()
-            entry = self._latest[event] = _Entry(next(self._ids), event, first, last)
+            entry = self._latest[event] = _TimelineEntry(next(self._ids), event, first, last)
             self._entries.append(entry)
         entry.first, entry.last = min(entry.first, first), max(entry.last, last)
         entry.stack = entry.stack or event.stack

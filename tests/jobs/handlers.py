@@ -49,8 +49,16 @@ def kill_host():
 
 
 @yatta.batched(max_size=8)
-def batch_sizes(items):
-    return [ValueError("odd one") if item == "bad" else len(items) for item in items]
+def batched(items):
+    """Each item is a ledger and a word, which may be an order."""
+    ledger, words = items[0][0], [word for _, word in items]
+    with _recorded(ledger):
+        if "crash" in words:
+            os.kill(os.getpid(), signal.SIGKILL)
+        if "hold" in words:
+            hold(ledger)
+    odd = {"raise": ValueError(), "give up": yatta.jobs.GiveUp(), "unstorable": {1}}
+    return [odd.get(word, [word, len(items)]) for word in words]
 
 
 async def meet(folder, count):

@@ -247,6 +247,8 @@ def test_a_bad_option(options, message):
         "postgresql://me:s3cret%zz@127.0.0.1:{port}/db",
         "postgresql://me:s3cret@127.0.0.1:{port}/db?nonsense=1",
         "postgresql://me:s3cret@127.0.0.1:{port}/db",
+        "postgresql://127.0.0.1:{port}/db?password=s3cret&connect_timeout=soon",
+        "postgresql://me:s3cret@127.0.0.1:99999/db",
     ],
 )
 def test_a_bad_url_never_shows_its_password(url, caplog):

@@ -143,6 +143,21 @@ async def test_a_bad_row_runs_nothing_and_holds_up_no_other(host, client, databa
     assert not (tmp_path / "ran").exists()
 
 
+async def test_no_number_or_host_in_a_row_holds_up_the_rest(host, client, database, tmp_path):
+    columns = "claims", "attempt", "attempts_left", "max_attempts", "backoff_ms", "timeout_ms"
+    changes = [f"{name} = {n}" for name in (*columns, "began_at") for n in (2**63 - 1, -(2**63))]
+    (bystander := tmp_path / "bystander").touch()
+    changes += [f"run_at = {-(2**63)}", f"host = '{bystander}'", "host = '../bystander'"]
+    fail_until = yatta.ref("work", "fail_until")
+    made = await client.options(backoff_ms=0).enqueue_many(fail_until, [2] * len(changes))
+    for job, change in zip(made, changes, strict=True):
+        sql(database, f"UPDATE yatta_jobs SET {change} WHERE id = {job.id}")
+    await host()
+    for job in made:
+        await until_job(client, job, lambda job: job.ended_at)
+    assert bystander.exists()
+
+
 async def test_a_host_claims_only_what_it_can_begin(host, start, ledger):
     other = yatta.define_subsystem("other", "support.jobs")
     runtime = await start(WORK, other, drain_timeout_ms=0)

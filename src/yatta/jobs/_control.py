@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import logging
 import os
 import weakref
 from collections.abc import Callable, Sequence
@@ -18,12 +19,14 @@ from yatta.jobs._status import COUNT_LIMIT, QueueSummary, summarise
 from yatta.jobs._stores.base import Store
 from yatta.jobs._thread import DatabaseThread
 from yatta.runtime import Runtime
-from yatta.runtime._control import Ref, control_of
+from yatta.runtime._control import Ref, RuntimeControl, control_of
 
 if TYPE_CHECKING:
     from yatta.jobs._queue import JobQueue
 
 __all__ = ["COUNT_LIMIT", "QueueControl", "QueueSummary", "queue_control_of"]
+
+_log = logging.getLogger("yatta")
 
 # Through an application's connection, jobs go in one statement, which must stay of a sane size.
 _MAX_GUEST_JOBS, _MAX_GUEST_CHARS = 100_000, 50 << 20
@@ -61,6 +64,7 @@ class QueueControl:
             raise RuntimeClosedError(
                 "The queue's runtime is not running on this loop. Use `async with runtime, jobs`."
             )
+        self._warn_of_unknown_subsystems(runtime)
         self._hosting = Hosting(self.thread, runtime, self._settings, lambda: self._schedules)
         self._hosting_pid = os.getpid()
         try:
@@ -138,6 +142,12 @@ class QueueControl:
     def is_hosted_on_this_loop(self) -> bool:
         hosting = self._entered()
         return hosting is not None and hosting.runner.loop is asyncio._get_running_loop()
+
+    def _warn_of_unknown_subsystems(self, runtime: RuntimeControl) -> None:
+        """It is no error, since one may be registered later."""
+        if (wanted := self._settings.subsystems) and runtime.is_taking_work():
+            for name in sorted(wanted - {ref.graph_id for ref in runtime.job_capacities(wanted)}):
+                _log.warning("This queue is to run the jobs of %r, which its runtime lacks.", name)
 
     def _entered(self) -> Hosting | None:
         hosting = self._hosting

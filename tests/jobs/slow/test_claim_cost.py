@@ -1,0 +1,119 @@
+"""What a host does for each job costs the same, however many others there are.
+
+The cost is counted, not timed: in steps of SQLite's machine, and in pages that PostgreSQL reads.
+"""
+
+from contextlib import closing, contextmanager
+
+import pytest
+
+from jobs.tools import ECHO, connect, is_postgres, sql
+from yatta.jobs import _rules as rules
+from yatta.jobs._options import JobOptions
+from yatta.jobs._stores.location import store_maker
+
+FEW, MANY = 1_000, 100_000
+CROWDS = {
+    "waiting behind": {},
+    "waiting, all due at once": {"run_at": 10},
+    "waiting for another handler": {"handler": "'a'", "run_at": 0},
+    "waiting with a lower priority": {"priority": -1, "run_at": 0},
+    "delayed with a higher priority": {"priority": 1, "run_at": 2**61},
+    "done": {"state": "'done'", "run_at": 0, "ended_at": 2**61},
+    "failed": {"state": "'failed'", "run_at": 0, "ended_at": 2**61},
+}
+PAGES = (
+    "SELECT sum(pg_stat_get_xact_blocks_fetched(oid)) FROM pg_class "
+    "WHERE relnamespace = current_schema::regnamespace"
+)
+
+
+@pytest.fixture
+def store(database):
+    with closing(store_maker(database)()) as store:
+        with store.transaction(writes=True):
+            pass
+        yield store
+
+
+def add(database, count, **changes):
+    values = {
+        "state": "'waiting'", "claims": 0, "attempt": 0, "attempts_left": 4, "run_at": "10 + n",
+        "graph_id": "'work'", "handler": "'echo'", "priority": 0, "max_attempts": 4,
+        "backoff_ms": 0, "enqueued_at": 0, "arguments": "'[[],{}]'",
+    } | changes  # fmt: skip
+    sql(
+        database,
+        f"INSERT INTO yatta_jobs ({', '.join(values)}) WITH RECURSIVE numbers (n) AS "
+        f"(SELECT 1 UNION ALL SELECT n + 1 FROM numbers WHERE n < {count}) "
+        f"SELECT {', '.join(map(str, values.values()))} FROM numbers",
+    )
+
+
+@contextmanager
+def counted(store, database, costs, name):
+    if is_postgres(database):
+        [(before,)] = store._connection.execute(PAGES)
+        yield
+        costs[name] = int(store._connection.execute(PAGES).fetchone()[0] - before)
+    else:
+        steps = []
+        store._db.set_progress_handler(lambda: steps.append(None), 1)
+        yield
+        store._db.set_progress_handler(None, 1)
+        costs[name] = len(steps)
+
+
+def costs_of_a_round(store, database):
+    costs = {}
+    with store.transaction(writes=True) as now:
+        with counted(store, database, costs, "poll"):
+            [head] = (each for each in store.heads() if each[:3] == (*ECHO, 0))
+        with counted(store, database, costs, "claim"):
+            claimed = [rules.claim(row, "host", now) for row in store.lock_due(head, now, 10)]
+            store.save(claimed)
+        assert len(claimed) == 10
+        with counted(store, database, costs, "upkeep"):
+            assert (store.holders(), len(store.held_by("host"))) == ({"host"}, 10)
+            assert not any(store.expired(state, now - 1, 1000) for state in ("done", "failed"))
+        with counted(store, database, costs, "outcome"):
+            rows = store.lock([row.id for row in claimed])
+            store.save([row._replace(state="done", host=None, ended_at=2**61) for row in rows])
+        with counted(store, database, costs, "enqueue"):
+            store.insert([JobOptions().overridden(unique=str(now)).new_job(ECHO, [], {})], now)
+        with counted(store, database, costs, "list"):
+            assert store.newest("cancelled", 2**62, 50) == []
+    return costs
+
+
+@pytest.mark.parametrize("crowd", CROWDS)
+def test_a_round_costs_the_same_among_many_jobs(store, database, crowd):
+    add(database, 100, run_at=10)
+    add(database, FEW, **CROWDS[crowd])
+    few = costs_of_a_round(store, database)
+    add(database, MANY - FEW, **CROWDS[crowd])
+    for _ in "without statistics", "with them":
+        many = costs_of_a_round(store, database)
+        print(crowd, few, many)
+        # An index that is a level deeper costs PostgreSQL one page more for each search.
+        allowed = 2 if is_postgres(database) else 1.1
+        assert {name for name in few if not 0 < many[name] <= allowed * few[name]} == set()
+        sql(database, "ANALYZE yatta_jobs")
+
+
+def test_an_old_snapshot_does_not_slow_claims(postgres):
+    """It keeps PostgreSQL from removing the index entries of jobs that have long been claimed."""
+    costs = {}
+    with closing(store_maker(postgres)()) as store, connect(postgres) as elsewhere:
+        with store.transaction(writes=True):
+            pass
+        add(postgres, MANY // 2)
+        elsewhere.execute("SET TRANSACTION ISOLATION LEVEL REPEATABLE READ")
+        elsewhere.execute("SELECT 1")
+        for name, ended in ("few", 10), ("many", MANY // 2 - 100):
+            sql(postgres, f"UPDATE yatta_jobs SET state = 'done' WHERE id <= {ended}")
+            with store.transaction(writes=True) as now:
+                [head] = store.heads()
+                with counted(store, postgres, costs, name):
+                    assert len(store.lock_due(head, now, 10)) == 10
+    assert costs["many"] <= 2 * costs["few"]

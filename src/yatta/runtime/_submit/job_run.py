@@ -26,9 +26,9 @@ class JobRun:
     """
 
     __slots__ = (
-        "_core", "_is_check_due", "_is_withdrawn", "_loop", "_on_stopped", "_task", "_worker_id",
-        "began_at", "error", "extras", "has_begun", "progress", "result", "stopped_at",
-        "was_shut_down",
+        "_core", "_is_check_due", "_is_withdrawn", "_loop", "_on_stopped", "_stopped", "_task",
+        "_worker_id", "began_at", "error", "extras", "has_begun", "progress", "result",
+        "stopped_at", "was_shut_down",
     )  # fmt: skip
 
     def __init__(
@@ -50,6 +50,7 @@ class JobRun:
         self._loop = loop
         self._on_stopped: Callable[[JobRun], None] | None = on_stopped
         self._task: JobTask | None = None
+        self._stopped: asyncio.Future[None] | None = None
         self._worker_id: str | None = None
         self._is_withdrawn = self._is_check_due = False
 
@@ -67,6 +68,11 @@ class JobRun:
         """Any thread: the worker that has it or had it, if it has been sent to one."""
         worker = self._task and self._task.worker
         return worker.id if worker else self._worker_id
+
+    def stopped(self) -> asyncio.Future[None]:
+        """For the runtime to wait on. Ask only before it has stopped."""
+        self._stopped = self._stopped or self._loop.create_future()
+        return self._stopped
 
     def withdraw(self) -> None:
         """End it if it has not begun."""
@@ -145,6 +151,8 @@ class JobRun:
                 task.observer = None  # they refer to each other
             self._task = self._on_stopped = None
             self.stopped_at = monotonic()
+            if self._stopped is not None and not self._stopped.done():
+                self._stopped.set_result(None)
             on_stopped(self)
 
 

@@ -1,0 +1,139 @@
+"""Jobs together with calls, batches, timeouts and subsystems that come and go."""
+
+import asyncio
+import os
+
+import pytest
+
+import yatta
+from jobs import handlers
+from jobs.tools import ECHO, HOLD, WORK, errors, until, until_job
+from yatta.jobs import JobCancelledError, JobFailedError, JobQueue
+
+BATCHED = yatta.ref("work", "batched")
+
+
+async def test_jobs_form_batches_and_each_has_its_own_outcome(host, client, ledger):
+    items = [[ledger.path, what] for what in ("a", "raise", "unstorable", "b", "give up")]
+    made = await client.options(max_attempts=2, backoff_ms=0).enqueue_many(BATCHED, items)
+    wrong = await client.options(max_attempts=1).enqueue(BATCHED, 1, 2)
+    await host()
+    a, raised, unstored, b, gave_up = [
+        await until_job(client, j, lambda j: j.ended_at) for j in made
+    ]
+    assert (a.result, b.result, unstored.state) == (["a", 5], ["b", 5], "done")
+    assert (errors(raised), errors(gave_up)) == (["ValueError"] * 2, ["GiveUp"])
+    with pytest.raises(JobFailedError, match="attempt 1"):
+        await client.wait(wrong.id)
+
+
+async def test_a_batch_that_crashes_costs_each_job_one_attempt(host, client, ledger):
+    once = await client.options(max_attempts=1).enqueue(BATCHED, [ledger.path, "once"])
+    items = [[ledger.path, what] for what in ("a", "crash", "b")]
+    made = await client.options(max_attempts=2, backoff_ms=0).enqueue_many(BATCHED, items)
+    await host()
+    once, a, crash, b = [await until_job(client, j, lambda j: j.ended_at) for j in (once, *made)]
+    assert (errors(once), errors(crash)) == (["WorkerCrashError"], ["WorkerCrashError"] * 2)
+    assert errors(a) == errors(b) == ["WorkerCrashError", None]
+    assert (a.result, b.result) == (["a", 1], ["b", 1])  # a retry runs alone
+    assert len(ledger.entries("began")) == 4
+
+
+async def test_cancelling_a_job_leaves_the_rest_of_its_batch(host, client, ledger):
+    kept, dropped = await client.enqueue_many(BATCHED, [[ledger.path, "hold"], [ledger.path, "b"]])
+    await host()
+    await ledger.until("began")
+    await client.cancel(dropped.id)
+    with pytest.raises(JobCancelledError):
+        await client.wait(dropped.id)
+    await client.retry(dropped.id)
+    ledger.release()
+    assert (await client.wait(kept.id), await client.wait(dropped.id)) == (["hold", 2], ["b", 1])
+    assert errors(await client.get(kept.id)) == [None]
+
+
+async def test_a_timeout_is_the_jobs_or_the_subsystems_or_the_queues(host, start):
+    timed = yatta.define_subsystem("timed", "jobs.handlers", timeout_ms=120_000)
+    jobs = await host(await start(WORK, timed), timeout_ms=180_000)
+    for queue, subsystem, minutes in (
+        (jobs.options(timeout_ms=60_000), "timed", 1),
+        (jobs, "timed", 2),
+        (jobs, "work", 3),
+    ):
+        job = await queue.enqueue(yatta.ref(subsystem, "identity"))
+        assert round((await jobs.wait(job.id))[3] / 60_000) == minutes
+
+
+async def test_a_job_behind_a_call_is_not_timed_until_it_begins(host, start, ledger):
+    runtime = await start(WORK)
+    jobs = await host(runtime)
+    call = runtime.submit(handlers.hold, ledger.path)
+    await ledger.until("began")
+    job = await jobs.options(timeout_ms=1_000, max_attempts=1).enqueue(handlers.identity)
+    with pytest.raises(TimeoutError):
+        await jobs.wait(job.id, timeout_ms=1_200)
+    ledger.release()
+    assert (await call, (await jobs.wait(job.id))[1]) == (1, 1)
+
+
+async def test_jobs_take_turns_with_calls(host, start, client, ledger):
+    runtime = await start(WORK, drain_timeout_ms=0)
+    await client.enqueue_many(yatta.ref("work", "exclusive"), [[ledger.path, 0, 0.01]] * 2_000)
+    await host(runtime)
+    await ledger.until("ended", 20)
+    for _ in range(3):
+        assert await runtime.submit(handlers.same, 1) == 1
+    assert len(ledger.entries("began")) < 1_000
+
+
+async def test_what_was_claimed_ahead_goes_back_if_a_job_turns_out_slow(host, client, ledger):
+    items = [None] * 300 + [ledger.path] + [None] * 300
+    made = await client.enqueue_many(yatta.ref("work", "quick_unless"), items)
+    await host()
+    await ledger.until("began")
+    await host()
+
+    async def only_the_slow_one_is_left():
+        left = await client.list(state="running") + await client.list(state="waiting")
+        return [job.id for job in left] == [made[300].id]
+
+    await until(only_the_slow_one_is_left)
+    assert {len(job.attempts) for job in await client.list(limit=1000)} == {1}
+
+
+async def test_async_jobs_run_side_by_side_up_to_max_running(host, start, client, tmp_path):
+    work = yatta.define_subsystem("work", "jobs.handlers", workload="io")
+    (folder := tmp_path / "met").mkdir()
+    made = [await client.enqueue(yatta.ref("work", "meet"), str(folder), 6) for _ in range(8)]
+    jobs = await host(await start(work, cpu_workers=0, io_workers=1), max_running=5)
+    await until(lambda: len(os.listdir(folder)) == 5)
+    assert len(await jobs.list(state="waiting")) == 3
+    (folder / "sixth").touch()
+    await asyncio.gather(*(jobs.wait(job.id) for job in made))
+
+
+@pytest.mark.xfail(raises=AssertionError, reason="Session._end_of does not know a JobRun")
+async def test_a_subsystem_that_comes_and_goes(host, start, client, ledger):
+    runtime = await start(drain_timeout_ms=0)
+    await host(runtime)
+    job = await client.enqueue(HOLD, ledger.path)
+    await runtime.register_subsystem(WORK)
+    await ledger.until("began")
+    await runtime.unregister_subsystem("work")
+    await until_job(client, job, lambda job: job.state == "waiting")
+    ledger.release()
+    await runtime.register_subsystem(WORK)
+    assert await client.wait(job.id) == 1
+
+
+async def test_a_name_in_subsystems_that_the_runtime_lacks_is_logged(host, caplog):
+    await host(subsystems=["work", "wrok"])
+    assert [r.getMessage().count("'wrok'") for r in caplog.records if r.name == "yatta"] == [1]
+
+
+async def test_arguments_that_the_runtime_refuses_fail_the_job(database, start):
+    runtime = await start(WORK, max_payload_bytes=10_000)
+    async with JobQueue(database, runtime=runtime) as jobs:
+        job = await jobs.options(backoff_ms=0).enqueue(ECHO, "x" * 20_000)
+        with pytest.raises(JobFailedError, match="PayloadError"):
+            await jobs.wait(job.id)

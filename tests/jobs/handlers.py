@@ -28,6 +28,10 @@ def unstorable():
     return {1, 2}
 
 
+def numbers():
+    yield 1
+
+
 def fail_until(attempt):
     if yatta.current_task().attempt < attempt:
         raise KeyError(f"attempt {yatta.current_task().attempt}")

@@ -54,6 +54,8 @@ async def test_only_a_handler_can_be_enqueued(database):
     for function in os.system, lambda: None, handlers._note:
         with pytest.raises(yatta.HandlerNotFoundError):
             await jobs.enqueue(function)
+    with pytest.raises(TypeError, match="generator"):
+        await jobs.enqueue(handlers.numbers)
     with pytest.raises(yatta.HandlerNotFoundError, match="no runtime"):
         await JobQueue(database).enqueue(handlers.same, 1)
     with pytest.raises(ValueError, match="handler"):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 import os
 import sys
 from collections.abc import Hashable, Iterable
@@ -51,6 +52,8 @@ def find_ref(function: object, definitions: Iterable[Subsystem]) -> Ref:
                 if handler is function:
                     found.setdefault(each.name, name)
     name = getattr(function, "__qualname__", repr(function))
+    if inspect.isgeneratorfunction(function) or inspect.isasyncgenfunction(function):
+        raise TypeError(f"{name} is a generator, so as a job it would do nothing. Return a list.")
     if not found:
         raise HandlerNotFoundError(
             f"{name} is no subsystem's handler, so another host could not find it. "

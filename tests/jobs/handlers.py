@@ -112,6 +112,12 @@ def hold_each(ledger):
     return attempt
 
 
+def hang(ledger):
+    signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGURG])
+    with _recorded(ledger):
+        time.sleep(600)
+
+
 def hold_then_return(ledger, value):
     hold(ledger)
     return value

@@ -38,7 +38,7 @@ class Load:
 
         ids.update(job.id for job in await until(attempt))
 
-    async def check(self, database):
+    async def check(self, database, may_overlap=False):
         """Waits for every job to end. Returns how many attempts came to nothing."""
         live = "SELECT 1 FROM yatta_jobs WHERE state IN ('waiting', 'running') LIMIT 1"
         await until(lambda: not sql(database, live))
@@ -52,7 +52,7 @@ class Load:
         assert {states[job_id] for job_id in self.repeatable} == {"done"}
         assert {states[job_id] for job_id in self.once} <= {"done", "failed"}
         assert {job_id for job_id, state in states.items() if state == "done"} <= ended
-        assert self._ledger.entries("overlapped") == []
+        assert may_overlap or self._ledger.entries("overlapped") == []
         assert [job_id for job_id in self.once if times_begun[job_id] > 1] == []
         self.uncounted = sum(max(times_begun[str(row[0])] - row[2], 0) for row in rows)
         return sum(attempt - (state == "done") for _, state, attempt, _ in rows)

@@ -9,6 +9,9 @@ class Link:
         self.writers = writers
         self.listens = self.is_silent = self.loses_answer = False
 
+    def lose_next_commits_answer(self):
+        self.loses_answer = True
+
     def cut(self):
         for writer in self.writers:
             writer.transport.abort()
@@ -20,7 +23,7 @@ class Proxy:
         self._tasks = set()
         self.links = []
         self.is_refusing = False
-        self.lose_commit_of = None  # cut the link that sends this, once its commit has been made
+        self.on_sending = None  # some bytes, and what to do, once, to the link that sends them
 
     async def __aenter__(self):
         self._listener = await asyncio.start_server(self._serve, "127.0.0.1", 0)
@@ -62,8 +65,9 @@ class Proxy:
 
     def _on_request(self, link, data):
         link.listens |= b"LISTEN" in data
-        if self.lose_commit_of and self.lose_commit_of in data:
-            link.loses_answer, self.lose_commit_of = True, None
+        if self.on_sending and self.on_sending[0] in data:
+            (_, action), self.on_sending = self.on_sending, None
+            action(link)
 
     def _on_answer(self, link, data):
         if link.loses_answer and b"COMMIT" in data:

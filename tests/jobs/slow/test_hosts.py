@@ -2,6 +2,8 @@
 
 import asyncio
 import signal
+import subprocess
+import sys
 from contextlib import contextmanager
 
 import psutil
@@ -47,6 +49,18 @@ async def test_a_frozen_host_loses_its_job_and_its_late_outcome(database, client
     assert errors(await client.get(job.id)) == ["HostLost", None]
     await other.stop()
     await frozen.stop()
+
+
+async def test_hosts_that_freeze_at_any_moment_lose_nothing(database, client, ledger, spawn):
+    """Perhaps in the middle of a commit, which in SQLite keeps every other writer waiting."""
+    hosts = [await spawn(database, workers=2, lease_ms=1_000) for _ in range(2)]
+    load = Load(client, ledger)
+    for host in hosts * 2:
+        await load.add(400)
+        host.signal(signal.SIGSTOP)
+        await asyncio.sleep(2)  # well past its lease
+        host.signal(signal.SIGCONT)
+    await load.check(database, may_overlap=True)
 
 
 async def test_a_thawed_host_kills_the_work_that_it_has_lost(database, client, ledger, spawn):
@@ -98,6 +112,38 @@ async def test_an_applications_long_transaction_costs_no_claims(database, client
     ledger.release(1)
     assert [await client.wait(job.id) for job in (running, ending)] == [1, 1]
     assert len(ledger.entries("began")) == 2
+
+
+async def test_a_host_stops_though_it_cannot_write(database, client, ledger, spawn):
+    host = await spawn(database)
+    job = await client.enqueue(HOLD, ledger.path)
+    await until_job(client, job, lambda job: job.progress)
+    with connect(database) as db:
+        db.execute("UPDATE yatta_jobs SET priority = priority")
+        await host.stop()
+    assert "could not be written" in host.log()
+    ledger.release()
+    await spawn(database)
+    assert await client.wait(job.id) == 2
+
+
+def test_a_queue_that_is_in_use_survives_a_fork(database):
+    program = """if True:
+        import os, sys, warnings, yatta
+        warnings.simplefilter("ignore", DeprecationWarning)  # of a fork among threads
+        jobs, echo = yatta.jobs.JobQueue(sys.argv[1]), yatta.ref("work", "echo")
+        for _ in range(3):
+            jobs.blocking.enqueue(echo, "parent")
+            if not os.fork():
+                jobs.blocking.enqueue_many(echo, ["child"] * 2)
+                sys.exit()
+            jobs.blocking.enqueue(echo, "parent")
+            assert os.wait()[1] == 0
+        print(sorted(job.args[0] for job in jobs.blocking.list()))
+    """
+    command = [sys.executable, "-c", program, database]
+    result = subprocess.run(command, capture_output=True, text=True, check=False)
+    assert (result.stdout, result.stderr) == (f"{['child'] * 6 + ['parent'] * 6}\n", "")
 
 
 async def test_a_rolling_deploy_that_adds_a_handler(database, client, ledger, spawn):

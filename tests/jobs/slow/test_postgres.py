@@ -8,7 +8,7 @@ import pytest
 
 from jobs.postgres import find_program, free_port
 from jobs.slow.load import Load
-from jobs.slow.proxy import Proxy
+from jobs.slow.proxy import Link, Proxy
 from jobs.tools import ECHO, HOLD, connect, errors, sql, until, until_job
 from support.door import is_running
 from yatta.db import DatabaseError
@@ -49,6 +49,15 @@ async def test_an_outcome_is_kept_while_the_server_is_down(server, client, ledge
     assert server.password not in str(caught.value) + hosts[0].log() + hosts[1].log()
 
 
+async def test_a_host_that_freezes_in_a_transaction_frees_its_rows(proxy, client, spawn):
+    frozen = await spawn(proxy.url)
+    proxy.on_sending = b"SKIP LOCKED", lambda link: frozen.signal(signal.SIGSTOP)
+    job = await client.options(max_attempts=1).enqueue(ECHO)
+    await until(lambda: proxy.on_sending is None)
+    await spawn(proxy.server.url)
+    await client.wait(job.id)
+
+
 async def test_restarts_under_load(server, client, ledger, spawn):
     load = Load(client, ledger)
     for _ in range(2):
@@ -74,11 +83,11 @@ async def test_cut_connections_under_load(server, proxy, client, ledger, spawn):
 async def test_a_commit_whose_answer_is_lost(proxy, client, ledger, spawn, state):
     await spawn(proxy.url)
     ledger.release()
-    proxy.lose_commit_of = f'"{state}"'.encode()
+    proxy.on_sending = f'"{state}"'.encode(), Link.lose_next_commits_answer
     job = await client.options(max_attempts=1).enqueue(HOLD, ledger.path)
     assert await client.wait(job.id) == 1
     await client.wait((await client.enqueue(ECHO)).id)
-    assert (proxy.lose_commit_of, ledger.events()) == (None, [("began", 1), ("ended", 1)])
+    assert (proxy.on_sending, ledger.events()) == (None, [("began", 1), ("ended", 1)])
 
 
 @pytest.mark.parametrize("is_blocked", [False, True])

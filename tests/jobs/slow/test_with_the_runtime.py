@@ -8,6 +8,7 @@ import pytest
 import yatta
 from jobs import handlers
 from jobs.tools import ECHO, HOLD, WORK, errors, until, until_job
+from support.door import is_running
 from yatta.jobs import JobCancelledError, JobFailedError, JobQueue
 
 BATCHED = yatta.ref("work", "batched")
@@ -62,6 +63,19 @@ async def test_a_timeout_is_the_jobs_or_the_subsystems_or_the_queues(host, start
     ):
         job = await queue.enqueue(yatta.ref(subsystem, "identity"))
         assert round((await jobs.wait(job.id))[3] / 60_000) == minutes
+
+
+@pytest.mark.parametrize("workload", ["cpu", "io"])
+async def test_a_retry_waits_until_work_that_ignores_its_timeout_is_killed(
+    host, start, ledger, workload
+):
+    work = yatta.define_subsystem("work", "jobs.handlers", workload=workload)
+    counts = {f"{kind}_workers": 2 * (kind == workload) for kind in ("cpu", "io")}
+    jobs = await host(await start(work, kill_grace_ms=500, drain_timeout_ms=0, **counts))
+    await jobs.options(timeout_ms=300, backoff_ms=0).enqueue(handlers.hang, ledger.path)
+    first = await ledger.until("began")
+    await ledger.until("began", 2)
+    assert not is_running(first.pid)
 
 
 async def test_a_job_behind_a_call_is_not_timed_until_it_begins(host, start, ledger):

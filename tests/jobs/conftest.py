@@ -10,6 +10,9 @@ from jobs.postgres import VARIABLE
 from jobs.tools import WORK, Ledger, sql
 from yatta.jobs import JobQueue, _thread
 
+NO_SERVER = f"{VARIABLE} names no PostgreSQL server; tests/jobs/postgres.py starts one"
+needs_server = pytest.mark.skipif(not os.environ.get(VARIABLE), reason=NO_SERVER)
+
 
 @pytest.fixture(autouse=True)
 def close_idle_connections(leak_check):
@@ -23,14 +26,14 @@ def close_idle_connections(leak_check):
 def postgres():
     """The URL of an empty schema."""
     if not (url := os.environ.get(VARIABLE)):
-        pytest.skip(f"{VARIABLE} names no PostgreSQL server; tests/jobs/postgres.py starts one")
+        pytest.skip(NO_SERVER)
     schema = f"test_{secrets.token_hex(8)}"
     sql(url, f"CREATE SCHEMA {schema}")
     yield f"{url}{'&' if '?' in url else '?'}options=-csearch_path%3D{schema}"
     sql(url, f"DROP SCHEMA {schema} CASCADE")
 
 
-@pytest.fixture(params=["sqlite", "postgres"])
+@pytest.fixture(params=["sqlite", pytest.param("postgres", marks=needs_server)])
 def database(request, tmp_path):
     if request.param == "sqlite":
         return str(tmp_path / "jobs.db")

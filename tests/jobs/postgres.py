@@ -1,7 +1,8 @@
 """Runs a command beside a scratch PostgreSQL server, whose URL is in YATTA_TEST_POSTGRES.
 
-    python tests/jobs/postgres.py pytest tests/jobs tests/jobs/slow
+    python tests/jobs/postgres.py -m pytest tests/jobs/slow
 
+A command that begins with an option is given to this Python.
 The server listens on loopback only, and is stopped and deleted when the command ends.
 """
 
@@ -100,6 +101,8 @@ class Server:
 
 def main(command):
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(143))
+    if command[0].startswith("-"):
+        command = [sys.executable, *command]
     with Server() as server:
         return subprocess.call(command, env=os.environ | {VARIABLE: server.url})
 

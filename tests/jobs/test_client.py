@@ -221,9 +221,8 @@ async def test_the_summary(client):
     ]
 
 
-@pytest.mark.parametrize(
-    ("options", "message"),
-    [
+def test_a_bad_option():
+    for options, message in [
         ({"delay_ms": -1}, "delay_ms"),
         ({"delay_ms": 1, "run_at": datetime.now(UTC)}, "not both"),
         ({"run_at": datetime.now(UTC).replace(tzinfo=None)}, "time zone"),
@@ -231,16 +230,13 @@ async def test_the_summary(client):
         ({"max_attempts": 0}, "max_attempts"),
         ({"unique": 7}, "unique"),
         ({"retries": 1}, "no option 'retries'"),
-    ],
-)
-def test_a_bad_option(options, message):
-    with pytest.raises((TypeError, ValueError), match=message):
-        JobQueue("never-opened.db").options(**options)
+    ]:
+        with pytest.raises((TypeError, ValueError), match=message):
+            JobQueue("never-opened.db").options(**options)
 
 
-@pytest.mark.parametrize(
-    "url",
-    [
+def test_a_bad_url_never_shows_its_password(caplog):
+    for template in [
         "mysql://me:s3cret@127.0.0.1:{port}/db",
         "host=127.0.0.1 port={port} password=s3cret",
         "postgresql+psycopg://me:s3cret@127.0.0.1:{port}/db",
@@ -251,13 +247,11 @@ def test_a_bad_option(options, message):
         "postgresql://me:s3cret@127.0.0.1:{port}/db",
         "postgresql://127.0.0.1:{port}/db?password=s3cret&connect_timeout=soon",
         "postgresql://me:s3cret@127.0.0.1:99999/db",
-    ],
-)
-def test_a_bad_url_never_shows_its_password(url, caplog):
-    url = url.format(port=free_port())
-    with pytest.raises((ValueError, DatabaseError)) as caught:
-        JobQueue(url).blocking.enqueue(ECHO)
-    assert "s3cret" not in "".join(traceback.format_exception(caught.value)) + caplog.text
+    ]:
+        url = template.format(port=free_port())
+        with pytest.raises((ValueError, DatabaseError)) as caught:
+            JobQueue(url).blocking.enqueue(ECHO)
+        assert "s3cret" not in "".join(traceback.format_exception(caught.value)) + caplog.text
 
 
 def test_a_bad_path(tmp_path):

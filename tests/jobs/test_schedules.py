@@ -53,6 +53,12 @@ def changes(zone):
 
 @pytest.mark.parametrize("zone", ZONES)
 def test_a_year_of_clock_changes(zone):
+    check_times_of_day(zone)
+    check_repeating_schedules(zone)
+    check_one_job_however_often_hosts_look(zone)
+
+
+def check_times_of_day(zone):
     year = at(2024, 1, 1, zone=zone), at(2025, 1, 1, zone=zone)
     for hour, minute in (0, 0), (0, 30), (1, 45), (2, 15), (3, 0), (23, 30):
         days = []
@@ -66,8 +72,8 @@ def test_a_year_of_clock_changes(zone):
         assert len(days) == 366
 
 
-@pytest.mark.parametrize("zone", ZONES)
-def test_a_repeating_schedule_fires_whenever_the_clocks_match(zone):
+def check_repeating_schedules(zone):
+    """They fire whenever the clocks match."""
     crons = {
         "0 * * * *": lambda t: t.minute == 0,
         "30 * * * *": lambda t: t.minute == 30,
@@ -90,8 +96,7 @@ def test_an_hourly_schedule_fires_every_hour_of_the_year():
     assert Counter(b - a for a, b in pairwise(found)) == {HOUR: 366 * 24 - 1}
 
 
-@pytest.mark.parametrize("zone", ZONES)
-def test_a_time_of_day_makes_one_job_however_often_hosts_look(zone):
+def check_one_job_however_often_hosts_look(zone):
     for change in changes(zone):
         start = change - 12 * HOUR
         for cron in "0 0 * * *", "45 1 * * *", "15 2 * * *", "30 23 * * *":
@@ -130,9 +135,8 @@ def test_only_a_changed_schedule_forgets_the_ticks_that_it_missed():
         assert changed.declare(row, HOUR).settled_until == HOUR
 
 
-@pytest.mark.parametrize(
-    ("options", "message"),
-    [
+def test_a_bad_schedule():
+    for options, message in [
         ({"cron": "* * * *"}, "five fields"),
         ({"cron": "* * * * * *"}, "five fields"),
         ({"cron": "@daily"}, "five fields"),
@@ -148,10 +152,8 @@ def test_only_a_changed_schedule_forgets_the_ticks_that_it_missed():
         ({"timezone": UTC}, "zone's name"),
         ({"args": "text"}, "args must be a list"),
         ({"name": "taken"}, "already has a schedule"),
-    ],
-)
-def test_a_bad_schedule(options, message):
-    jobs = JobQueue("never-opened.db")
-    jobs.schedule("taken", ECHO, cron="* * * * *")
-    with pytest.raises((TypeError, ValueError), match=message):
-        jobs.schedule(**{"name": "new", "function": ECHO, "cron": "* * * * *"} | options)
+    ]:
+        jobs = JobQueue("never-opened.db")
+        jobs.schedule("taken", ECHO, cron="* * * * *")
+        with pytest.raises((TypeError, ValueError), match=message):
+            jobs.schedule(**{"name": "new", "function": ECHO, "cron": "* * * * *"} | options)

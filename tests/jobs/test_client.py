@@ -54,6 +54,8 @@ async def test_only_a_handler_can_be_enqueued(database):
     for function in os.system, lambda: None, handlers._note:
         with pytest.raises(yatta.HandlerNotFoundError):
             await jobs.enqueue(function)
+    with pytest.raises(TypeError, match="generator"):
+        await jobs.enqueue(handlers.numbers)
     with pytest.raises(yatta.HandlerNotFoundError, match="no runtime"):
         await JobQueue(database).enqueue(handlers.same, 1)
     with pytest.raises(ValueError, match="handler"):
@@ -219,9 +221,8 @@ async def test_the_summary(client):
     ]
 
 
-@pytest.mark.parametrize(
-    ("options", "message"),
-    [
+def test_a_bad_option():
+    for options, message in [
         ({"delay_ms": -1}, "delay_ms"),
         ({"delay_ms": 1, "run_at": datetime.now(UTC)}, "not both"),
         ({"run_at": datetime.now(UTC).replace(tzinfo=None)}, "time zone"),
@@ -229,16 +230,13 @@ async def test_the_summary(client):
         ({"max_attempts": 0}, "max_attempts"),
         ({"unique": 7}, "unique"),
         ({"retries": 1}, "no option 'retries'"),
-    ],
-)
-def test_a_bad_option(options, message):
-    with pytest.raises((TypeError, ValueError), match=message):
-        JobQueue("never-opened.db").options(**options)
+    ]:
+        with pytest.raises((TypeError, ValueError), match=message):
+            JobQueue("never-opened.db").options(**options)
 
 
-@pytest.mark.parametrize(
-    "url",
-    [
+def test_a_bad_url_never_shows_its_password(caplog):
+    for template in [
         "mysql://me:s3cret@127.0.0.1:{port}/db",
         "host=127.0.0.1 port={port} password=s3cret",
         "postgresql+psycopg://me:s3cret@127.0.0.1:{port}/db",
@@ -247,13 +245,13 @@ def test_a_bad_option(options, message):
         "postgresql://me:s3cret%zz@127.0.0.1:{port}/db",
         "postgresql://me:s3cret@127.0.0.1:{port}/db?nonsense=1",
         "postgresql://me:s3cret@127.0.0.1:{port}/db",
-    ],
-)
-def test_a_bad_url_never_shows_its_password(url, caplog):
-    url = url.format(port=free_port())
-    with pytest.raises((ValueError, DatabaseError)) as caught:
-        JobQueue(url).blocking.enqueue(ECHO)
-    assert "s3cret" not in "".join(traceback.format_exception(caught.value)) + caplog.text
+        "postgresql://127.0.0.1:{port}/db?password=s3cret&connect_timeout=soon",
+        "postgresql://me:s3cret@127.0.0.1:99999/db",
+    ]:
+        url = template.format(port=free_port())
+        with pytest.raises((ValueError, DatabaseError)) as caught:
+            JobQueue(url).blocking.enqueue(ECHO)
+        assert "s3cret" not in "".join(traceback.format_exception(caught.value)) + caplog.text
 
 
 def test_a_bad_path(tmp_path):

@@ -28,6 +28,10 @@ def unstorable():
     return {1, 2}
 
 
+def numbers():
+    yield 1
+
+
 def fail_until(attempt):
     if yatta.current_task().attempt < attempt:
         raise KeyError(f"attempt {yatta.current_task().attempt}")
@@ -49,8 +53,16 @@ def kill_host():
 
 
 @yatta.batched(max_size=8)
-def batch_sizes(items):
-    return [ValueError("odd one") if item == "bad" else len(items) for item in items]
+def batched(items):
+    """Each item is a ledger and a word, which may be an order."""
+    ledger, words = items[0][0], [word for _, word in items]
+    with _recorded(ledger):
+        if "crash" in words:
+            os.kill(os.getpid(), signal.SIGKILL)
+        if "hold" in words:
+            hold(ledger)
+    odd = {"raise": ValueError(), "give up": yatta.jobs.GiveUp(), "unstorable": {1}}
+    return [odd.get(word, [word, len(items)]) for word in words]
 
 
 async def meet(folder, count):
@@ -98,6 +110,12 @@ def hold_each(ledger):
         while not os.path.exists(f"{ledger}.go{attempt}"):
             time.sleep(0.005)
     return attempt
+
+
+def hang(ledger):
+    signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGURG])
+    with _recorded(ledger):
+        time.sleep(600)
 
 
 def hold_then_return(ledger, value):

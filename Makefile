@@ -21,7 +21,7 @@ test-portable: $(VENV)/.has-dev
 
 # Tests that start many programs, or wait for real time to pass.
 test-slow: $(VENV)/.has-dev
-	$(PYTEST) tests/runtime/slow tests/serving/slow tests/chaos/slow
+	$(PYTEST) $(addprefix tests/,runtime/slow serving/slow observability/slow chaos/slow)
 
 # Jobs on both stores, with faults. Needs PostgreSQL's and PgBouncer's programs.
 test-jobs: $(VENV)/.has-dev

@@ -20,8 +20,10 @@ test-portable: $(VENV)/.has-dev
 	_YATTA_PORTABLE=1 $(PYTEST) tests/runtime tests/behaviour
 
 # Tests that start many programs, or wait for real time to pass.
+SLOW_TESTS := $(addprefix tests/,slow runtime/slow serving/slow observability/slow chaos/slow)
+
 test-slow: $(VENV)/.has-dev
-	$(PYTEST) $(addprefix tests/,runtime/slow serving/slow observability/slow chaos/slow)
+	$(PYTEST) $(SLOW_TESTS)
 
 # Jobs on both stores, with faults. Needs PostgreSQL's and PgBouncer's programs.
 test-jobs: $(VENV)/.has-dev
@@ -47,7 +49,7 @@ test-ray: $(VENV)/.has-test-ray
 # venv that holds only uvicorn, and finds everything else in the main one.
 UVICORN_oldest := uvicorn==0.40.0
 UVICORN_newest := uvicorn
-UVICORN_TESTS := $(addprefix tests/serving/,test_drain.py test_limits.py slow)
+UVICORN_TESTS := $(addprefix tests/serving/,test_drain.py test_limits.py slow/test_settings.py slow/test_startup.py)
 SITE_PACKAGES := -c 'import sysconfig; print(sysconfig.get_path("purelib"))'
 
 test-uvicorn: test-uvicorn-oldest test-uvicorn-newest
@@ -63,13 +65,16 @@ test-uvicorn-%: $(VENV)/.has-dev
 bench-ray: $(VENV)/.has-test-ray
 	@$(BIN)/python tests/cluster/isolate.py -m benchmarks.on_ray
 
-# Needs `chromium` on PATH, or its path in CHROMIUM.
+# Needs `chromium` and `firefox` on PATH, or their paths in CHROMIUM and FIREFOX.
 test-page: $(VENV)/.has-page
 	$(BIN)/python -m pytest -q tests/page
 
-# The long checks, at full size. For one of them: make soak ARGS=tests/simulation
+# The long checks, at full size. The last takes an hour. Needs PostgreSQL's programs.
+# For one of them: make soak ARGS=tests/simulation
+SOAK_TESTS := tests tests/serving/slow tests/jobs/slow tests/chaos/slow
+
 soak: $(VENV)/.has-dev
-	YATTA_SOAK=1 $(BIN)/python -m pytest -q -s -k soak $(ARGS)
+	YATTA_SOAK=1 $(BIN)/python tests/jobs/postgres.py -m pytest -q -s -k soak $(or $(ARGS),$(SOAK_TESTS))
 
 # An input that fails is saved in build/. For a longer run: make fuzz ARGS=-max_total_time=3600
 fuzz: $(VENV)/.has-fuzz

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-DEMO = Path(__file__).parent.parent / "examples" / "demo" / "demo.py"
+DEMO = Path(__file__).parents[2] / "examples" / "demo" / "demo.py"
 
 
 def demo(folder):

@@ -14,7 +14,7 @@ import pytest
 
 from yatta._server import uvicorn_check
 
-ROOT = Path(__file__).parent.parent
+ROOT = Path(__file__).parents[2]
 # Tasks report where their worker found Yatta, since the checkout is importable too.
 PROGRAM = """
 import asyncio, yatta

@@ -4,6 +4,8 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 PYTEST := $(BIN)/python -m pytest -q -n 3
+# pytest drops a folder that lies in another on its command line, so `slow` cannot just be named.
+WITH_SLOW := -o norecursedirs='.* hosts models page recipes'
 
 # Without cached bytecode, every fork server would compile Yatta again.
 unexport PYTHONDONTWRITEBYTECODE
@@ -20,14 +22,12 @@ test-portable: $(VENV)/.has-dev
 	_YATTA_PORTABLE=1 $(PYTEST) tests/runtime tests/behaviour
 
 # Tests that start many programs, or wait for real time to pass.
-SLOW_TESTS := $(addprefix tests/,slow runtime/slow serving/slow observability/slow chaos/slow)
-
 test-slow: $(VENV)/.has-dev
-	$(PYTEST) $(SLOW_TESTS)
+	$(PYTEST) $(addprefix tests/,slow runtime/slow serving/slow observability/slow chaos/slow)
 
 # Jobs on both stores, with faults. Needs PostgreSQL's and PgBouncer's programs.
 test-jobs: $(VENV)/.has-dev
-	$(BIN)/python tests/jobs/postgres.py $(BIN)/python -m pytest -q -n 3 tests/jobs tests/jobs/slow $(ARGS)
+	$(BIN)/python tests/jobs/postgres.py $(PYTEST) $(WITH_SLOW) tests/jobs $(ARGS)
 
 # Inside uWSGI, which is compiled as it is installed, and inside a PyInstaller bundle.
 test-hosts: $(VENV)/.has-hosts
@@ -69,12 +69,10 @@ bench-ray: $(VENV)/.has-test-ray
 test-page: $(VENV)/.has-page
 	$(BIN)/python -m pytest -q tests/page
 
-# The long checks, at full size. The last takes an hour. Needs PostgreSQL's programs.
+# The long checks, at full size. Needs PostgreSQL's programs.
 # For one of them: make soak ARGS=tests/simulation
-SOAK_TESTS := tests tests/serving/slow tests/jobs/slow tests/chaos/slow
-
 soak: $(VENV)/.has-dev
-	YATTA_SOAK=1 $(BIN)/python tests/jobs/postgres.py -m pytest -q -s -k soak $(or $(ARGS),$(SOAK_TESTS))
+	YATTA_SOAK=1 $(BIN)/python tests/jobs/postgres.py -m pytest -q -s $(WITH_SLOW) -k soak $(ARGS)
 
 # An input that fails is saved in build/. For a longer run: make fuzz ARGS=-max_total_time=3600
 fuzz: $(VENV)/.has-fuzz

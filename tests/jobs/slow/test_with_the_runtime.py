@@ -126,7 +126,6 @@ async def test_async_jobs_run_side_by_side_up_to_max_running(host, start, client
     await asyncio.gather(*(jobs.wait(job.id) for job in made))
 
 
-@pytest.mark.xfail(raises=AssertionError, reason="Session._end_of does not know a JobRun")
 async def test_a_subsystem_that_comes_and_goes(host, start, client, ledger):
     runtime = await start(drain_timeout_ms=0)
     await host(runtime)

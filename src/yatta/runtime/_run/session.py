@@ -30,6 +30,7 @@ from yatta.runtime._submit.call import Call
 from yatta.runtime._submit.futures import ThreadFuture, run_from_thread
 from yatta.runtime._submit.inbox import Inbox
 from yatta.runtime._submit.intake import Intake
+from yatta.runtime._submit.job_run import JobRun
 from yatta.runtime._submit.router import Router
 
 _SHUTDOWN_S = 5.0
@@ -173,6 +174,8 @@ class Session:
     def _end_of(self, task: Task) -> asyncio.Future[Any]:
         if isinstance(task.future, Call):
             return task.future
+        if isinstance(task.future, JobRun):
+            return task.future.stopped()
         assert isinstance(task.future, ThreadFuture)
         ended: asyncio.Future[None] = self.loop.create_future()
         task.future.watch(lambda _: self.inbox.call_soon(partial(ended.set_result, None)))

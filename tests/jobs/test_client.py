@@ -14,7 +14,7 @@ import pytest
 import yatta
 from jobs import handlers
 from jobs.postgres import free_port
-from jobs.tools import ECHO, WORK, connect, is_postgres, sql
+from jobs.tools import ECHO, WORK, connect, is_postgres, sql, until
 from yatta.db import DatabaseError
 from yatta.jobs import JobCancelledError, JobNotFoundError, JobQueue
 from yatta.jobs._control import queue_control_of
@@ -183,6 +183,27 @@ async def test_an_async_connection_with_its_own_row_factory(postgres):
         with pytest.raises(TypeError, match="await"):
             jobs.blocking.options(connection=db).enqueue(ECHO)
     assert await jobs.list() == [job]
+
+
+async def test_a_cancelled_enqueue_ends_only_when_it_has_let_go_of_the_connection(postgres):
+    jobs = JobQueue(postgres)
+    with connect(postgres) as db, connect(postgres) as rival:
+        await jobs.options(connection=db).enqueue(ECHO)
+        db.rollback()
+        rival.execute("LOCK TABLE yatta_job_format")
+        enqueuing = asyncio.create_task(jobs.options(connection=db).enqueue(ECHO))
+        blockers = f"SELECT pg_blocking_pids({db.info.backend_pid})"
+        await until(lambda: rival.execute(blockers).fetchone()[0])
+        for _ in range(3):
+            enqueuing.cancel()
+            await asyncio.sleep(0)
+        has_ended_early = enqueuing.done()
+        rival.rollback()
+        with pytest.raises(asyncio.CancelledError):
+            await enqueuing
+        db.rollback()
+        db.commit()
+    assert (has_ended_early, await jobs.list()) == (False, [])
 
 
 def test_a_queue_shares_a_file_with_the_applications_migrations(tmp_path):

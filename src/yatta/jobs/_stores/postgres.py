@@ -9,6 +9,7 @@ import asyncio
 import secrets
 from collections.abc import Callable, Collection, Generator, Iterator, Sequence
 from contextlib import contextmanager, suppress
+from contextvars import copy_context
 from time import monotonic_ns, time_ns
 from typing import Any
 
@@ -192,7 +193,7 @@ class PostgresStore(Store):
 
     async def insert_through_async(self, connection: Any, jobs: Sequence[NewJob]) -> Inserted:
         if isinstance(connection, psycopg.Connection):
-            return await asyncio.to_thread(self.insert_through, connection, jobs)
+            return await _on_a_thread(lambda: self.insert_through(connection, jobs))
         statements, rows = self._insert_as_guest(jobs), None
         async with psycopg.AsyncCursor(connection, row_factory=tuple_row) as cursor:
             while True:
@@ -283,6 +284,22 @@ def _insert(jobs: Sequence[NewJob], now: int) -> Statements:
             return [Row._make(holder[0])], True
     made = zip(jobs, sorted(ids), strict=True)
     return [rules.enqueue(job, job_id, now) for job, (job_id,) in made], False
+
+
+async def _on_a_thread(insert: Callable[[], Inserted]) -> Inserted:
+    """A caller who is cancelled waits for the thread all the same.
+
+    Otherwise the caller would roll back, and the insert would then go into another transaction.
+    """
+    future = asyncio.get_running_loop().run_in_executor(None, copy_context().run, insert)
+    try:
+        return await asyncio.shield(future)
+    except asyncio.CancelledError:
+        while not future.done():
+            with suppress(asyncio.CancelledError):
+                await asyncio.wait([future])
+        future.exception()  # so that asyncio does not log it
+        raise
 
 
 def _run(connection: psycopg.Connection[Any], statements: Statements) -> Inserted:

@@ -2,12 +2,16 @@
 
 from __future__ import annotations
 
+import logging
 from collections.abc import Callable
 from time import monotonic
 
+from yatta.db import DatabaseError
 from yatta.jobs import _rules as rules
 from yatta.jobs._rows import Row
-from yatta.jobs._stores.base import Store
+from yatta.jobs._stores.base import Store, StoreLockedError
+
+_log = logging.getLogger("yatta")
 
 _SWEEP_S = 0.5
 _CONFIRM_S = 0.1  # a dead host's workers are killed a moment after it, and must be gone too
@@ -27,6 +31,7 @@ class Upkeep:
         self._suspects: set[str] = set()
         self._dead: set[str] = set()
         self._expired: list[tuple[list[int], int]] = []
+        self._is_prune_failing = False
 
     def due_at(self) -> float:
         return min(self._sweep_at, self._prune_at)
@@ -54,16 +59,31 @@ class Upkeep:
         """Act on what `look` found, and return the rows written. If this fails, it looks again."""
         dead, expired = self._dead, self._expired
         self._dead, self._expired = set(), []
-        if not (dead or expired):
+        if expired:
+            self._prune(store, expired)
+        if not dead:
             return []
         with store.transaction(writes=True) as now:
-            if dead:
-                store.forget_hosts(dead)
-                rows = store.lock([job_id for host in dead for job_id, *_ in store.held_by(host)])
-                store.save([rules.lose(r, now, self._jitter()) for r in rows if r.host in dead])
-            for ids, ended_before in expired:
-                store.delete(ids, ended_before)
+            store.forget_hosts(dead)
+            rows = store.lock([job_id for host in dead for job_id, *_ in store.held_by(host)])
+            store.save([rules.lose(r, now, self._jitter()) for r in rows if r.host in dead])
         return store.written
+
+    def _prune(self, store: Store, expired: list[tuple[list[int], int]]) -> None:
+        """This can fail for good, as under a foreign key, and must hold up no job when it does."""
+        try:
+            with store.transaction(writes=True):
+                for ids, ended_before in expired:
+                    store.delete(ids, ended_before)
+        except StoreLockedError:
+            pass
+        except DatabaseError as error:
+            self._prune_at = monotonic() + _MAX_PRUNE_S
+            if not self._is_prune_failing:
+                _log.error("Old jobs cannot be deleted. %s", error)
+            self._is_prune_failing = True
+        else:
+            self._is_prune_failing = False
 
     def _sweep(self, store: Store, own_hosts: set[str], *, is_thorough: bool) -> None:
         suspects: set[str] = set()

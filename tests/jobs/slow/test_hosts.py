@@ -182,3 +182,18 @@ async def test_hosts_that_start_together_make_the_tables_and_each_tick_once(
     for host in hosts:
         await host.stop()
     assert len(await client.list()) == 1
+
+
+async def test_a_job_that_cannot_be_deleted_holds_up_no_takeover(host, client, database, caplog):
+    old, lost = await client.enqueue_many(ECHO, [1, 2])
+    await client.cancel(old.id)
+    sql(database, "CREATE TABLE orders (job bigint REFERENCES yatta_jobs (id))")
+    sql(database, f"INSERT INTO orders VALUES ({old.id})")
+    sql(database, f"UPDATE yatta_jobs SET ended_at = 0 WHERE id = {old.id}")
+    held = "state = 'running', host = '0123456789abcdef'"
+    sql(database, f"UPDATE yatta_jobs SET {held} WHERE id = {lost.id}")
+    await host(keep_ms=10_000)
+    assert await client.wait(lost.id, timeout_ms=10_000) == [[2], {}]
+    [message] = [each.getMessage() for each in caplog.records if each.name == "yatta"]
+    assert "Old jobs cannot be deleted" in message
+    assert "foreign key" in message.lower()

@@ -215,3 +215,16 @@ async def test_a_wrong_password_database_or_encoding(server):
             await JobQueue(url).enqueue(ECHO)
         assert "s3cret" not in str(caught.value)
         assert server.password not in str(caught.value)
+
+
+@pytest.mark.parametrize("database", ["postgres"], indirect=True)
+async def test_a_transaction_that_refers_to_jobs_holds_none_up(host, client, database, ledger):
+    running, waiting = await client.enqueue(HOLD, ledger.path), await client.enqueue(ECHO)
+    sql(database, "CREATE TABLE orders (job bigint REFERENCES yatta_jobs (id))")
+    await host()
+    await ledger.until("began")
+    with connect(database) as db:
+        db.execute(f"INSERT INTO orders VALUES ({running.id}), ({waiting.id})")
+        ledger.release()
+        for job in running, waiting:
+            await client.wait(job.id, timeout_ms=10_000)

@@ -97,8 +97,9 @@ class PostgresStore(Store):
     WAIT_POLL_S = 0.05  # the end of a job is not notified, since notifying commits take turns
     SURVIVES_FORK = True
     _AMONG_IDS = "id = ANY(ARRAY(SELECT json_array_elements_text(:ids)::bigint))"
-    _FOR_UPDATE = "FOR UPDATE"
-    _SKIP_LOCKED = "FOR UPDATE SKIP LOCKED"
+    # Plain FOR UPDATE would wait for any transaction that has made a foreign key to the job.
+    _FOR_UPDATE = "FOR NO KEY UPDATE"
+    _SKIP_LOCKED = f"{_FOR_UPDATE} SKIP LOCKED"
     _CLAIMABLE_JOBS = "yatta_jobs"
     _DUE_SPANS = ("(run_at, id) >= (:run_at, :id) AND run_at <= :now",)
     # Written as a range of states, so that the planner cannot walk the ids and filter them.

@@ -202,6 +202,20 @@ async def test_leaving_drains_and_a_queue_can_be_entered_again(database, start, 
         await jobs.wait(later.id)
 
 
+async def test_an_entry_that_is_cancelled_claims_nothing(database, start):
+    jobs = JobQueue(database, runtime=await start(WORK))
+    entering = asyncio.create_task(jobs.__aenter__())
+    await asyncio.sleep(0)
+    # The database thread has entered the queue by the time it answers, but the loop has not heard.
+    job = jobs.blocking.options(max_attempts=1).enqueue(ECHO)
+    entering.cancel()
+    with pytest.raises(asyncio.CancelledError):
+        await entering
+    assert await jobs.get(job.id) == job
+    async with jobs:
+        await jobs.wait(job.id)
+
+
 async def test_entering_needs_a_running_runtime(database):
     with pytest.raises(RuntimeError, match="needs a runtime"):
         await JobQueue(database).__aenter__()

@@ -51,6 +51,8 @@ class Hosting:
         self.runner = Runner(
             runtime, settings.subsystems, settings.timeout_ms, self._report, thread.wake
         )
+        # Nothing is claimed until then, because a start that is cancelled writes no outcomes.
+        self._has_started = False
         self._keeper: LeaseKeeper | None = None
         self._stop_listening: Callable[[], None] = lambda: None
 
@@ -59,15 +61,17 @@ class Hosting:
         try:
             while True:
                 try:
-                    return await self._thread.ask(Errand(self._attach))
+                    await self._thread.ask(Errand(self._attach))
+                    break
                 except StoreLockedError:  # the tables have yet to be made
                     if monotonic() > give_up_at:
                         raise
         except BaseException:
-            self.runner.is_claiming = False
             self.runner.close()
             self._thread.tell(Errand(self._detach))
             raise
+        self._has_started = True
+        self._thread.wake()
 
     async def stop(self, drain_s: float) -> None:
         self.runner.stop_claiming()
@@ -132,10 +136,10 @@ class Hosting:
             self._detach(store)
 
     def capacities(self) -> Mapping[Name, Capacity]:
-        return self.runner.capacities()
+        return self.runner.capacities() if self._has_started else {}
 
     def schedules(self) -> Iterable[Schedule]:
-        return self._schedules() if self.runner.is_claiming else ()
+        return self._schedules() if self._has_started and self.runner.is_claiming else ()
 
     def lease(self) -> Lease:
         assert self._keeper is not None

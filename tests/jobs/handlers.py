@@ -19,6 +19,10 @@ def same(value):
     return value
 
 
+def nap(_):
+    time.sleep(0.002)
+
+
 def identity():
     task = yatta.current_task()
     return task.job_id, task.attempt, task.worker_id, task.remaining_ms

@@ -31,6 +31,9 @@ class Capacity(Protocol):
     @property
     def batch_size(self) -> int: ...
 
+    @property
+    def max_ahead(self) -> int: ...
+
 
 class ClaimPlanner:
     def __init__(self, max_running: int | None, max_at_once: int) -> None:
@@ -110,6 +113,7 @@ class ClaimPlanner:
             if full.isdisjoint(capacities[name].limits):
                 free, tightest = self._free_places(name, capacities, held)
                 ahead = self._may_claim_ahead(name, now) if head.attempts_left > 1 else 0
+                ahead = min(ahead, capacities[name].max_ahead)
                 limit = min(free + ahead, self._max_running - held.total(), self._max_at_once)
                 if limit > 0:
                     yield head, max(free, 0), int(limit)

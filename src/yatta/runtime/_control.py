@@ -148,9 +148,10 @@ class RuntimeControl:
         """The handlers that could take a job now: of these subsystems, or else of all."""
         capacities: dict[Ref, HandlerCapacity] = {}
         if (session := self._session) and self._running and not self._paused:
-            for each in session.registered():
-                if subsystems is None or each.name in subsystems:
-                    capacities |= capacities_of(session.router.subsystems[each.name], each)
+            chosen = [s for s in session.registered() if subsystems is None or s.name in subsystems]
+            for each in chosen:
+                state = session.router.subsystems[each.name]
+                capacities |= capacities_of(state, each, self.settings, len(chosen))
         return capacities
 
     def run_job(

@@ -7,11 +7,13 @@ import os
 import sys
 from collections.abc import Hashable, Iterable
 from dataclasses import dataclass
+from math import inf
 
 from yatta._core.task import SubsystemState
 from yatta._errors import HandlerNotFoundError
 from yatta._launch.interface import Origin
 from yatta._wire.handlers import find_handlers
+from yatta.runtime._config.settings import Settings
 from yatta.runtime._config.subsystem import Subsystem
 from yatta.runtime._run.entrypoint import mount_spec
 from yatta.runtime._submit.router import Ref
@@ -23,10 +25,17 @@ class HandlerCapacity:
     # as those of one pool do, have the same key for it.
     limits: dict[Hashable, int]
     batch_size: int  # how many jobs make one task, at most
+    max_ahead: int  # how many of its subsystem's jobs may wait, and still leave room for calls
     timeout_ms: float | None  # if its subsystem has one of its own
 
 
-def capacities_of(subsystem: SubsystemState, definition: Subsystem) -> dict[Ref, HandlerCapacity]:
+def capacities_of(
+    subsystem: SubsystemState, definition: Subsystem, settings: Settings, subsystem_count: int
+) -> dict[Ref, HandlerCapacity]:
+    # Waiting jobs count against the bounds on queues, so they get half of each. A job's arguments
+    # can take a megabyte.
+    shared = min(settings.max_queue, settings.max_queue_mb or inf) / subsystem_count
+    max_ahead = int(min(shared, subsystem.policy.max_queue or inf) / 2)
     pool = subsystem.pool
     limits: dict[Hashable, int] = {
         pool: sum(slot.outage is None for slot in pool.slots) * pool.concurrency,
@@ -35,7 +44,7 @@ def capacities_of(subsystem: SubsystemState, definition: Subsystem) -> dict[Ref,
     sizes = {name: each.max_size for name, each in subsystem.batchings.items()}
     return {
         Ref(subsystem.name, name): HandlerCapacity(
-            limits, sizes.get(name, 1), definition.timeout_ms
+            limits, sizes.get(name, 1), max_ahead, definition.timeout_ms
         )
         for name in subsystem.handlers
         if not pool.outage

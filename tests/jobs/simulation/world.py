@@ -19,7 +19,7 @@ from yatta.jobs._schedules import Schedule
 LEASE_S, KEEP_MS = 8, 60_000
 HANDLERS = "a", "b", "c"
 SCHEDULE = Schedule("s", "* * * * *", "UTC", JobOptions().new_job(ref("g", "a"), ["tick"], {}))
-Capacity = namedtuple("Capacity", "limits batch_size")
+Capacity = namedtuple("Capacity", "limits batch_size max_ahead", defaults=[100])
 
 
 @dataclass(eq=False)

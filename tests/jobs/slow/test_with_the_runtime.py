@@ -100,6 +100,20 @@ async def test_jobs_take_turns_with_calls(host, start, client, ledger):
     assert len(ledger.entries("began")) < 1_000
 
 
+@pytest.mark.parametrize(
+    ("own", "shared"), [({"max_queue": 8}, {}), ({}, {"max_queue": 8}), ({}, {"max_queue_mb": 0.5})]
+)
+async def test_jobs_that_are_claimed_ahead_leave_room_for_calls(host, start, client, own, shared):
+    work = yatta.define_subsystem("work", "jobs.handlers", **own)
+    runtime = await start(work, drain_timeout_ms=0, **shared)
+    made = await client.enqueue_many(yatta.ref("work", "nap"), ["x" * 50_000] * 200)
+    jobs = await host(runtime)
+    last = asyncio.create_task(jobs.wait(made[-1].id))
+    while not last.done():
+        await runtime.run(handlers.same, 1)
+        await asyncio.wait([last], timeout=0.02)
+
+
 async def test_what_was_claimed_ahead_goes_back_if_a_job_turns_out_slow(host, client, ledger):
     items = [None] * 300 + [ledger.path] + [None] * 300
     made = await client.enqueue_many(yatta.ref("work", "quick_unless"), items)

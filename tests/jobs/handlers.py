@@ -19,6 +19,10 @@ def same(value):
     return value
 
 
+def sleep(seconds):
+    time.sleep(seconds)
+
+
 def nap(_):
     time.sleep(0.002)
 

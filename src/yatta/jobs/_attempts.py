@@ -9,6 +9,7 @@ from collections.abc import Callable
 from yatta._errors import PayloadError, RemoteError, WorkerCrashError, WorkerTraceback
 from yatta._wire.json_values import UNSTORED, to_json
 from yatta._wire.values import text_of
+from yatta.jobs._claims import patience_s
 from yatta.jobs._errors import GiveUp
 from yatta.jobs._rounds import Claim
 from yatta.jobs._rows import SECOND, AttemptReport, Verdict, error_json
@@ -41,6 +42,11 @@ class LiveAttempt:
         if self._is_ahead:
             self._is_ahead = False
             self.run.withdraw()
+
+    def is_stuck(self, now: float, linger_ms: float) -> bool:
+        """Whether it has waited for a worker for so long that another host should have a chance."""
+        waited_s = now - self.claim.claimed_at - linger_ms / 1000
+        return self.run.worker_id() is None and waited_s > patience_s(self.claim.row)
 
     def stop(self, why: str) -> None:
         self._stopped_for = self._stopped_for or why

@@ -21,6 +21,17 @@ Name = tuple[str, str]  # a graph id and a handler
 QUICK = 25 * MILLISECOND  # the longest run that counts as quick
 _AHEAD = 100 * MILLISECOND  # about this much work is claimed ahead
 _MAX_AHEAD = 400
+_PATIENCE_S = 5.0
+
+
+def patience_s(claimed: Row) -> float:
+    """How long a host keeps a job that it cannot begin, as when calls have all of its workers.
+
+    The job loses its turn when it is given back, so this doubles each time. Otherwise it would
+    never begin if every host were busy with calls that take longer.
+    """
+    times_given_back = claimed.claims - claimed.attempt
+    return _PATIENCE_S * 2.0 ** min(max(times_given_back, 0), 20)
 
 
 class Capacity(Protocol):

@@ -48,8 +48,14 @@ class Hosting:
         self._lease_ms = settings.lease_ms
         self._schedules = schedules
         self._rounds = Rounds(self, settings.max_running, settings.keep_ms)
+        upkeep = self._rounds.upkeep
         self.runner = Runner(
-            runtime, settings.subsystems, settings.timeout_ms, self._report, thread.wake
+            runtime,
+            settings.subsystems,
+            settings.timeout_ms,
+            self._report,
+            thread.wake,
+            lambda: upkeep.has_other_hosts,
         )
         # Nothing is claimed until then, because a start that is cancelled writes no outcomes.
         self._has_started = False

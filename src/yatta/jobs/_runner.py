@@ -19,6 +19,7 @@ from yatta.runtime._control import HandlerCapacity, Ref, RuntimeControl
 _TICK_S = 0.2
 _KILL_WAIT_S = 2.0
 _BLOCKED_S = 1.0  # a loop that has not ticked for this long could not begin what it claimed
+_YIELD_S = 1.0  # the others' time to claim a job that was stuck here; longer than their polls
 
 
 class Runner:
@@ -31,6 +32,7 @@ class Runner:
         timeout_ms: float,
         report: Callable[[AttemptReport], None],
         wake: Callable[[], None],
+        has_other_hosts: Callable[[], bool],
     ) -> None:
         self.loop = asyncio.get_running_loop()
         self.is_claiming = True
@@ -39,9 +41,11 @@ class Runner:
         self._timeout_ms = timeout_ms
         self._report = report
         self._wake = wake
+        self._has_other_hosts = has_other_hosts
         self._attempts: dict[ClaimKey, LiveAttempt] = {}
         self._idle = asyncio.Event()
         self._capacities: Mapping[Name, HandlerCapacity] = {}  # replaced whole, never changed
+        self._yields_until: dict[Name, float] = {}
         self._ticked_at = monotonic()
         self._tick()
 
@@ -144,6 +148,10 @@ class Runner:
     def _tick(self) -> None:
         self._timer = self.loop.call_later(_TICK_S, self._tick)
         capacities = self._runtime.job_capacities(self._subsystems)
+        self._give_back_stuck(capacities)
+        capacities = {
+            ref: each for ref, each in capacities.items() if ref not in self._yields_until
+        }
         was_blocked, self._ticked_at = self._is_blocked(), monotonic()
         if was_blocked or capacities != self._capacities:
             self._capacities = dict(capacities.items())
@@ -153,3 +161,15 @@ class Runner:
             attempt.give_back_if_ahead()
             if report := attempt.news():
                 self._report(report)
+
+    def _give_back_stuck(self, capacities: Mapping[Ref, HandlerCapacity]) -> None:
+        """For a while this host then claims no job of that handler, or it would take them again."""
+        now = monotonic()
+        self._yields_until = {name: at for name, at in self._yields_until.items() if at > now}
+        if not self._has_other_hosts():
+            return
+        for attempt in list(self._attempts.values()):
+            ref = Ref(attempt.claim.row.graph_id, attempt.claim.row.handler)
+            if ref in capacities and attempt.is_stuck(now, capacities[ref].linger_ms):
+                attempt.run.withdraw()
+                self._yields_until[ref] = now + _YIELD_S

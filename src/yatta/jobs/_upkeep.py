@@ -25,6 +25,7 @@ class Upkeep:
     """It reads first, and so takes the write lock only when there is something to write."""
 
     def __init__(self, keep_ms: float, jitter: Callable[[], float]) -> None:
+        self.has_other_hosts = False  # as of the last look at them; any thread may read it
         self._keep_ms = keep_ms
         self._jitter = jitter
         self._sweep_at = self._prune_at = 0.0
@@ -90,5 +91,6 @@ class Upkeep:
         # In this order, because a host registers before it claims.
         if (holders := store.holders() - own_hosts) or is_thorough or self._suspects:
             live, lapsed = store.live_hosts()
+            self.has_other_hosts = bool(live - own_hosts)
             suspects = (holders - live) | (lapsed - own_hosts)
         self._dead, self._suspects = suspects & self._suspects, suspects

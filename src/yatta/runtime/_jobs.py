@@ -6,7 +6,7 @@ import inspect
 import os
 import sys
 from collections.abc import Hashable, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from math import inf
 
 from yatta._core.task import SubsystemState
@@ -25,6 +25,7 @@ class HandlerCapacity:
     # as those of one pool do, have the same key for it.
     limits: dict[Hashable, int]
     batch_size: int  # how many jobs make one task, at most
+    linger_ms: float  # how long a job may be held back for its batch to fill
     max_ahead: int  # how many of its subsystem's jobs may wait, and still leave room for calls
     timeout_ms: float | None  # if its subsystem has one of its own
 
@@ -41,11 +42,13 @@ def capacities_of(
         pool: sum(slot.outage is None for slot in pool.slots) * pool.concurrency,
         subsystem: subsystem.policy.max_concurrency,
     }
-    sizes = {name: each.max_size for name, each in subsystem.batchings.items()}
+    alone = HandlerCapacity(limits, 1, 0, max_ahead, definition.timeout_ms)
+    batched = {
+        name: replace(alone, batch_size=each.max_size, linger_ms=each.linger_ms)
+        for name, each in subsystem.batchings.items()
+    }
     return {
-        Ref(subsystem.name, name): HandlerCapacity(
-            limits, sizes.get(name, 1), max_ahead, definition.timeout_ms
-        )
+        Ref(subsystem.name, name): batched.get(name, alone)
         for name in subsystem.handlers
         if not pool.outage
     }

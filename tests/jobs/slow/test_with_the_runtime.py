@@ -7,9 +7,9 @@ import pytest
 
 import yatta
 from jobs import handlers
-from jobs.tools import ECHO, HOLD, WORK, errors, until, until_job
+from jobs.tools import ECHO, HOLD, WORK, errors, sql, until, until_job
 from support.door import is_running
-from yatta.jobs import JobCancelledError, JobFailedError, JobQueue
+from yatta.jobs import JobCancelledError, JobFailedError, JobQueue, _claims, _runner
 
 BATCHED = yatta.ref("work", "batched")
 
@@ -88,6 +88,42 @@ async def test_a_job_behind_a_call_is_not_timed_until_it_begins(host, start, led
         await jobs.wait(job.id, timeout_ms=1_200)
     ledger.release()
     assert (await call, (await jobs.wait(job.id))[1]) == (1, 1)
+
+
+async def test_a_job_that_is_stuck_behind_a_call_goes_to_an_idle_host(
+    host, start, client, ledger, monkeypatch
+):
+    monkeypatch.setattr(_claims, "_PATIENCE_S", 0.1)
+    await host(idle := await start(WORK))
+    idle.pause_work()
+    await host(busy := await start(WORK, drain_timeout_ms=0))
+    call = busy.submit(handlers.hold, ledger.path)
+    await ledger.until("began")
+    job = await client.options(max_attempts=1).enqueue(ECHO)
+    await until_job(client, job, lambda job: job.state == "running")
+    idle.resume_work()
+    await client.wait(job.id, timeout_ms=10_000)
+    assert errors(await client.get(job.id)) == [None]
+    ledger.release()
+    await call
+
+
+@pytest.mark.parametrize("is_alone", [True, False])
+async def test_a_job_that_no_other_host_takes_gets_its_turn_behind_slow_calls(
+    host, start, database, monkeypatch, is_alone
+):
+    monkeypatch.setattr(_claims, "_PATIENCE_S", 0.2)
+    monkeypatch.setattr(_runner, "_YIELD_S", 0.1)
+    runtime = await start(WORK, drain_timeout_ms=0, task_timeout_ms=0)
+    if not is_alone:
+        await host(runtime, subsystems=[])
+    jobs = await host(runtime)
+    calls = [runtime.submit(handlers.sleep, 0.5) for _ in range(40)]
+    await jobs.wait((await jobs.enqueue(ECHO)).id)
+    assert not calls[-1].done()
+    for call in calls:
+        call.cancel()
+    assert (sql(database, "SELECT claims FROM yatta_jobs") == [(1,)]) or not is_alone
 
 
 async def test_jobs_take_turns_with_calls(host, start, client, ledger):

@@ -182,8 +182,9 @@ class LocalProcess:
 
     def allow_live_stacks(self) -> None:
         with suppress(OSError):  # no descriptor is free, and the worker can do without
-            deliver = self._watcher.on_frames
-            self._stacks = StackRequester(self._loop, self._owner, self._control_file, deliver)
+            self._stacks = StackRequester(
+                self._loop, self._owner, self._control_file, self._drain, self._watcher.on_frames
+            )
             self.descriptors.append(self._stacks.theirs.fileno())
 
     def handed_over(self) -> None:

@@ -34,7 +34,7 @@ def functions(stack):
 async def stack_once_it_is(runtime, expected):
     """The handler may still be on its way from the door to its wait."""
     while expected not in map(functions, (await control_of(runtime).live_stacks()).values()):
-        pass
+        assert control_of(runtime).active_handlers(), "its deadline came first"
 
 
 @pytest.mark.parametrize("workload", ["cpu", "io"])

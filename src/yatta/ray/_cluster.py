@@ -10,7 +10,7 @@ import threading
 from collections.abc import Callable, Mapping
 from concurrent.futures import Future
 from copy import deepcopy
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from time import monotonic
 from typing import Any, TypeVar
 from urllib.parse import urlsplit
@@ -181,7 +181,7 @@ class Cluster:
             label_selector=_excluding(avoided),
             runtime_env=None if inherited else self._runtime_env,
             enable_task_events=False,
-        ).remote(self._origin, WorkerNeeds(dict(needs.env), {}, needs.hard_memory_limit_mb))
+        ).remote(self._origin, replace(needs, env=dict(needs.env), resources={}))
 
 
 def summarize_error(error: BaseException) -> str:

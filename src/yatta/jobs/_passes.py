@@ -141,7 +141,7 @@ class Passes:
                 if rounds and needs_look:
                     rounds.look(self.store)
                 if rounds and began >= rounds.upkeep.due_at():
-                    rounds.upkeep.look(self.store, now, rounds.busy_hosts())
+                    rounds.upkeep.look(self.store, now, rounds.busy_hosts(), began)
             self._answers.send()
         gap_s = min(_POLL_GAP_FACTOR * (monotonic() - began), _MAX_POLL_GAP_S)
         self._may_poll_at = began + max(gap_s, _MIN_POLL_GAP_S)

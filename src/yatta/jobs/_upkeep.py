@@ -41,8 +41,8 @@ class Upkeep:
         self._suspects.clear()
         self._sweep_at = self._prune_at = monotonic() + _AFTER_OUTAGE_S
 
-    def look(self, store: Store, now: int, own_hosts: set[str]) -> None:
-        began = monotonic()
+    def look(self, store: Store, now: int, own_hosts: set[str], began: float) -> None:
+        """`began` is when this poll did, so that the next sweep falls on a poll and adds none."""
         if began >= self._sweep_at:
             self._sweep(store, own_hosts, is_thorough=began >= self._prune_at)
             self._sweep_at = began + (_CONFIRM_S if self._suspects - self._dead else _SWEEP_S)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+import select
 from collections.abc import Callable, Generator
 from contextlib import closing, suppress
 from functools import lru_cache
@@ -13,7 +14,7 @@ import psycopg
 from psycopg import errors
 from psycopg.conninfo import conninfo_to_dict
 
-from yatta._threads import Flag, start_thread
+from yatta._threads import Flag, green, start_thread
 from yatta.db import DatabaseError
 from yatta.jobs._stores.base import StoreLockedError
 
@@ -127,7 +128,11 @@ class Listener:
         connection.execute(f"LISTEN {CHANNEL}")  # repeating it shows if the connection has died
         self._on_change()
         until = monotonic() + _LISTEN_CHECK_S
+        readable = green.unpatched(select).poll()
+        readable.register(connection, select.POLLIN)
         while monotonic() < until and not self._stopping.is_set():
+            if not readable.poll(1000 * _LISTEN_SLICE_S):
+                continue  # psycopg's own wait wakes ten times a second
             for notification in connection.notifies(timeout=_LISTEN_SLICE_S):
                 if notification.payload != self._own_payload:
                     self._on_change()

@@ -129,7 +129,7 @@ FROM yatta_jobs WHERE id IN (
 
 
 class SqliteStore(Store):
-    POLL_S = WAIT_POLL_S = 0.06
+    POLL_S = WAIT_POLL_S = 0.075
     # A child would share the parent's record of its file locks, without the locks themselves.
     SURVIVES_FORK = False
     _AMONG_IDS = "id IN (SELECT value FROM json_each(:ids))"

@@ -29,6 +29,8 @@ LOCK_TIMEOUT_S = 60.0
 SLICE_S = 0.1
 _POLL_WHEN_FIRST_S = 0.0002
 _POLL_WHEN_BEHIND_S = 0.001
+# Dozens of waiters that all looked so often would leave no CPU for the writer.
+_FAR_BEHIND_S = 0.01
 _BUSY = (sqlite3.SQLITE_BUSY, sqlite3.SQLITE_PROTOCOL)
 # The jitter has its own generator. The program may have seeded the shared one, and processes would
 # then retry in step.
@@ -121,7 +123,7 @@ class _WriterQueue:
                 while not ((is_first := ticket.is_first()) and try_lock()):
                     if time_left_s() <= 0:
                         return False
-                    time.sleep(_POLL_WHEN_FIRST_S if is_first else _POLL_WHEN_BEHIND_S)
+                    time.sleep(_POLL_WHEN_FIRST_S if is_first else ticket.pause_s())
                     raise_if_interrupted()
             self._advanced_at = time.monotonic()
             return True
@@ -163,16 +165,26 @@ class _Ticket:
         """Renew the ticket, and say whether no other process has an earlier one."""
         if self._descriptor is None:
             return True
-        period = int(time.monotonic() / self._PERIOD_S)
-        current, previous = (p % self._RANGES * self._RANGE_BYTES for p in (period, period - 1))
+        current, _ = self._ranges()
         with suppress(OSError):  # another process arrived in the same microsecond
             fcntl.lockf(self._descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB, 1, current + self._number)
-        return all(self._is_lowest(self._descriptor, start) for start in (current, previous))
+        return self._is_none_before(self._number)
 
-    def _is_lowest(self, descriptor: int, start: int) -> bool:
+    def pause_s(self) -> float:
+        """How long to sleep when it is not first."""
+        is_near = self._is_none_before(max(self._number - int(_FAR_BEHIND_S * 1e6), 1))
+        return _POLL_WHEN_BEHIND_S if is_near else _FAR_BEHIND_S
+
+    def _ranges(self) -> list[int]:
+        period = int(time.monotonic() / self._PERIOD_S)
+        return [each % self._RANGES * self._RANGE_BYTES for each in (period, period - 1)]
+
+    def _is_none_before(self, number: int) -> bool:
+        assert self._descriptor is not None
         try:
-            fcntl.lockf(descriptor, fcntl.LOCK_SH | fcntl.LOCK_NB, self._number, start)
-            fcntl.lockf(descriptor, fcntl.LOCK_UN, self._number, start)
+            for start in self._ranges():
+                fcntl.lockf(self._descriptor, fcntl.LOCK_SH | fcntl.LOCK_NB, number, start)
+                fcntl.lockf(self._descriptor, fcntl.LOCK_UN, number, start)
         except OSError as error:
             # Any other error means that the file system has no such locks.
             return not isinstance(error, BlockingIOError | PermissionError)

@@ -2,13 +2,16 @@
 
 import atexit
 import ctypes
+import gc
 import os
 import sys
 import tempfile
 from collections.abc import Callable
 from contextlib import suppress
 from io import FileIO
-from typing import NoReturn
+from operator import call
+from types import FrameType
+from typing import NoReturn, cast
 
 # Set for a fork server until it has booted. A program that sees it was started in Python's place.
 BOOTING_VARIABLE = "_YATTA_BOOTING"
@@ -119,6 +122,15 @@ def adopt_orphans() -> None:
     """
     if has_linux_extras():
         libc.prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
+
+
+def frames_by_thread() -> dict[int, FrameType]:
+    """`sys._current_frames`, in which Python 3.11 can deadlock if it collects garbage."""
+    if sys.version_info >= (3, 12) or not gc.isenabled():
+        return sys._current_frames()
+    # No bytecode runs between these, so no other thread or signal handler finds collection off.
+    _, frames, _ = map(call, (gc.disable, sys._current_frames, gc.enable))
+    return cast(dict[int, FrameType], frames)
 
 
 def exit_without_waiting(code: int) -> NoReturn:

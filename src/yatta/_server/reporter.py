@@ -5,7 +5,6 @@ from __future__ import annotations
 import asyncio
 import json
 import socket
-import sys
 import threading
 import traceback
 from collections.abc import Callable
@@ -15,6 +14,7 @@ from time import monotonic
 
 from yatta._admin.jobs import QueueReader
 from yatta._admin.report import Data, describe, live_stacks
+from yatta._platform import frames_by_thread
 from yatta._server.config import LOOP_PING_TIMEOUT_S
 from yatta.asgi._service import Service
 
@@ -130,7 +130,7 @@ class Reporter:
             self._queues[queue].refresh()
 
     def _loop_stack(self) -> str:
-        frames = traceback.walk_stack(sys._current_frames()[self._loop_thread])
+        frames = traceback.walk_stack(frames_by_thread()[self._loop_thread])
         return "Most recent call first:\n" + "".join(
             f'  File "{frame.f_code.co_filename}", line {line} in {frame.f_code.co_name}\n'
             for frame, line in islice(frames, _MAX_FRAMES)

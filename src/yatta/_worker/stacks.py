@@ -11,13 +11,13 @@ import asyncio
 import gc
 import os
 import signal
-import sys
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from itertools import islice
 from types import FrameType
 from typing import Any
 
+from yatta._platform import frames_by_thread
 from yatta._threads import green
 from yatta._wire import frames, stacks
 from yatta._worker.channel import Channel
@@ -42,7 +42,7 @@ def answer_requests(pipe: int, channel: Channel, locate: Callable[[], dict[int, 
 
 
 def of_thread(thread_id: int) -> str:
-    return of_frame(sys._current_frames().get(thread_id))
+    return of_frame(frames_by_thread().get(thread_id))
 
 
 def of_frame(frame: FrameType | None) -> str:

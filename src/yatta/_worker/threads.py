@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import ctypes
-import sys
 import threading
 import time
 from typing import Any
 
 from yatta._errors import TaskInterrupted
+from yatta._platform import frames_by_thread
 from yatta._worker import hooks
 from yatta._worker.calls import called_from_handler, in_handler, invoke
 from yatta._worker.mounts import Function
@@ -60,7 +60,7 @@ class ThreadCall:
         with self._lock:
             self._requested = True
             if not (self._finished or self._interrupted):
-                if not in_handler(sys._current_frames().get(self.thread_id)):
+                if not in_handler(frames_by_thread().get(self.thread_id)):
                     return False
                 self._interrupted = True
                 ctypes.pythonapi.PyThreadState_SetAsyncExc(

@@ -10,12 +10,13 @@ import yatta
 from yatta._cores import STACKS_VARIABLE
 from yatta.runtime._control import control_of
 
+CROWD = yatta.define_subsystem("crowd", "observability.crowd", workload="io")
+
 
 @pytest.fixture
 async def runtime(start, monkeypatch):
     monkeypatch.setenv(STACKS_VARIABLE, "1")
-    crowd = yatta.define_subsystem("crowd", "observability.crowd", workload="io")
-    return await start(crowd, cpu_workers=0, io_workers=1)
+    return await start(CROWD, cpu_workers=0, io_workers=1)
 
 
 def submit(runtime, handler, *args):
@@ -57,3 +58,27 @@ async def test_code_stuck_in_c_is_found_while_others_wait_for_the_gil(runtime, d
     (tmp_path / "stop").touch()
     fifo.write_bytes(b"x")
     assert await asyncio.gather(*calls) == [None] * 5 + [1]
+
+
+async def test_a_garbage_collection_while_stacks_are_taken_harms_no_task(runtime, door):
+    calls = [submit(runtime, "hold", door.path) for _ in range(4)]
+    visitors = [await door.arrival() for _ in calls]
+    await submit(runtime, "litter")
+    await control_of(runtime).live_stacks()
+    for each in visitors:
+        each.release()
+    await asyncio.gather(*calls)
+
+
+async def test_a_garbage_collection_while_a_thread_is_interrupted_harms_no_other(start, door):
+    runtime = await start(CROWD, cpu_workers=0, io_workers=1)
+    calls = [submit(runtime, "hold", door.path) for _ in range(4)]
+    visitors = [await door.arrival() for _ in calls]
+    spinning = submit(runtime, "spin", door.path)
+    await door.arrival()
+    await submit(runtime, "litter")
+    spinning.cancel()
+    await runtime.execute("crowd", "litter")  # by now the worker has heard of that
+    for each in visitors:
+        each.release()
+    await asyncio.gather(*calls)

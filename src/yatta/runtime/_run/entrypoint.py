@@ -15,6 +15,7 @@ from zipimport import zipimporter
 
 from yatta._errors import MountError
 from yatta._launch.interface import Origin
+from yatta._platform import frames_by_thread
 from yatta._wire.specs import SCRIPT_MODULE, MountSpec, Script
 from yatta.runtime._config.subsystem import Subsystem
 
@@ -36,7 +37,7 @@ def adopt_profiled_script() -> None:
     profiler = sys.modules["__main__"]
     if getattr(vars(profiler).get("__spec__"), "name", None) not in _PROFILERS:
         return
-    for top in sys._current_frames().values():
+    for top in frames_by_thread().values():
         for frame, _ in traceback.walk_stack(top):
             namespace = frame.f_globals
             if namespace.get("__name__") == "__main__" and namespace is not vars(profiler):

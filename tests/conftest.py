@@ -3,6 +3,7 @@
 import ctypes
 import gc
 import os
+import signal
 import sys
 from contextlib import AsyncExitStack
 
@@ -27,6 +28,8 @@ def pytest_configure(config):
             config.addinivalue_line("filterwarnings", f"ignore::{kind}")
     if sys.platform == "linux":
         ctypes.CDLL(None).prctl(36, 1, 0, 0, 0)  # a subreaper, so that orphans cannot hide
+    # A shell's background job ignores SIGINT, and the programs under test would inherit that.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
     uvloop.new_event_loop().close()  # libuv keeps a pipe from its first loop for ever
 
 

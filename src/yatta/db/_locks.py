@@ -14,10 +14,11 @@ import random
 import sqlite3
 import threading
 import time
-from collections import deque
+from bisect import insort
 from collections.abc import Callable
 from contextlib import closing, suppress
 from functools import lru_cache, partial
+from operator import itemgetter
 from typing import Any, TypeVar
 
 from yatta._task_context import raise_if_interrupted
@@ -66,15 +67,15 @@ def file_of(db: sqlite3.Connection) -> bytes:
     return file
 
 
-def begin_immediate(db: sqlite3.Connection, file: bytes) -> None:
-    """Begin a write transaction, after the writers that were already waiting."""
+def begin_immediate(db: sqlite3.Connection, file: bytes, arrived_at: float) -> None:
+    """Begin a write transaction, after the writers that were already waiting at `arrived_at`."""
     if not file:
         db.execute("BEGIN IMMEDIATE")
         return
     [(timeout_ms,)] = _pragma(db, "busy_timeout")
     try:
         _pragma(db, "busy_timeout = 0")
-        if not _queue_for(file).wait(partial(_try_to_begin, db), timeout_ms / 1000):
+        if not _queue_for(file).wait(partial(_try_to_begin, db), arrived_at, timeout_ms / 1000):
             db.execute("BEGIN IMMEDIATE")  # the last try, which raises SQLite's own error
     finally:
         db.execute(f"PRAGMA busy_timeout = {timeout_ms}").close()
@@ -102,25 +103,31 @@ class _WriterQueue:
 
     def __init__(self, file: bytes) -> None:
         self._file = file
-        self._waiters: deque[threading.Event] = deque()
+        self._waiters: list[tuple[float, threading.Event]] = []
         self._advanced_at = 0.0
 
-    def wait(self, try_lock: Callable[[], bool], timeout_s: float) -> bool:
+    def wait(self, try_lock: Callable[[], bool], arrived_at: float, timeout_s: float) -> bool:
         """Call `try_lock` in turn until it succeeds, or the queue stands still for `timeout_s`."""
-        arrived_at, wakeup = time.monotonic(), threading.Event()
+        began_at, wakeup = time.monotonic(), threading.Event()
+        waiter = arrived_at, wakeup
 
         def time_left_s() -> float:
-            return max(arrived_at, self._advanced_at) + timeout_s - time.monotonic()
+            return max(began_at, self._advanced_at) + timeout_s - time.monotonic()
+
+        def is_head() -> bool:
+            return self._waiters[0] is waiter
 
         try:
-            self._waiters.append(wakeup)
-            while self._waiters[0] is not wakeup:
+            insort(self._waiters, waiter, key=itemgetter(0))
+            while not is_head():
                 if time_left_s() <= 0:
                     return False
                 wakeup.wait(min(SLICE_S, time_left_s()))
+                wakeup.clear()
                 raise_if_interrupted()
             with closing(_Ticket(self._file, arrived_at)) as ticket:
-                while not ((is_first := ticket.is_first()) and try_lock()):
+                # A writer that tries again may take back the head of the queue.
+                while not ((is_first := is_head() and ticket.is_first()) and try_lock()):
                     if time_left_s() <= 0:
                         return False
                     time.sleep(_POLL_WHEN_FIRST_S if is_first else ticket.pause_s())
@@ -128,9 +135,9 @@ class _WriterQueue:
             self._advanced_at = time.monotonic()
             return True
         finally:
-            self._waiters.remove(wakeup)
+            self._waiters.remove(waiter)
             with suppress(IndexError):
-                self._waiters[0].set()
+                self._waiters[0][1].set()
 
 
 _queue_for = lru_cache(maxsize=1024)(_WriterQueue)

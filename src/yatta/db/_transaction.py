@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import sqlite3
 import threading
+import time
 import weakref
 from contextlib import AbstractContextManager
 from functools import partial
@@ -20,6 +21,13 @@ def transaction(db: sqlite3.Connection) -> AbstractContextManager[sqlite3.Connec
     whatever the busy timeout. Transactions get the lock in the order in which they asked for it.
     """
     return _Transaction(db)
+
+
+def retried_transaction(
+    db: sqlite3.Connection, first_tried_at: float
+) -> AbstractContextManager[sqlite3.Connection, None]:
+    """A `transaction` that has the place in the queue of an earlier one, which timed out."""
+    return _Transaction(db, first_tried_at)
 
 
 class _ConnectionExit:
@@ -58,8 +66,9 @@ _this_thread = _ThisThread()
 class _Transaction:
     """The context manager that `transaction` returns."""
 
-    def __init__(self, db: sqlite3.Connection) -> None:
+    def __init__(self, db: sqlite3.Connection, arrived_at: float | None = None) -> None:
         self.db = db
+        self._arrived_at = arrived_at
         self.file = b""
 
     def __enter__(self) -> sqlite3.Connection:
@@ -75,7 +84,7 @@ class _Transaction:
                 "while this one waits. Do not await or use a second connection inside a transaction"
             )
         try:
-            begin_immediate(self.db, self.file)
+            begin_immediate(self.db, self.file, self._arrived_at or time.monotonic())
             _this_thread.add(self)
         except BaseException:
             # Roll back, because an interrupt can land just after BEGIN has succeeded.

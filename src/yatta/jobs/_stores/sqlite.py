@@ -8,12 +8,13 @@ import os
 import sqlite3
 import time
 from collections.abc import Collection, Iterator, Sequence
-from contextlib import ExitStack, closing, contextmanager, nullcontext
+from contextlib import ExitStack, closing, contextmanager
 from functools import lru_cache
 from typing import Any
 
 from yatta.db import DatabaseError, connect, transaction
 from yatta.db._locks import file_of, primary_code
+from yatta.db._transaction import retried_transaction
 from yatta.jobs import _rules as rules
 from yatta.jobs._rows import CHANGING_FIELDS, Head, NewJob, Row
 from yatta.jobs._stores.base import (
@@ -151,15 +152,21 @@ class SqliteStore(Store):
         self._lock_files = self.new_registry()
         self._db: sqlite3.Connection | None = None
         self._data_version: int | None = None
+        self._waiting_since: float | None = None  # for the write lock, over several tries
 
     @contextmanager
     def transaction(self, *, writes: bool) -> Iterator[int]:
         self.written = []
         try:
             db = self._connection()
-            with transaction(db) if writes else nullcontext():
-                if writes:  # a later release may have changed the format since this connected
+            if writes:
+                self._waiting_since = self._waiting_since or time.monotonic()
+                with retried_transaction(db, self._waiting_since):
+                    self._waiting_since = None
+                    # A later release may have changed the format since this connected.
                     check_format(db.execute(_VERSION).fetchall()[0][0], self._place)
+                    yield self.now()
+            else:
                 yield self.now()
         except (sqlite3.Error, OSError) as error:
             if isinstance(error, DatabaseError):

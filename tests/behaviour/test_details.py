@@ -81,6 +81,14 @@ async def test_a_timeout_records_where_the_handler_was(start, door, workload, po
     (await door.arrival()).release()
 
 
+async def test_an_interrupt_adds_no_frames_to_the_stack_of_a_timeout(start, door):
+    runtime = await start(mounted("cpu", on_timeout="interrupt"), cpu_workers=1)
+    with pytest.raises(yatta.TaskTimeoutError):
+        await runtime.options(timeout_ms=500).run(jobs.hold, door.path)
+    await runtime.run(jobs.pid)  # the worker has now reported on the call that it stopped
+    assert functions(details(runtime, jobs.hold).last_timeout[1]) == ["hold"]
+
+
 async def test_a_crash_is_blamed_on_the_handler_at_fault(start, door):
     runtime = await start(mounted("io"), io_workers=1)
     innocent = [runtime.submit(each, door.path) for each in (jobs.hold, jobs.hold_async)]

@@ -51,6 +51,8 @@ def of_frame(frame: FrameType | None) -> str:
     while frame is not None and not _is_entry(frame):
         if not _is_plumbing(frame):
             found.append(frame)
+        elif frame.f_code.co_name == "on_interrupt":
+            found.clear()  # a signal handler runs on top of the frame that it interrupted
         frame = frame.f_back
     return _format(found)
 

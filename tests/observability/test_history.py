@@ -1,6 +1,7 @@
 """The hour of history and the timeline, from made-up reports."""
 
 import io
+import itertools
 import pickle
 import re
 from pathlib import Path
@@ -20,7 +21,8 @@ def service():
 def size_of_monitor(service):
     class Pickler(pickle.Pickler):
         def persistent_id(self, value):
-            return "its clock" if value is service else None
+            # The service is only its clock, and newer Pythons do not pickle a counter.
+            return "left out" if value is service or isinstance(value, itertools.count) else None
 
     Pickler(file := io.BytesIO()).dump(service.monitor)
     return file.tell()

@@ -208,7 +208,7 @@ def test_it_runs_inline_and_then_for_real(make):
 
 
 PROGRAM = """
-    import asyncio, atexit, os, signal, sys, threading, time, yatta
+    import asyncio, atexit, os, signal, sys, threading, time, warnings, yatta
 
     runtime = yatta.create_runtime(cpu_workers=1, io_workers=0, drain_timeout_ms=1500)
     blocking = runtime.blocking
@@ -236,6 +236,7 @@ PROGRAM = """
             blocking.run(say, "next")
 
     def forks():
+        warnings.filterwarnings("ignore", ".* is multi-threaded, use of fork", DeprecationWarning)
         worker = blocking.run(os.getpid)
         stay, leave = os.pipe()
         if not (child := os.fork()):

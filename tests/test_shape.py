@@ -37,7 +37,7 @@ MAY_IMPORT = {
     "_cli": {"_admin", "_server", "jobs"},
     "_server": {"_admin", "asgi", "jobs", "runtime"},
     "asgi": {"jobs", "runtime"},
-    "jobs": {"db", "runtime", "_wire"},
+    "jobs": {"db", "runtime", "_task_context", "_wire"},
     "db": {"_task_context"},
     "runtime": {"_batched", "_core", "_task_context", "_launch", "_wire"},
     "_core": {"_wire"},  # for annotations alone
@@ -132,7 +132,7 @@ def test_the_core_touches_no_socket_process_or_clock():
         assert not used & {"asyncio", "os", "socket", "subprocess", "threading", "time"}, file
 
 
-@pytest.mark.parametrize("name", ["_rows", "_rules", "_claims", "_schedules"])
+@pytest.mark.parametrize("name", ["_rows", "_rules", "_planner", "_schedules"])
 def test_the_job_rules_touch_no_store_or_clock(name):
     used = set(imports_of(PACKAGE / "jobs" / f"{name}.py"))
     assert not {each.split(".")[0] for each in used} & {"asyncio", "os", "random", "time"}

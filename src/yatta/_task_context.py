@@ -116,6 +116,13 @@ def progress(done: float, total: float | None = None) -> None:
     raise_if_interrupted()
 
 
+def note_job_wait(*, has_begun: bool) -> None:
+    """Tell the host that this task has long been waiting for a job, or has stopped waiting."""
+    task_context = find_context()
+    if task_context is not None and task_context.request is not None:
+        task_context.send(frames.JOB_WAIT, b"1" if has_begun else b"", task_context.request[0])
+
+
 def _builtin_number(number: float) -> float:
     """Convert any kind of number, such as NumPy's, to a built-in `int` or `float`."""
     if not hasattr(number, "__float__"):

@@ -222,10 +222,10 @@ def test_a_queue_shares_a_file_with_the_applications_migrations(tmp_path):
 
 async def test_a_newer_format_is_refused_untouched(client, database):
     await client.enqueue(ECHO)
-    sql(database, "UPDATE yatta_job_format SET version = 2")
-    with pytest.raises(DatabaseError, match="format 2"):
+    sql(database, "UPDATE yatta_job_format SET version = 3")
+    with pytest.raises(DatabaseError, match="format 3"):
         await JobQueue(database).enqueue(ECHO)
-    with connect(database) as db, pytest.raises(DatabaseError, match="format 2"):
+    with connect(database) as db, pytest.raises(DatabaseError, match="format 3"):
         JobQueue(database).blocking.options(connection=db).enqueue(ECHO)
     assert sql(database, "SELECT count(*) FROM yatta_jobs") == [(1,)]
 

@@ -24,7 +24,7 @@ ZONES = [
 
 
 def schedule(cron, zone="UTC", args=()):
-    return Schedule("s", cron, zone, JobOptions().new_job(ECHO, args, {}))
+    return Schedule(cron, zone, "s", JobOptions().new_job(ECHO, args, {}))
 
 
 def at(*parts, zone="UTC"):
@@ -116,7 +116,7 @@ def test_missed_ticks_make_one_job_and_a_live_job_makes_none():
     assert job.run_at == at(2024, 1, 1, 1)
     assert hourly.fire(row, None, now) == hourly.fire(row, None, now - 2 * HOUR) == (row, None)
     waiting = rules.enqueue(job, 1, now)
-    running = rules.claim(waiting, "host", now)
+    running = waiting._replace(state="running", host="host")
     for last in waiting, running, rules.cancel(running, now):
         row, job = hourly.fire(row, last, now := now + HOUR)
         assert job is None

@@ -23,6 +23,7 @@ _UNREAD: Data = {
     "counts": {},
     "count_limit": None,
     "oldest_wait_ms": None,
+    "unhandled": None,
     "failures": [],
     "schedules": [],
 }
@@ -68,6 +69,7 @@ def _described(summary: Data) -> Data:
         "read_at": time(),
         "counts": summary["counts"],
         "oldest_wait_ms": summary["oldest_wait_ms"],
+        "unhandled": summary["unhandled"] and encodable(summary["unhandled"]),
         "failures": [
             {
                 "id": each["id"],

@@ -200,10 +200,12 @@ def _of_jobs(status: Data) -> Iterator[Finding]:
             yield Finding("critical", "database_away", "jobs", name, text, status["time"])
         elif waited_ms >= LONG_JOB_WAIT_MS:
             text = f"A job that fell due {duration(waited_ms)} ago has not begun. "
-            if running := queue["counts"]["running"]:
+            if queue["unhandled"]:
+                text += f"No host has the handler {queue['unhandled']}, for which a job waits."
+            elif running := queue["counts"]["running"]:
                 text += f"The queue is behind, with {running:,} running."
             else:
-                text += "None is running: check that a host has its handler."
+                text += "None is running: check that the hosts are not paused."
             yield Finding("warning", "jobs_behind", "jobs", name, text, _ago(status, waited_ms))
         failures = [each for each in _recent_entries(status) if each["kind"] == "job_failed"]
         if failures := [each for each in failures if each["subject"] == name]:

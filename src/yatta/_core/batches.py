@@ -33,7 +33,6 @@ class Membership:
 
     batch: Batch | None = None  # while a worker holds it
     group: object = None  # it batches only with calls of the same group
-    may_rerun: bool = True  # False if someone else counts its attempts, as for a job
     is_suspect: bool = False
     # While it is the first call of a batch that lingers: until when, and the last call looked at.
     due_at: float = inf
@@ -97,9 +96,7 @@ class Batch(Task):
     def _rerun_in_halves(self) -> list[Task]:
         if not (self.route.batching and self.route.batching.split_on_failure):
             return []
-        again = [
-            each for each in self.members if each.future is not None and each.membership.may_rerun
-        ]
+        again = [each for each in self.members if each.future is not None]
         halves = object(), object()
         for index, each in enumerate(again):
             each.membership.group = halves[2 * index >= len(again)]
@@ -129,6 +126,8 @@ def _lingers_until(head: Task) -> float:
     assert batching is not None
     if not batching.linger_ms or head.attempt > 1 or membership(head).group is not None:
         return -inf
+    if head.queue.max_company:
+        return -inf
     if head.queue.slot is not None and head.route.subsystem.pool.has_priorities:
         return -inf  # or a later call with its key, and a lower priority, would overtake it
     if sum(each.count() for each in _sources(head)) >= batching.max_size:
@@ -148,8 +147,9 @@ def take_members(head: Task, now: float, prepare: Callable[[Task, float], bool])
     batching, group = head.route.batching, membership(head).group
     assert batching is not None
     members = [head.queue.tasks.popleft()]
+    most = min(batching.max_size, head.queue.max_company or batching.max_size)
     for queue in _sources(head):
-        while len(members) < batching.max_size and (task := queue.head(now)) is not None:
+        while len(members) < most and (task := queue.head(now)) is not None:
             if task.route.batching is not batching or membership(task).group is not group:
                 return members  # to look past it could change the order of a key's calls
             if task.timing is FROM_CALL or prepare(task, now):
@@ -166,7 +166,7 @@ def _sources(head: Task) -> list[TaskQueue]:
     alike = [
         each
         for each in own.subsystem.queues.values()
-        if each.slot is own.slot and each.batching is own.batching
+        if (each.slot, each.batching, each.max_company) == (own.slot, own.batching, own.max_company)
     ]
     # A higher one has a task only if it is lingering.
     return sorted(alike, key=lambda each: -each.priority)

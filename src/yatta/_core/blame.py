@@ -1,4 +1,4 @@
-"""Decides which handler cost a worker its life. The others that it was running are innocent."""
+"""Decides what cost a worker its life."""
 
 from __future__ import annotations
 
@@ -7,8 +7,16 @@ from yatta._core.task import Route, Task
 from yatta._core.worker import Worker
 
 
+def tell_suspects(worker: Worker, running: list[Task], exit: Exit) -> None:
+    """A stack clears nobody, since one task can corrupt the memory on which another crashes."""
+    calls = [call for task in running for call in task.calls()]
+    is_known = worker.life.are_tasks_innocent and not exit.memory
+    for call in calls:
+        call.note_crash(0 if is_known and call.future is not None else len(calls))
+
+
 def at_fault(worker: Worker, running: list[Task], exit: Exit) -> Route | None:
-    """None if it ran no handler, or if it ran several and nothing tells them apart."""
+    """For the operator: the likely handler. None if it ran none, or nothing tells them apart."""
     suspects = running
     if worker.life.kill_reason and not exit.memory:
         stuck = worker.life.stuck_task

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Callable, Iterable
 
 from yatta._core import messages
@@ -93,8 +94,13 @@ class Core:
             self.scheduler.dispatch_soon()
 
     def kill(self, worker: Worker, reason: str, now: float) -> None:
-        self._supervisor.kill(worker, reason, now)
+        self._supervisor.kill(worker, reason, now, clears_tasks=True)
         self.dispatch(now)
+
+    def retire(self, worker: Worker, now: float) -> None:
+        """Send the worker no more tasks, and start its successor."""
+        self._supervisor.retire(worker, now)
+        self.scheduler.dispatch_soon()
 
     # What workers do. A task's result goes straight to `scheduler.finish` and `scheduler.settle`.
     # Each read from a worker, whatever it held, ends with one `after_replies` and one `dispatch`.
@@ -130,6 +136,10 @@ class Core:
     def import_ended(self, worker: Worker, task_id: int, now: float) -> None:
         if now - worker.stopping.imports.pop(task_id, now) >= SLOW_IMPORT_S:
             worker.stopping.import_ended_at = now
+
+    def job_wait(self, worker: Worker, task_id: int, *, has_begun: bool) -> None:
+        """A task has long been waiting for a job, or has stopped waiting."""
+        worker.job_waits += Counter({task_id: 1 if has_begun else -1})
 
     def over_memory_limit(self, worker: Worker, now: float) -> None:
         self._supervisor.retire(worker, now)

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Literal
 
 from yatta._core import batches
 from yatta._core.queue import KeyOrder, TaskQueue, Turns
-from yatta._core.task import FROM_CALL, PREFETCH_S, SubsystemState, Task
+from yatta._core.task import FROM_CALL, PREFETCH_S, Batching, SubsystemState, Task
 from yatta._core.worker import READY, RETIRING, Worker
 
 if TYPE_CHECKING:
@@ -20,6 +20,8 @@ if TYPE_CHECKING:
 Role = Literal["cpu-pool", "io-pool", "dedicated"]
 # Gets a task ready to be sent, at the given time. False means that it was settled instead.
 Prepare = Callable[[Task, float], bool]
+
+_ISOLATED_PER_SLOT = 2  # workers at a time, so that both halves of a crash can run side by side
 
 
 @dataclass(eq=False)
@@ -72,6 +74,8 @@ class Pool:
         self.waiting = 0  # tasks, in all of its queues
         self.waiting_bytes: int | None = None  # of their arguments; counted only if it is bounded
         self.turns = Turns()  # queues with tasks for any worker
+        # Queues of crash suspects, by their `max_company` and batching. See `_dispatch_suspects`.
+        self.isolated: dict[tuple[int, Batching | None], Turns] = {}
         self.has_priorities = False  # whether any queue has had a priority other than 0
         # These are ordered sets, so that finding a worker costs the same in a pool of any size.
         self.idle: dict[Worker, None] = {}
@@ -167,6 +171,8 @@ class Pool:
     def dispatch(self, now: float, prepare: Prepare) -> bool:
         """Share the waiting tasks out. Says whether any was prefetched behind another."""
         idle, has_capacity = self.idle, self.has_capacity
+        if self.isolated:
+            self._dispatch_suspects(now, prepare)
         prefetched = bool(self.slots_with_tasks) and self._dispatch_keyed(now, prepare, fair=True)
         share = -(-self.waiting // (len(idle) + len(has_capacity) or 1)) or 1
         while self.turns and (idle or has_capacity):
@@ -179,6 +185,37 @@ class Pool:
         if self.slots_with_tasks:
             prefetched |= self._dispatch_keyed(now, prepare, fair=False)
         return prefetched
+
+    def _dispatch_suspects(self, now: float, prepare: Prepare) -> None:
+        """Give each group of suspects an empty worker, which then retires and takes nothing else.
+
+        Its successor serves the other tasks meanwhile. If no worker is empty, the least busy one
+        retires, and its successor is the one.
+        """
+        for (max_company, batching), turns in sorted(self.isolated.items(), key=lambda x: x[0][0]):
+            while turns:
+                in_use = sum(each.is_isolated and bool(each.tasks) for each in self.workers)
+                if in_use >= _ISOLATED_PER_SLOT * len(self.slots):
+                    return
+                if not self.idle:
+                    serving = [slot.worker for slot in self.slots if slot.worker]
+                    if serving and all(
+                        w.state is READY and w.tasks and w.tasks_left for w in serving
+                    ):
+                        self._use_up(min(serving, key=lambda each: len(each.tasks)))
+                    return
+                worker = next(iter(self.idle))
+                worker.is_isolated = True
+                limit = 1 if batching else max_company
+                if taken := self._take(worker, turns, Turns(), limit, now, prepare):
+                    self._send(worker, taken)
+                    self._use_up(worker)
+                worker.is_isolated = bool(taken)
+
+    def _use_up(self, worker: Worker) -> None:
+        worker.tasks_left = 0
+        self.used_up.append(worker)
+        self.offer(worker)
 
     def _dispatch_keyed(self, now: float, prepare: Prepare, *, fair: bool) -> bool:
         """Send the tasks that only one slot can take.
@@ -214,13 +251,16 @@ class Pool:
                 self._withhold(worker)  # it cannot take the next task; its next reply offers it
             return False
         worker.slot.owes_turn = turns is not self.turns
-        if self.waiting_bytes is not None:
-            self.waiting_bytes -= sum(call.size_bytes for task in taken for call in task.calls())
-        worker.link.send(taken)
+        self._send(worker, taken)
         if self.multitask and not worker.tasks_left:
             self.used_up.append(worker)
         self.offer(worker)
         return len(worker.tasks) > 1 and not self.multitask
+
+    def _send(self, worker: Worker, tasks: list[Task]) -> None:
+        if self.waiting_bytes is not None:
+            self.waiting_bytes -= sum(call.size_bytes for task in tasks for call in task.calls())
+        worker.link.send(tasks)
 
     def _count(self, task: Task, sign: int) -> None:
         self.waiting += sign
@@ -239,7 +279,8 @@ class Pool:
         held, serial, has_priorities = worker.tasks, not self.multitask, self.has_priorities
         limit = len(held) + (limit if limit < worker.tasks_left else worker.tasks_left)
         if not serial:
-            limit = min(limit, self.concurrency - worker.slot.held_by_retirees())
+            in_use = 0 if worker.is_isolated else worker.slot.held_by_retirees()
+            limit = min(limit, self.concurrency - in_use)
         taken: list[Task] = []
         while turns and len(held) < limit and not (has_priorities and rival.outranks(turns)):
             queue = turns[0]

@@ -28,8 +28,8 @@ class TaskQueue:
     """
 
     __slots__ = (
-        "batching", "dropped", "has_turn", "priority", "slot", "stale", "subsystem", "tasks",
-        "turns",
+        "batching", "dropped", "has_turn", "max_company", "priority", "slot", "stale", "subsystem",
+        "tasks", "turns",
     )  # fmt: skip
 
     def __init__(
@@ -38,15 +38,19 @@ class TaskQueue:
         slot: WorkerSlot | None,
         priority: int,
         batching: Batching | None,
+        max_company: int | None,
     ) -> None:
         self.subsystem = subsystem
         self.slot = slot
         self.priority = priority
         self.batching = batching  # if it is for the calls of one batched handler alone
+        self.max_company = max_company  # for crash suspects: the most calls that may share a worker
         self.tasks: deque[Task] = deque()
         self.stale: deque[Task] = deque()  # those that were passed over, oldest first
         self.dropped = 0  # how many of all these only wait to be removed
         self.turns: Turns = (slot or subsystem.pool).turns  # the rotation that it joins
+        if max_company and subsystem.pool.multitask:
+            self.turns = subsystem.pool.isolated.setdefault((max_company, batching), Turns())
         self.has_turn = False  # whether it is in `turns` now
 
     def count(self) -> int:

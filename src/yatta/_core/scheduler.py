@@ -265,7 +265,7 @@ class Scheduler:
         self._deferred = False
         if self.active:
             for pool in self._pools:
-                if pool.turns or pool.slots_with_tasks:
+                if pool.turns or pool.slots_with_tasks or pool.isolated:
                     self._dispatch(pool, now)
             self._timers.sweep(self.active)
 

@@ -8,6 +8,7 @@ The grace is extended for a worker that is importing, or is working through a cr
 from __future__ import annotations
 
 from functools import partial
+from math import inf
 
 from yatta._core.scheduler import Scheduler
 from yatta._core.supervisor import WorkerSupervisor
@@ -18,6 +19,7 @@ from yatta._core.worker import QUARANTINED, RETIRING, STARTING, STUCK, Worker
 STACK_DUMP_S = 0.02  # for a worker to write its stack before it is killed
 REPEAT_INTERRUPT_S = 0.1
 MIN_BLOCKED_S = 0.1  # a worker's loop that is silent for less than this is busy, not blocked
+MAX_QUARANTINED = 2  # in a pool. Each may be spinning, and holds a worker's memory
 MIN_FROZEN_S = 2.0  # a worker that has nothing to do may take this long to answer a ping
 
 
@@ -146,25 +148,43 @@ class TaskStopper:
             )
 
     def _force(self, worker: Worker, task: Task, give_up_at: float, now: float) -> None:
-        """Kill the worker, unless it has other tasks that can still finish before `give_up_at`."""
+        """Kill the worker, unless it has other tasks that can still finish.
+
+        Each gets until its own deadline, or until `give_up_at` if it has none.
+        """
         blocked_after_s = _silence_allowed_s(task)
         pinged_at = worker.awaited.pong_since
         heard_at = max(worker.answered_at, worker.stopping.imported_at(now))
         blocked = pinged_at is not None and now - max(pinged_at, heard_at) >= blocked_after_s
-        if not worker.multitask or blocked or now >= give_up_at:
-            self._supervisor.kill(worker, _kill_reason(task), now)
+        others = (each for each in worker.tasks.values() if each.future is not None)
+        if not worker.multitask or blocked:
+            # Any task may be the one that blocks a loop.
+            self._supervisor.kill(worker, _kill_reason(task), now, clears_tasks=not blocked)
+        elif now >= give_up_at and not any(each.deadline for each in others):
+            self._supervisor.kill(worker, _kill_reason(task), now, clears_tasks=True)
         elif not worker.asked_to_stop:
             self._quarantine(worker, task, now)
             if worker.alive:
                 self._scheduler.ping(worker, now)
-                again_at = min(now + blocked_after_s, give_up_at)
+                again_at = min(now + blocked_after_s, give_up_at if now < give_up_at else inf)
                 self._timers.set(task, again_at, partial(self._force, worker, task, give_up_at))
 
     def _quarantine(self, worker: Worker, task: Task, now: float) -> None:
         worker.life.stuck_task = task
         self._supervisor.retire(worker, now)
-        worker.move(STUCK)
+        if worker.move(STUCK):
+            worker.life.quarantined_at = now
         self.end_if_unneeded(worker, now)
+        stuck = [each for each in worker.pool.workers if _is_stuck(each)]
+        if len(stuck) > MAX_QUARANTINED:
+            oldest = min(stuck, key=lambda each: each.life.quarantined_at)
+            assert oldest.life.stuck_task is not None
+            reason = f"{_kill_reason(oldest.life.stuck_task)}, and two more workers are stuck"
+            self._supervisor.kill(oldest, reason, now, clears_tasks=True)
+
+
+def _is_stuck(worker: Worker) -> bool:
+    return worker.state is QUARANTINED and any(t.future is None for t in worker.tasks.values())
 
 
 def _wants_stack(worker: Worker, task: Task, now: float) -> bool:

@@ -48,9 +48,10 @@ class WorkerSupervisor:
         reason = f"it did not {what} within {seconds * 1000:g} ms"
         self._timers.set(worker, now + seconds, partial(self.kill, worker, reason))
 
-    def kill(self, worker: Worker, reason: str, now: float) -> None:
+    def kill(self, worker: Worker, reason: str, now: float, *, clears_tasks: bool = False) -> None:
+        """`clears_tasks` says that none of its tasks that callers still wait for is at fault."""
         if worker.move(KILLED):
-            worker.life.kill_reason = reason
+            worker.life.kill_reason, worker.life.are_tasks_innocent = reason, clears_tasks
             self._scheduler.revoke(worker, now)
             worker.link.kill()
 
@@ -105,6 +106,7 @@ class WorkerSupervisor:
                 incident = replace(incident, subsystem=route.subsystem.name, handler=route.handler)
             self._host.report(replace(incident, is_over_memory=exit.memory is not None))
 
+        blame.tell_suspects(worker, running, exit)
         for task in reversed(running):  # so that those which are requeued keep their order
             self._timers.clear(task)
             again = _to_run_again(task, running)

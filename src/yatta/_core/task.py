@@ -71,7 +71,7 @@ class SubsystemState:
         self.spec = spec
         self.handlers: tuple[str, ...] = ()  # as reported by a worker that mounted it
         self.batchings: dict[str, Batching] = {}  # by handler
-        self.queues: dict[tuple[WorkerSlot | None, int, Batching | None, bool], TaskQueue] = {}
+        self.queues: dict[tuple[object, ...], TaskQueue] = {}
         self.is_open = True  # to new calls; it closes when its removal begins
         self.key_order: KeyOrder | None = None
         self.waiting = 0  # tasks, in all of its queues
@@ -87,18 +87,20 @@ class SubsystemState:
         priority: int | None = None,
         batching: Batching | None = None,
         is_for_jobs: bool = False,
+        max_company: int | None = None,
     ) -> TaskQueue:
         """The queue for one slot or for any, with this priority or else the subsystem's.
 
         A batched handler has queues of its own, but not for one slot, where keys keep their order.
         Jobs have one too, so that they take turns with calls, unless they can batch with them.
+        So do the suspects of a crash, for each limit on their company.
         """
         if priority is None:
             priority = self.policy.priority
         batching = None if slot else batching
-        key = slot, priority, batching, is_for_jobs and not batching
+        key = slot, priority, batching, is_for_jobs and not batching, max_company
         if (queue := self.queues.get(key)) is None:
-            queue = self.queues[key] = TaskQueue(self, slot, priority, batching)
+            queue = self.queues[key] = TaskQueue(self, slot, priority, batching, max_company)
             self.pool.has_priorities |= priority != 0
             if slot is not None:
                 for other in self.queues.values():
@@ -222,6 +224,9 @@ class Task:
 
     def release(self) -> None:
         self.worker = None
+
+    def note_crash(self, suspects: int) -> None:
+        """Its worker has died with it. This many calls may be at fault, or 0 if this one is not."""
 
     def prepare(self) -> bool:
         """Called just before a task is sent, unless it is timed from its call.

@@ -8,7 +8,7 @@
 
 from __future__ import annotations
 
-from collections import OrderedDict
+from collections import Counter, OrderedDict
 from dataclasses import dataclass, field
 from enum import Enum, auto
 from math import inf
@@ -110,7 +110,9 @@ class LifeRecord:
     has_retired: bool = False
     channel_closed_at: float | None = None
     stuck_task: Task | None = None  # the reason for its quarantine
+    quarantined_at: float = inf
     kill_reason: str | None = None  # set only if Yatta killed it
+    are_tasks_innocent: bool = False  # whether that was for no fault of those still in progress
 
 
 class Worker:
@@ -123,6 +125,8 @@ class Worker:
         self.state = STARTING
         self.tasks: dict[int, Task] = {}  # by id, in the order sent
         self.tasks_left = pool.max_tasks  # how many more it may be sent before it retires
+        self.is_isolated = False  # whether it was given over to the suspects of a crash
+        self.job_waits = Counter[int]()  # each task's long waits for a job, by the task's id
         self.last_cost_s = 0.0  # the expected run time of the last task sent
         self.answered_at = -inf  # when its last task ended
         self.awaited = Awaited()

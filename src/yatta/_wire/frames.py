@@ -51,9 +51,10 @@ MODULE_CODE: Final = 22  # a pickled ModuleCode; the task id is 0 if a mount imp
 RESULTS: Final = 23  # entries from the journal; the task id field counts them
 ITEM_RAISED: Final = 24  # a packed exception, in place of one result of a batch
 STACKS: Final = 25  # JSON: see _wire/stacks.py
+JOB_WAIT: Final = 28  # not empty when a task has long been waiting for a job; empty when it stops
 KINDS_FROM_WORKER = frozenset({
     RESULT, RAISED, ITEM, PROGRESS, LOG, PONG, MOUNTED, MOUNT_FAILED, OVER_MEMORY_LIMIT,
-    IMPORT_BEGAN, IMPORT_ENDED, MODULE_CODE, RESULTS, ITEM_RAISED, STACKS,
+    IMPORT_BEGAN, IMPORT_ENDED, MODULE_CODE, RESULTS, ITEM_RAISED, STACKS, JOB_WAIT,
 })  # fmt: skip
 
 KINDS = KINDS_TO_WORKER | KINDS_FROM_WORKER

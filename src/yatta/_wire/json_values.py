@@ -7,6 +7,9 @@ from __future__ import annotations
 
 import json
 from math import isfinite
+from typing import Any
+
+from yatta._errors import PayloadError
 
 MAX_BYTES = 1 << 20
 MAX_DEPTH = 100
@@ -14,6 +17,25 @@ MAX_DEPTH = 100
 UNSTORED = "!"
 
 _encode = json.JSONEncoder(ensure_ascii=False, check_circular=False, separators=(",", ":")).encode
+
+
+class CorruptArgumentsError(PayloadError):
+    """No other attempt at the job would do better."""
+
+
+def arguments_from_json(text: str) -> tuple[list[Any], dict[str, Any]] | None:
+    """The positional and the keyword arguments, or None if the text is corrupt."""
+    try:
+        args, kwargs = json.loads(text)
+    except (TypeError, ValueError, RecursionError):
+        return None
+    return (args, kwargs) if type(args) is list and type(kwargs) is dict else None
+
+
+def load_job_arguments(text: str) -> tuple[list[Any], dict[str, Any]]:
+    if (arguments := arguments_from_json(text)) is None:
+        raise CorruptArgumentsError("The job's stored arguments are corrupt, so it was not run.")
+    return arguments
 
 
 def to_json(value: object, max_bytes: int = MAX_BYTES) -> str:

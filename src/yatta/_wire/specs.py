@@ -43,7 +43,7 @@ class Extras(NamedTuple):
     reports_progress: bool = False
     context: bytes | None = None  # a pickled list of (module, name, value), for each `ContextVar`
     trace: dict[str, str] | None = None  # the caller's span, as W3C headers
-    job: tuple[str, int] | None = None  # its id and attempt; the result is sent as JSON
+    job: tuple[str, int] | None = None  # its id and attempt; its arguments and result are JSON
     members: list[Member] | None = None  # of a batch, whose request has no arguments of its own
 
 

@@ -9,7 +9,7 @@ from typing import Any
 from yatta._batched import results_of
 from yatta._wire.frames import ITEM, ITEM_RAISED, RESULT
 from yatta._wire.handlers import Function, as_batched
-from yatta._wire.json_values import result_to_json
+from yatta._wire.json_values import load_job_arguments, result_to_json
 from yatta._wire.specs import Member, Request, RequestView, TargetView
 from yatta._wire.values import Payload
 from yatta._worker.calls import Codec, Reply, invoke
@@ -50,7 +50,7 @@ class BatchRun:
         items = []
         for place, (payload, is_job) in enumerate(self._members):
             try:
-                items.append(self._load_argument(payload))
+                items.append(self._load_argument(payload, is_job))
             except Exception as error:
                 self._replies[place] = self._codec.error(error)
             else:
@@ -58,8 +58,10 @@ class BatchRun:
         self._members.clear()  # whatever the handler starts may keep the request alive
         return items
 
-    def _load_argument(self, payload: Payload) -> object:
+    def _load_argument(self, payload: Payload, is_job: bool) -> object:
         _, args, kwargs = self._codec.load(self._target, payload)
+        if is_job:
+            args, kwargs = load_job_arguments(*args)
         if kwargs or len(args) != 1:
             raise TypeError(f"{self._handler} is batched, so a call takes one positional argument")
         return args[0]

@@ -5,10 +5,13 @@ from __future__ import annotations
 import logging
 import os
 import pickle
+from typing import Any
 
 from yatta._task_context import find_context, raise_if_interrupted
 from yatta._wire import frames, records
 from yatta._wire.specs import Levels
+
+_NO_REQUEST: Any = 0, (None, None, None), None
 
 
 class LogForwarder(logging.Handler):
@@ -25,12 +28,14 @@ class LogForwarder(logging.Handler):
         # This overrides `handle`, not `emit`, to skip the usual lock. An interrupt could leave
         # that lock held.
         if (task_context := find_context()) is not None:
-            task_id, (graph_id, handler, _), *_ = task_context.request or (0, (None, None, None))
+            task_id, (graph_id, handler, _), *_, extras = task_context.request or _NO_REQUEST
             task_fields = {
                 "worker_id": task_context.worker.id,
                 "graph_id": graph_id,
                 "handler": handler,
             }
+            if extras and extras.job:
+                task_fields["job_id"] = extras.job[0]
             try:
                 task_context.send(frames.LOG, records.pack(record, task_fields), task_id)
             except Exception:

@@ -20,7 +20,7 @@ import uvloop
 
 from yatta._task_context import TaskContext, current_context
 from yatta._wire import frames, stacks
-from yatta._wire.json_values import result_to_json
+from yatta._wire.json_values import load_job_arguments, result_to_json
 from yatta._wire.specs import Request, RequestView, Target, WorkerSpec
 from yatta._worker import hooks, logs
 from yatta._worker.batches import run_batch
@@ -168,6 +168,8 @@ class MultitaskWorker:
                     function, args = run_batch, (self._channel, codec, request, function)
                     if is_async:
                         function, args = _await_if_any, (run_batch(*args),)
+                elif extras.job:
+                    args, kwargs = load_job_arguments(*args)
                 elif extras.is_chunk:
                     is_stopping = partial(self._cancelled.__contains__, task_id)
                     function, args = run_chunk, (codec, target, function, args, is_stopping)

@@ -25,7 +25,7 @@ from yatta._task_context import TaskContext, current_context
 from yatta._wire import frames, stacks
 from yatta._wire.frames import RESULT, RESULTS, Frame
 from yatta._wire.journal import MAX_RESULT_BYTES
-from yatta._wire.json_values import result_to_json
+from yatta._wire.json_values import load_job_arguments, result_to_json
 from yatta._wire.specs import Extras, Request, Target, WorkerSpec
 from yatta._wire.values import SCALARS
 from yatta._worker import hooks, imports, logs
@@ -173,7 +173,7 @@ class SerialWorker:
             else:
                 if (
                     can_wait
-                    and extras is None
+                    and (extras is None or extras.job)
                     and type(result) in SCALARS
                     and result.__sizeof__() < max_scalar_bytes
                 ):
@@ -217,6 +217,8 @@ class SerialWorker:
             result = run_batch(self._channel, codec, request, function)
         elif extras.is_chunk:
             result = run_chunk(codec, target, function, args, self._is_stopping)
+        elif extras.job:
+            result = invoke(function, *load_job_arguments(*args))
         else:
             result = invoke(*call)
         if extras.streams:

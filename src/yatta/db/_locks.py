@@ -200,3 +200,8 @@ class _Ticket:
     def close(self) -> None:
         if self._descriptor is not None:
             os.close(self._descriptor)
+
+
+def describe_writer(path: str) -> str:
+    """Who holds the database's write lock, as the subject of a sentence."""
+    return "Another connection"

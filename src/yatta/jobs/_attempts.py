@@ -1,125 +1,130 @@
-"""An attempt while this host runs it, and the reports that say how it is going."""
+"""Turns what the runtime says of an attempt into a report for the store, and a line for the log."""
 
 from __future__ import annotations
 
 import logging
 import traceback
-from collections.abc import Callable
 
-from yatta._errors import PayloadError, RemoteError, WorkerCrashError, WorkerTraceback
-from yatta._wire.json_values import UNSTORED, to_json
+from yatta._errors import (
+    PayloadError,
+    RemoteError,
+    RuntimeClosedError,
+    WorkerCrashError,
+    WorkerTraceback,
+)
+from yatta._wire.json_values import UNSTORED, CorruptArgumentsError, to_json
 from yatta._wire.values import text_of
-from yatta.jobs._claims import patience_s
+from yatta.jobs import _rules as rules
 from yatta.jobs._errors import GiveUp
-from yatta.jobs._rounds import Claim
-from yatta.jobs._rows import SECOND, AttemptReport, Verdict, error_json
+from yatta.jobs._job import error_of
+from yatta.jobs._producer import Claim
+from yatta.jobs._rows import FAILED, SECOND, WAITING, AttemptReport, Name, Row, Verdict, error_json
 from yatta.runtime._control import JobRun
 
 _log = logging.getLogger("yatta")
 
-# Why a host stops an attempt, as the errors that it stores.
-CANCELLED = error_json("JobCancelledError", "The job was cancelled.")
-LAPSED = error_json("HostLost", "Its host could not renew its lease, and so stopped it.")
-SHUT_DOWN = error_json("RuntimeClosedError", "Its host was shut down before it had finished.")
+_MAX_LOGGED_CHARS = 2_000
+
+# Why a host stops an attempt: the type and the message of the error that it stores.
+CANCELLED = "JobCancelledError", "The job was cancelled."
+LAPSED = "HostLost", "Its host could not renew its lease, and so stopped it."
+SHUT_DOWN = "RuntimeClosedError", "Its host was shut down before it had finished."
 
 
-class LiveAttempt:
-    __slots__ = ("_is_ahead", "_on_stopped", "_reported", "_stopped_for", "claim", "run")
-    run: JobRun
+def news(claim: Claim) -> AttemptReport | None:
+    """A report of a running attempt's worker and progress, if either has changed."""
+    worker_id, progress = latest = claim.run.worker_id(), _progress(claim.run)
+    if latest == claim.reported:
+        return None
+    claim.reported = latest
+    return AttemptReport(*claim.job[:2], Verdict.STILL_RUNNING, None, None, worker_id, progress)
 
-    def __init__(self, claim: Claim, on_stopped: Callable[[LiveAttempt], None]) -> None:
-        self.claim = claim
-        self._on_stopped = on_stopped
-        self._is_ahead = claim.is_ahead
-        self._stopped_for: str | None = None
-        self._reported: tuple[str | None, str | None] = None, None
 
-    def on_stopped(self, _: JobRun) -> None:
-        self._on_stopped(self)
+def outcome(claim: Claim, run: JobRun, now: float) -> AttemptReport:
+    job, result, began_at = claim.job, run.result, run.began_at
+    verdict, error, suspects = Verdict.SUCCEEDED, None, 0
+    if result is not None:
+        if result[0] == UNSTORED:
+            what = f"is done, but its result was not stored: {result[1:]}."
+            log_job(logging.WARNING, job.id, claim.name, what)
+            result = None
+    elif began_at is None and not isinstance(run.error, PayloadError):
+        verdict = Verdict.REQUEUED if claim.is_requeued else Verdict.NOT_BEGUN
+        return AttemptReport(job.id, job.claims, verdict)
+    else:
+        verdict, error, suspects = _failure(claim, run)
+    began_s = began_at - claim.claimed_at if began_at and began_at > claim.claimed_at else 0
+    return AttemptReport(
+        job.id, job.claims, verdict, claim.stored_at + int(began_s * SECOND),
+        claim.stored_at + int((now - claim.claimed_at) * SECOND), run.worker_id(),
+        run.progress and _progress(run), result, error, suspects,
+    )  # fmt: skip
 
-    def give_back_if_ahead(self) -> None:
-        """If it has still not begun, another host may have a place for it."""
-        if self._is_ahead:
-            self._is_ahead = False
-            self.run.withdraw()
 
-    def is_stuck(self, now: float, linger_ms: float) -> bool:
-        """Whether it has waited for a worker for so long that another host should have a chance."""
-        waited_s = now - self.claim.claimed_at - linger_ms / 1000
-        return self.run.worker_id() is None and waited_s > patience_s(self.claim.row)
+def log_lost(rows: list[Row]) -> None:
+    """For the jobs that this host has taken over from a dead one."""
+    for row in rows:
+        name, what = (row.graph_id, row.handler), f"lost its host on attempt {row.attempt}"
+        if row.state == FAILED:
+            log_job(logging.ERROR, row.id, name, f"{what}, and failed for good.", error_of(row))
+        elif row.state == WAITING:
+            log_job(logging.WARNING, row.id, name, f"{what}, and will be tried again.")
 
-    def stop(self, why: str) -> None:
-        self._stopped_for = self._stopped_for or why
-        self.run.cancel()
 
-    def kill(self, why: str, reason: str) -> None:
-        """Any thread."""
-        self._stopped_for = self._stopped_for or why
-        self.run.kill_worker(reason)
+def log_job(
+    level: int, job_id: int, name: Name, what: str, error: BaseException | None = None
+) -> None:
+    fields = {"job_id": str(job_id), "graph_id": name[0], "handler": name[1]}
+    _log.log(level, "Job %s (%s.%s) %s", job_id, *name, what, exc_info=error, extra=fields)
 
-    def news(self) -> AttemptReport | None:
-        """A report of its worker and its progress, if either has changed."""
-        worker_id, progress = latest = self.run.worker_id(), self._progress()
-        if latest == self._reported:
-            return None
-        self._reported, row = latest, self.claim.row
-        return AttemptReport(
-            row.id, row.claims, Verdict.STILL_RUNNING, None, None, worker_id, progress
-        )
 
-    def outcome(self) -> AttemptReport:
-        run, row = self.run, self.claim.row
-        result, error = run.result, None
-        if result is not None:
-            verdict = Verdict.SUCCEEDED
-            if result.startswith(UNSTORED):
-                _log.warning("%s is done, but its result was not stored: %s.", self, result[1:])
-                result = None
-        elif not run.has_begun and not isinstance(run.error, PayloadError):
-            return AttemptReport(row.id, row.claims, Verdict.NOT_BEGUN)
-        else:
-            verdict, error = self._failure()
-        began_at = self._stored_time(run.began_at)
-        return AttemptReport(
-            row.id, row.claims, verdict, began_at, self._stored_time(run.stopped_at),
-            run.worker_id(), self._progress(), result, error,
-        )  # fmt: skip
-
-    def refusal(self, error: Exception) -> AttemptReport:
-        row = self.claim.row
-        stored = error_json(*_describe(error))
-        return AttemptReport(
-            row.id, row.claims, Verdict.RAISED, stopped_at=row.began_at, error=stored
-        )
-
-    def __str__(self) -> str:
-        row = self.claim.row
-        return f"Job {row.id} ({row.graph_id}.{row.handler})"
-
-    def _failure(self) -> tuple[Verdict, str]:
-        error, why = self.run.error, self._stopped_for
-        if self.run.was_shut_down:
-            return Verdict.CUT_SHORT, SHUT_DOWN
-        if error is None or (why and isinstance(error, WorkerCrashError)):
-            return Verdict.CUT_SHORT if why is SHUT_DOWN else Verdict.RAISED, why or CANCELLED
+def _failure(claim: Claim, run: JobRun) -> tuple[Verdict, str, int]:
+    """Whose fault it was, the error to store, and how many are suspected of the worker's death."""
+    job, error, suspects = claim.job, run.error, 0
+    stopped_for = SHUT_DOWN if run.was_shut_down else claim.stopped_for
+    is_crash = isinstance(error, WorkerCrashError) and run.suspects is not None
+    if error is None or run.was_shut_down or (stopped_for and is_crash):
+        type_name, message = stopped_for = stopped_for or CANCELLED
+        verdict = Verdict.CUT_SHORT if stopped_for is SHUT_DOWN else Verdict.RAISED
+        error, trace = RuntimeClosedError(message), ""
+    else:
         type_name, message, trace = _describe(error)
-        _log.warning("%s raised %s on attempt %d.", self, type_name, self.claim.row.attempt)
-        verdict = Verdict.GAVE_UP if isinstance(error, GiveUp) else Verdict.RAISED
-        return verdict, error_json(type_name, message, trace)
+        is_final = isinstance(error, GiveUp | CorruptArgumentsError)
+        verdict = Verdict.GAVE_UP if is_final else Verdict.RAISED
+        if is_crash:
+            suspects = min(run.suspects or 0, job.max_company or 2**62)
+            verdict = Verdict.RAISED if suspects == 1 else Verdict.CUT_SHORT
+        elif run.suspects:
+            suspects = 1  # it passed its deadline, and its worker died before it had stopped
+    if stopped_for is not CANCELLED:
+        # Quoted, because the message may hold a stranger's text.
+        _log_failure(claim, verdict, f"{type_name}: {message[:_MAX_LOGGED_CHARS]!r}", error)
+    return verdict, error_json(type_name, message, trace), suspects
 
-    def _progress(self) -> str | None:
-        try:
-            return None if self.run.progress is None else to_json(self.run.progress)
-        except ValueError:  # not a finite number
-            return None
 
-    def _stored_time(self, time: float) -> int:
-        assert self.claim.row.began_at is not None
-        return self.claim.row.began_at + int(max(time - self.claim.claimed_at, 0) * SECOND)
+def _log_failure(claim: Claim, verdict: Verdict, why: str, error: BaseException) -> None:
+    job, name = claim.job, claim.name
+    if rules.is_free(verdict, job.max_attempts):
+        log_job(logging.INFO, job.id, name, f"will run again, with no attempt spent. {why}")
+    elif verdict is Verdict.GAVE_UP or job.attempts_left <= 0:
+        what = f"failed for good on attempt {job.attempt}. {why}"
+        log_job(logging.ERROR, job.id, name, what, error)
+    else:
+        what = f"failed on attempt {job.attempt}, and will be tried again. {why}"
+        log_job(logging.WARNING, job.id, name, what)
+
+
+def _progress(run: JobRun) -> str | None:
+    try:
+        return None if run.progress is None else to_json(run.progress)
+    except ValueError:  # not a finite number
+        return None
 
 
 def _describe(error: BaseException) -> tuple[str, str, str]:
     """Its type's name, its message, and its traceback in the worker."""
+    if isinstance(error, CorruptArgumentsError):
+        return PayloadError.__name__, str(error), ""
     if isinstance(error.__cause__, WorkerTraceback):
         trace = error.__cause__.args[0]
     else:

@@ -8,12 +8,14 @@ from datetime import datetime
 from typing import Any, Never, ParamSpec, TypeVar, overload
 
 from yatta import _checks as check
-from yatta.jobs import _operations as operations
+from yatta.jobs import _calls as calls
 from yatta.jobs._control import QueueControl
-from yatta.jobs._job import Job, result_of
-from yatta.jobs._options import OPTIONS, JobOptions
-from yatta.jobs._requests import StoreRequest
+from yatta.jobs._job import Job
+from yatta.jobs._options import OPTIONS, JobOptions, OnDuplicate
 from yatta.jobs._rows import NewJob
+from yatta.jobs._stores.enqueue import run_at_once
+from yatta.jobs._stores.store import Store
+from yatta.jobs._waiting import block_for, block_for_job
 from yatta.runtime._control import Ref
 
 P = ParamSpec("P")
@@ -38,12 +40,22 @@ class BlockingEnqueuer:
         max_attempts: int | None = None,
         backoff_ms: float | None = None,
         unique: str | None = None,
+        on_duplicate: OnDuplicate | None = None,
         connection: object = None,
         **unknown: Never,
     ) -> BlockingEnqueuer:
         """A view with the same `enqueue` and `enqueue_many`."""
         check.no_others("options", {**unknown}, OPTIONS)
-        given = delay_ms, run_at, priority, timeout_ms, max_attempts, backoff_ms, unique
+        given = (
+            delay_ms,
+            run_at,
+            priority,
+            timeout_ms,
+            max_attempts,
+            backoff_ms,
+            unique,
+            on_duplicate,
+        )
         options = self._job_options.overridden(*given, self._shared.checked(connection))
         return BlockingEnqueuer(self._shared, options)
 
@@ -66,19 +78,11 @@ class BlockingEnqueuer:
         return self._insert(jobs) if jobs else []
 
     def _insert(self, jobs: Sequence[NewJob]) -> list[Job]:
-        if (connection := self._job_options.connection) is None:
-            return self._ask(operations.enqueue(jobs))
-        store = self._shared.guest_store(jobs)
-        if not store.is_ready_for_connections():
-            self._ask(operations.prepare())
-        return operations.snapshots(store.insert_through(connection, jobs))
+        connection = self._job_options.connection
+        return run_at_once(self._shared.insert(jobs, connection, may_suspend=False))
 
-    def _ask(self, request: StoreRequest[T], timeout_s: float | None = None) -> T:
-        future = self._shared.thread.tell(request)
-        try:
-            return future.result(timeout_s)
-        finally:
-            future.cancel()
+    def _call(self, call: calls.DatabaseCall[T]) -> T:
+        return block_for(self._shared.thread.submit(call))
 
 
 class BlockingJobQueue(BlockingEnqueuer):
@@ -86,7 +90,7 @@ class BlockingJobQueue(BlockingEnqueuer):
         super().__init__(shared, JobOptions())
 
     def get(self, job_id: str, /) -> Job:
-        return self._ask(operations.get(job_id))
+        return self._call(calls.get(job_id))
 
     def wait(self, job_id: str, /, timeout_ms: float = 0) -> Any:
         """The job's result, once it has ended. A timeout of 0 is none. This never cancels it."""
@@ -94,23 +98,18 @@ class BlockingJobQueue(BlockingEnqueuer):
             raise RuntimeError(
                 "This would block the loop that runs the jobs. Use `await jobs.wait`."
             )
-        request = operations.wait(job_id, timeout_ms)
-        try:
-            row = self._ask(request, timeout_ms / 1000 or None)
-        except TimeoutError:
-            raise operations.still_going(job_id, timeout_ms) from None
-        return result_of(row)
+        return block_for_job(self._shared.thread, job_id, timeout_ms)
 
     def cancel(self, job_id: str, /) -> Job:
         """Cancel a job that waits or runs, on whichever host. One that has ended is left alone."""
-        return self._ask(operations.cancel(job_id))
+        return self._call(calls.change(Store.cancel, job_id))
 
     def retry(self, job_id: str, /) -> Job:
         """Give a failed or cancelled job fresh attempts. Any other is left alone."""
-        return self._ask(operations.retry(job_id))
+        return self._call(calls.change(Store.retry, job_id))
 
     def list(
         self, *, state: str | None = None, limit: int = 50, after: str | None = None
     ) -> builtins.list[Job]:
         """Jobs, newest first. For the next page, give the last one's id as `after`."""
-        return self._ask(operations.newest(state, limit, after))
+        return self._call(calls.newest(state, limit, after))

@@ -7,17 +7,20 @@ import logging
 import os
 import weakref
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING
+from math import inf
+from typing import TYPE_CHECKING, TypeVar
 
 from yatta._errors import HandlerNotFoundError, RuntimeClosedError
-from yatta.jobs._hosting import Hosting, HostSettings
+from yatta.jobs import _calls as calls
+from yatta.jobs._host import HostSettings, JobHost
+from yatta.jobs._job import Job
 from yatta.jobs._options import check_name
-from yatta.jobs._requests import Read
 from yatta.jobs._rows import NewJob
 from yatta.jobs._schedules import Schedule
 from yatta.jobs._status import COUNT_LIMIT, QueueSummary, summarise
-from yatta.jobs._stores.base import Store
+from yatta.jobs._stores.store import Store
 from yatta.jobs._thread import DatabaseThread
+from yatta.jobs._waiting import block_for
 from yatta.runtime import Runtime
 from yatta.runtime._control import Ref, RuntimeControl, control_of
 
@@ -26,10 +29,12 @@ if TYPE_CHECKING:
 
 __all__ = ["COUNT_LIMIT", "QueueControl", "QueueSummary", "queue_control_of"]
 
+T = TypeVar("T")
+
 _log = logging.getLogger("yatta")
 
 # Through an application's connection, jobs go in one statement, which must stay of a sane size.
-_MAX_GUEST_JOBS, _MAX_GUEST_CHARS = 100_000, 50 << 20
+_MAX_JOINED_JOBS, _MAX_JOINED_CHARS = 100_000, 50 << 20
 
 
 def queue_control_of(queue: JobQueue) -> QueueControl:
@@ -45,8 +50,9 @@ class QueueControl:
         self._settings = settings
         self._schedules: tuple[Schedule, ...] = ()
         self._refs: dict[object, Ref] = {}
-        self._hosting: Hosting | None = None
-        self._hosting_pid = 0
+        self._host: JobHost | None = None
+        self._host_pid = 0
+        self._logged: set[str] = set()
         weakref.finalize(self, self.thread.close)
 
     # For a server. `async with jobs` is `start`, then `stop`.
@@ -64,37 +70,45 @@ class QueueControl:
             raise RuntimeClosedError(
                 "The queue's runtime is not running on this loop. Use `async with runtime, jobs`."
             )
-        self._warn_of_unknown_subsystems(runtime)
-        self._hosting = Hosting(self.thread, runtime, self._settings, lambda: self._schedules)
-        self._hosting_pid = os.getpid()
+        self._log_unknown_names(runtime)
+        self._host = JobHost(self.thread, runtime, self._settings, self._schedules)
+        self._host_pid = os.getpid()
         try:
-            await self._hosting.start()
+            await self._host.start()
         except BaseException:
-            self._hosting = None
+            self._host = None
             raise
 
     def stop_claiming(self) -> None:
         """On the loop, when a stop begins: claim no more, and give back what has not begun."""
-        if hosting := self._entered():
-            hosting.runner.stop_claiming()
+        if host := self._entered():
+            host.stop_claiming()
+
+    async def let_jobs_end(self, until: float) -> None:
+        """Claim no more, and wait for each running job until its own deadline.
+
+        One with no deadline is cut short at `until`, on the monotonic clock. `stop` must follow.
+        """
+        if host := self._entered():
+            await host.let_jobs_end(until)
 
     async def stop(self, drain_timeout_ms: float | None = None) -> None:
         """Give running jobs this long, or else the runtime's time, and cut the rest short.
 
         The runtime may already have shut down. Then this only writes the last outcomes.
         """
-        if (hosting := self._entered()) and self.runtime is not None:
+        if (host := self._entered()) and self.runtime is not None:
             if drain_timeout_ms is None:
                 drain_timeout_ms = control_of(self.runtime).settings.drain_timeout_ms
             try:
-                await hosting.stop(drain_timeout_ms / 1000)
+                await host.stop(drain_timeout_ms / 1000)
             finally:
-                self._hosting = None
+                self._host = None
 
     async def summary(self) -> QueueSummary:
         """On any loop, whether or not the queue is entered. It raises if the database is away."""
         schedules = self._schedules
-        return await self.thread.ask(Read(lambda store, now: summarise(store, now, schedules)))
+        return await self.thread.call(calls.run(lambda s: summarise(s, schedules), writes=False))
 
     # For `JobQueue` and its views.
 
@@ -103,7 +117,8 @@ class QueueControl:
             raise ValueError(f"This queue already has a schedule named {schedule.name!r}")
         # In one order on every host, so that two that fire them cannot deadlock.
         self._schedules = tuple(sorted((*self._schedules, schedule), key=lambda each: each.name))
-        self.thread.wake()
+        if host := self._entered():
+            host.set_schedules(self._schedules)
 
     def ref_of(self, function: object) -> Ref:
         if isinstance(function, Ref):
@@ -126,32 +141,61 @@ class QueueControl:
 
     def checked(self, connection: object) -> object:
         if connection is not None:
-            self.thread.passes().store.check_connection_type(connection)
+            self.thread.loop().store.check_connection(connection)
         return connection
 
-    def guest_store(self, jobs: Sequence[NewJob]) -> Store:
-        """The store, for inserting these jobs through an application's connection."""
-        chars = sum(len(job.arguments) for job in jobs)
-        if len(jobs) > _MAX_GUEST_JOBS or chars > _MAX_GUEST_CHARS:
-            raise ValueError(
-                f"With a connection, one call can enqueue at most {_MAX_GUEST_JOBS} jobs and "
-                f"{_MAX_GUEST_CHARS >> 20} MiB of arguments. Make several in the same transaction."
+    async def insert(
+        self, jobs: Sequence[NewJob], connection: object, *, may_suspend: bool
+    ) -> list[Job]:
+        """Without `may_suspend` it blocks instead, and needs no loop."""
+
+        async def call(each: calls.DatabaseCall[T]) -> T:
+            return (
+                await self.thread.call(each) if may_suspend else block_for(self.thread.submit(each))
             )
-        return self.thread.passes().store
+
+        if connection is None:
+            return await call(calls.enqueue(jobs))
+        chars = sum(len(job.arguments) for job in jobs)
+        if len(jobs) > _MAX_JOINED_JOBS or chars > _MAX_JOINED_CHARS:
+            raise ValueError(
+                f"With a connection, one call can enqueue at most {_MAX_JOINED_JOBS} jobs and "
+                f"{_MAX_JOINED_CHARS >> 20} MiB of arguments. Make several in the same transaction."
+            )
+        store = self.thread.loop().store
+        if not store.check_connection(connection):
+            await call(calls.prepare())
+        made = await store.insert_in_callers_transaction(connection, jobs, may_suspend=may_suspend)
+        if store.poll_interval_s(is_hosting=False, is_waiting=False) < inf:
+            self.thread.keep_running()  # the store is watching for that transaction's end
+        return calls.snapshots(made)
 
     def is_hosted_on_this_loop(self) -> bool:
-        hosting = self._entered()
-        return hosting is not None and hosting.runner.loop is asyncio._get_running_loop()
+        host = self._entered()
+        return host is not None and host.loop is asyncio._get_running_loop()
 
-    def _warn_of_unknown_subsystems(self, runtime: RuntimeControl) -> None:
-        """It is no error, since one may be registered later."""
-        if (wanted := self._settings.subsystems) and runtime.is_taking_work():
-            for name in sorted(wanted - {ref.graph_id for ref in runtime.job_capacities(wanted)}):
-                _log.warning("This queue is to run the jobs of %r, which its runtime lacks.", name)
+    def _log_unknown_names(self, runtime: RuntimeControl) -> None:
+        """Neither stops the queue, since a subsystem may be registered, or replaced, later."""
+        mounted = runtime.job_capacities(None)
+        subsystems = {ref.graph_id for ref in mounted}
+        problems = [
+            (
+                logging.WARNING,
+                f"This queue is to run the jobs of {name!r}, which its runtime lacks.",
+            )
+            for name in sorted((self._settings.subsystems or set()) - subsystems)
+        ]
+        for each in self._schedules:
+            graph_id, handler = name = each.job[:2]
+            if graph_id in subsystems and name not in mounted:
+                lack = f"the subsystem {graph_id!r} has no handler {handler!r}"
+                problems.append((logging.ERROR, f"The schedule {each.name!r} cannot run: {lack}."))
+        for level, problem in problems:
+            if problem not in self._logged:  # a server enters the queue once just to check it
+                self._logged.add(problem)
+                _log.log(level, "%s", problem)
 
-    def _entered(self) -> Hosting | None:
-        hosting = self._hosting
-        is_live = (
-            hosting and self._hosting_pid == os.getpid() and not hosting.runner.loop.is_closed()
-        )
-        return hosting if is_live else None
+    def _entered(self) -> JobHost | None:
+        host = self._host
+        is_live = host and self._host_pid == os.getpid() and not host.loop.is_closed()
+        return host if is_live else None

@@ -7,8 +7,9 @@ from datetime import UTC, datetime, timedelta
 from typing import Any
 
 from yatta._errors import PayloadError, WorkerTraceback
+from yatta._wire.json_values import arguments_from_json
 from yatta.jobs._errors import JobCancelledError, JobFailedError, not_found
-from yatta.jobs._rows import CANCELLED, DONE, Row, arguments_of, attempts_of, parsed
+from yatta.jobs._rows import CANCELLED, DONE, Row, attempts_of, parsed
 
 _EPOCH = datetime.fromtimestamp(0, UTC)
 _MICROSECOND = timedelta(microseconds=1)
@@ -69,11 +70,11 @@ class Job:
 
     @property
     def args(self) -> list[Any]:
-        return (arguments_of(self._row) or ([], {}))[0]
+        return (arguments_from_json(self._row.arguments) or ([], {}))[0]
 
     @property
     def kwargs(self) -> dict[str, Any]:
-        return (arguments_of(self._row) or ([], {}))[1]
+        return (arguments_from_json(self._row.arguments) or ([], {}))[1]
 
     @property
     def state(self) -> str:
@@ -157,16 +158,22 @@ def result_of(row: Row) -> Any:
     """What `wait` returns or raises for a job that has ended."""
     if row.state == DONE and ((result := parsed(row.result)) is not None or row.result == "null"):
         return result
+    raise error_of(row)
+
+
+def error_of(row: Row) -> Exception:
+    """Why a job that has ended has no result."""
     job = Job(row)
     subject = f"Job {job.id} ({job.graph_id}.{job.handler})"
     if row.state == DONE:
-        raise PayloadError(
+        return PayloadError(
             f"{subject} is done, but its result could not be stored. A result must be made of "
             "None, bool, int, finite float, str, list, tuple and dict, and be at most 1 MiB."
         )
     if row.state == CANCELLED:
-        raise JobCancelledError(f"{subject} was cancelled.", job=job)
+        return JobCancelledError(f"{subject} was cancelled.", job=job)
     error = job.attempts[-1].error if job.attempts else None
     why = f": {error.type_name}: {error.message}" if error else "."
-    cause = WorkerTraceback(error.traceback) if error and error.traceback else None
-    raise JobFailedError(f"{subject} failed on attempt {row.attempt}{why}", job=job) from cause
+    failure = JobFailedError(f"{subject} failed on attempt {row.attempt}{why}", job=job)
+    failure.__cause__ = WorkerTraceback(error.traceback) if error and error.traceback else None
+    return failure

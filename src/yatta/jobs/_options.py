@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from datetime import datetime
 from math import ceil
-from typing import Any
+from typing import Any, Literal, get_args
 
 from yatta import _checks as check
 from yatta._errors import PayloadError
@@ -16,10 +16,12 @@ from yatta.jobs._job import to_stored_time
 from yatta.jobs._rows import MILLISECOND, NewJob
 from yatta.runtime._control import Ref
 
+OnDuplicate = Literal["follow", "replace", "skip"]
+
 MAX_NAME_CHARS = 250  # PostgreSQL bounds an index entry, and one of ours has two names
 OPTIONS = (
     "delay_ms", "run_at", "priority", "timeout_ms", "max_attempts", "backoff_ms", "unique",
-    "connection",
+    "on_duplicate", "connection",
 )  # fmt: skip
 
 
@@ -30,6 +32,7 @@ class JobOptions:
     backoff_ms: int = 1_000
     timeout_ms: int | None = None
     unique_key: str | None = None
+    on_duplicate: str = "follow"
     delay: int = 0
     run_at: int | None = None
     connection: object = None
@@ -43,6 +46,7 @@ class JobOptions:
         max_attempts: int | None = None,
         backoff_ms: float | None = None,
         unique: str | None = None,
+        on_duplicate: OnDuplicate | None = None,
         connection: object = None,
     ) -> JobOptions:
         changes: dict[str, Any] = {}
@@ -65,6 +69,9 @@ class JobOptions:
                 changes[name] = ceil(value)
         if unique is not None:
             changes["unique_key"] = _digest(unique)
+        if on_duplicate is not None:
+            check.choice("on_duplicate", on_duplicate, get_args(OnDuplicate))
+            changes["on_duplicate"] = on_duplicate
         if connection is not None:
             changes["connection"] = connection
         return replace(self, **changes)
@@ -78,7 +85,7 @@ class JobOptions:
             ) from None
         return NewJob(
             *ref, self.priority, self.max_attempts, self.backoff_ms, self.timeout_ms,
-            self.unique_key, self.delay, self.run_at, arguments,
+            self.unique_key, self.delay, self.run_at, arguments, self.on_duplicate,
         )  # fmt: skip
 
     def new_jobs(self, ref: Ref, items: Iterable[object]) -> Iterator[NewJob]:

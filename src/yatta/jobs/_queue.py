@@ -12,15 +12,17 @@ from itertools import islice
 from typing import Any, Never, ParamSpec, Self, TypeVar, overload
 
 from yatta import _checks as check
-from yatta.jobs import _operations as operations
+from yatta.jobs import _calls as calls
 from yatta.jobs._blocking import BlockingJobQueue
 from yatta.jobs._control import QueueControl
-from yatta.jobs._hosting import HostSettings
-from yatta.jobs._job import Job, result_of
-from yatta.jobs._options import OPTIONS, JobOptions, check_name
+from yatta.jobs._host import HostSettings
+from yatta.jobs._job import Job
+from yatta.jobs._options import OPTIONS, JobOptions, OnDuplicate, check_name
 from yatta.jobs._rows import NewJob
 from yatta.jobs._schedules import Schedule
 from yatta.jobs._stores.location import store_maker
+from yatta.jobs._stores.store import Store
+from yatta.jobs._waiting import await_job
 from yatta.runtime import Runtime
 from yatta.runtime._control import Ref
 
@@ -48,12 +50,22 @@ class Enqueuer:
         max_attempts: int | None = None,
         backoff_ms: float | None = None,
         unique: str | None = None,
+        on_duplicate: OnDuplicate | None = None,
         connection: object = None,
         **unknown: Never,
     ) -> Enqueuer:
         """A view with the same `enqueue` and `enqueue_many`."""
         check.no_others("options", {**unknown}, OPTIONS)
-        given = delay_ms, run_at, priority, timeout_ms, max_attempts, backoff_ms, unique
+        given = (
+            delay_ms,
+            run_at,
+            priority,
+            timeout_ms,
+            max_attempts,
+            backoff_ms,
+            unique,
+            on_duplicate,
+        )
         options = self._job_options.overridden(*given, self._shared.checked(connection))
         return Enqueuer(self._shared, options)
 
@@ -80,13 +92,7 @@ class Enqueuer:
         return await self._insert(jobs) if jobs else []
 
     async def _insert(self, jobs: Sequence[NewJob]) -> list[Job]:
-        thread, connection = self._shared.thread, self._job_options.connection
-        if connection is None:
-            return await thread.ask(operations.enqueue(jobs))
-        store = self._shared.guest_store(jobs)
-        if not store.is_ready_for_connections():
-            await thread.ask(operations.prepare())
-        return operations.snapshots(await store.insert_through_async(connection, jobs))
+        return await self._shared.insert(jobs, self._job_options.connection, may_suspend=True)
 
 
 class JobQueue(Enqueuer):
@@ -153,34 +159,27 @@ class JobQueue(Enqueuer):
         )
         ref = self._shared.ref_of(function)
         job = options.new_job(ref, check.several("args", args), dict(kwargs or {}))
-        schedule = Schedule(name, cron, timezone, job)
+        schedule = Schedule(cron, timezone, name, job)
         schedule.check(time.time_ns() // 1000)
         self._shared.add_schedule(schedule)
 
     async def get(self, job_id: str, /) -> Job:
-        return await self._shared.thread.ask(operations.get(job_id))
+        return await self._shared.thread.call(calls.get(job_id))
 
     async def wait(self, job_id: str, /, timeout_ms: float = 0) -> Any:
         """The job's result, once it has ended. A timeout of 0 is none. This never cancels it."""
-        request = operations.wait(job_id, timeout_ms)
-        try:
-            row = await asyncio.wait_for(
-                self._shared.thread.ask(request), timeout_ms / 1000 or None
-            )
-        except TimeoutError:
-            raise operations.still_going(job_id, timeout_ms) from None
-        return result_of(row)
+        return await await_job(self._shared.thread, job_id, timeout_ms)
 
     async def cancel(self, job_id: str, /) -> Job:
         """Cancel a job that waits or runs, on whichever host. One that has ended is left alone."""
-        return await self._shared.thread.ask(operations.cancel(job_id))
+        return await self._shared.thread.call(calls.change(Store.cancel, job_id))
 
     async def retry(self, job_id: str, /) -> Job:
         """Give a failed or cancelled job fresh attempts. Any other is left alone."""
-        return await self._shared.thread.ask(operations.retry(job_id))
+        return await self._shared.thread.call(calls.change(Store.retry, job_id))
 
     async def list(
         self, *, state: str | None = None, limit: int = 50, after: str | None = None
     ) -> builtins.list[Job]:
         """Jobs, newest first. For the next page, give the last one's id as `after`."""
-        return await self._shared.thread.ask(operations.newest(state, limit, after))
+        return await self._shared.thread.call(calls.newest(state, limit, after))

@@ -16,6 +16,8 @@ WAITING, RUNNING, DONE, FAILED, CANCELLED = STATES = (
 SECOND = 1_000_000
 MILLISECOND = 1_000
 
+Name = tuple[str, str]  # a graph id and a handler
+
 _MAX_MESSAGE_CHARS = 2_000
 _MAX_TRACEBACK_CHARS = 16_000
 
@@ -33,6 +35,8 @@ class NewJob(NamedTuple):
     delay: int
     run_at: int | None
     arguments: str
+    on_duplicate: str = "follow"
+    reserved_id: int | None = None
 
 
 class Row(NamedTuple):
@@ -45,17 +49,19 @@ class Row(NamedTuple):
     attempts_left: int
     run_at: int
     ended_at: int | None
+    hold: str | None  # what keeps a waiting job from being claimed, even when it is due
+    max_company: int | None  # after a crash: the most jobs in its worker, counting itself
+    requeues: int | None  # how often it has been given back because no worker fell free
 
     # The latest attempt, if `began_at` is set. The next claim moves it to `earlier_attempts`.
     began_at: int | None
     stopped_at: int | None
     worker_id: str | None
     error: str | None
-    earlier_attempts: str | None
     progress: str | None
     result: str | None
 
-    # The rest never changes.
+    # No rule changes the rest.
     graph_id: str
     handler: str
     priority: int
@@ -64,14 +70,16 @@ class Row(NamedTuple):
     timeout_ms: int | None
     unique_key: str | None
     enqueued_at: int
-    arguments: str  # empty if the row was read without them
+    # These can be large, so they are empty in a row that was read only for a rule.
+    earlier_attempts: str | None
+    arguments: str
 
 
 CHANGING_FIELDS = Row._fields[: Row._fields.index("graph_id")]
 
 
 class Head(NamedTuple):
-    """The first of the waiting jobs that have one handler and one priority."""
+    """The first of the claimable jobs that have one handler and one priority."""
 
     graph_id: str
     handler: str
@@ -79,17 +87,39 @@ class Head(NamedTuple):
     run_at: int
     id: int
     attempts_left: int
+    size: int  # of its arguments
 
 
 def head_of(row: Row) -> Head:
-    return Head(row.graph_id, row.handler, row.priority, row.run_at, row.id, row.attempts_left)
+    name = row.graph_id, row.handler
+    return Head(*name, row.priority, row.run_at, row.id, row.attempts_left, len(row.arguments))
+
+
+class ClaimedJob(NamedTuple):
+    """As much of a row as a host needs to run an attempt."""
+
+    id: int
+    claims: int
+    attempt: int
+    attempts_left: int
+    max_attempts: int
+    timeout_ms: int | None
+    max_company: int | None
+    requeues: int | None
+    arguments: str
 
 
 class ScheduleRow(NamedTuple):
     name: str
     definition: str  # a digest, which tells whether a host has changed the schedule
     settled_until: int  # each tick up to this time has made its job, or been passed over
-    job_id: int | None  # the last job that it made
+    job_id: int | None = None  # the last job that it made
+    job_definition: str | None = None  # the definition that made that job
+    # So that a host which has the subsystem, and not the schedule, can tell when it ticks.
+    graph_id: str | None = None
+    cron: str | None = None
+    timezone: str | None = None
+    undeclared_until: int | None = None  # the last time at which such a host saw a tick pass
 
 
 class Verdict(Enum):
@@ -97,12 +127,13 @@ class Verdict(Enum):
     SUCCEEDED = auto()
     RAISED = auto()  # or timed out, or crashed, or was stopped because the host's lease lapsed
     GAVE_UP = auto()
-    CUT_SHORT = auto()  # by a clean shutdown
+    CUT_SHORT = auto()  # by a clean shutdown, or by a worker's death that may be another's fault
     NOT_BEGUN = auto()
+    REQUEUED = auto()  # not begun, because no worker fell free in time
 
 
 class AttemptReport(NamedTuple):
-    job_id: int
+    id: int
     claims: int
     verdict: Verdict
     began_at: int | None = None
@@ -111,6 +142,7 @@ class AttemptReport(NamedTuple):
     progress: str | None = None
     result: str | None = None
     error: str | None = None
+    suspects: int = 0  # if its worker died and it may be at fault: how many may be, counting itself
 
 
 def error_json(type_name: str, message: str, traceback: str = "") -> str:
@@ -130,14 +162,6 @@ def parsed(text: str | None) -> object:
         return None if text is None else json.loads(text)
     except (ValueError, RecursionError):
         return None
-
-
-def arguments_of(row: Row) -> tuple[list[object], dict[str, object]] | None:
-    """The positional and the keyword arguments, or None if the row is corrupt."""
-    match parsed(row.arguments):
-        case [list() as args, dict() as kwargs]:
-            return args, kwargs
-    return None
 
 
 def attempts_of(row: Row) -> list[dict[str, object]]:

@@ -7,6 +7,10 @@
 - An attempt is counted when it is claimed, so a job that takes its host down still ends.
 - `host` is set by a claim, and cleared only when that attempt has stopped or its host is lost.
 - A report counts only if its claim is the row's latest. Applying one twice changes nothing.
+- Of the jobs with one unique key, one has the key until it has ended and stopped. At most one more
+  waits behind it, held.
+- When a worker dies with several tasks, none of its jobs is charged. Each runs again among at most
+  half as many, until the one at fault dies alone.
 
 A rule that has nothing to change returns the very row that it was given.
 """
@@ -14,6 +18,7 @@ A rule that has nothing to change returns the very row that it was given.
 from __future__ import annotations
 
 import json
+from collections.abc import Sequence
 
 from yatta.jobs._rows import (
     CANCELLED,
@@ -26,56 +31,65 @@ from yatta.jobs._rows import (
     NewJob,
     Row,
     Verdict,
-    attempts_of,
     error_json,
 )
+
+BEHIND_KEY = "unique"  # the `hold` of a job that waits for another with its key
 
 MAX_BACKOFF_MS = 3_600_000
 # The job is seldom to blame for a lost host, so it waits only long enough for the jitter to part
 # it from a job that was.
 _MAX_BACKOFF_AFTER_LOSS_MS = 500
 _MAX_EARLIER_ATTEMPTS = 99
+_MAX_FREE_RERUNS = 20
 FAILED_KEEP_FACTOR = 4
 
 HOST_LOST = error_json("HostLost", "Its host died, or did not renew its lease in time.")
-_CORRUPT = error_json("PayloadError", "The job's stored arguments are corrupt, so it was not run.")
+_ATTEMPT_START = '{"began_at": '  # no JSON string holds this, since its quotes would be escaped
 
 
-def enqueue(new: NewJob, job_id: int, now: int) -> Row:
-    graph_id, handler, priority, max_attempts, backoff_ms, timeout_ms, key, delay, at, args = new
+def enqueue(new: NewJob, job_id: int, now: int, hold: str | None = None) -> Row:
+    graph_id, handler, priority, attempts, backoff_ms, timeout_ms, key, delay, at, args, _, _ = new
     return Row(
-        job_id, WAITING, None, 0, 0, max_attempts, now + delay if at is None else at, None,
-        None, None, None, None, None, None, None,
-        graph_id, handler, priority, max_attempts, backoff_ms, timeout_ms, key, now, args,
+        job_id, WAITING, None, 0, 0, attempts, now + delay if at is None else at, None,
+        hold, None, None, None, None, None, None, None, None,
+        graph_id, handler, priority, attempts, backoff_ms, timeout_ms, key, now, None, args,
     )  # fmt: skip
+
+
+def duplicate_of(new: NewJob, rivals: Sequence[Row]) -> Row | None:
+    """The job that stands for `new`, among those with its key that have not ended and stopped."""
+    live = sorted((row for row in rivals if row.ended_at is None), key=lambda row: -row.id)
+    if new.on_duplicate == "skip":
+        return live[0] if live else None
+    found = next((row for row in live if row.hold or not row.claims), None)
+    if found and new.on_duplicate == "replace" and (found.graph_id, found.handler) != new[:2]:
+        raise ValueError(
+            f"Job {found.id} has this unique key, and is for {found.graph_id}.{found.handler}. "
+            f"It cannot be replaced by a job for {new.graph_id}.{new.handler}."
+        )
+    return found
 
 
 def is_claimable(row: Row) -> bool:
     """Whether a host may claim it, once it is due."""
-    return row.state == WAITING and row.host is None
+    return row.state == WAITING and row.host is None and row.hold is None
 
 
-def claim(row: Row, host: str, now: int) -> Row:
-    earlier = row.earlier_attempts
-    if row.began_at is not None:
-        earlier = json.dumps(attempts_of(row)[-_MAX_EARLIER_ATTEMPTS:])
-    return row._replace(
-        state=RUNNING,
-        host=host,
-        claims=_bounded(row.claims) + 1,
-        attempt=_bounded(row.attempt) + 1,
-        attempts_left=_bounded(row.attempts_left) - 1,
-        began_at=now,
-        stopped_at=None,
-        worker_id=None,
-        error=None,
-        earlier_attempts=earlier,
-        progress=None,
-    )
+def archived_attempts(row: Row) -> str:
+    """For a claim: `earlier_attempts` with the last attempt added. It parses neither."""
+    earlier, error = row.earlier_attempts or "", row.error or ""
+    entries = earlier[1:-1].split(f", {_ATTEMPT_START}") if earlier[:2] == "[{" else []
+    entries[1:] = (_ATTEMPT_START + each for each in entries[1:])
+    times = {"began_at": row.began_at, "stopped_at": row.stopped_at, "worker_id": row.worker_id}
+    entries.append(f'{json.dumps(times)[:-1]}, "error": {error if error[:1] == "{" else "null"}}}')
+    return f"[{', '.join(entries[-_MAX_EARLIER_ATTEMPTS:])}]"
 
 
-def fail_as_corrupt(claimed: Row, now: int) -> Row:
-    return claimed._replace(state=FAILED, host=None, ended_at=now, stopped_at=now, error=_CORRUPT)
+def is_free(verdict: Verdict, max_attempts: int) -> bool:
+    """Whether an attempt that ends so is not counted. With one attempt, a job begins only once."""
+    is_unbegun = verdict in (Verdict.NOT_BEGUN, Verdict.REQUEUED)
+    return is_unbegun or (verdict is Verdict.CUT_SHORT and max_attempts > 1)
 
 
 def settle(row: Row, report: AttemptReport, now: int, jitter: float) -> Row:
@@ -89,20 +103,15 @@ def settle(row: Row, report: AttemptReport, now: int, jitter: float) -> Row:
     if verdict is Verdict.STILL_RUNNING:
         return row if is_late else _recorded(row, report, row.host)
     if verdict is Verdict.SUCCEEDED and decides:
-        return row._replace(
-            state=DONE,
-            host=None,
-            ended_at=now,
-            began_at=report.began_at or row.began_at,
-            stopped_at=report.stopped_at,
-            worker_id=report.worker_id,
-            error=None,
-            progress=report.progress,
-            result=report.result,
-        )
-    if verdict is Verdict.NOT_BEGUN or (verdict is Verdict.CUT_SHORT and row.max_attempts > 1):
-        return row if row.state == FAILED else _refunded(row)
+        return _recorded(row, report, None)._replace(state=DONE, ended_at=now, result=report.result)
+    if report.suspects:
+        half = min((report.suspects + 1) // 2, 2 ** (_MAX_FREE_RERUNS - 1))
+        row = row._replace(max_company=half)
+    if is_free(verdict, row.max_attempts):
+        return row if row.state == FAILED else _refunded(row, verdict is Verdict.REQUEUED)
     row = _recorded(row, report, None)
+    if not report.suspects:
+        row = row._replace(max_company=None)  # it has run without taking its worker down
     if not decides or row.state == FAILED:
         return row
     if verdict is Verdict.GAVE_UP:
@@ -121,13 +130,22 @@ def lose(row: Row, now: int, jitter: float) -> Row:
 def cancel(row: Row, now: int) -> Row:
     if row.state not in (WAITING, RUNNING):
         return row
-    return row._replace(state=CANCELLED, ended_at=now)
+    return row._replace(state=CANCELLED, ended_at=now, hold=None)
 
 
-def retry(row: Row, now: int) -> Row:
+def retry(row: Row, rivals: Sequence[Row], now: int) -> Row:
+    """`rivals` are the other jobs with its key that have not ended and stopped."""
     if row.state not in (FAILED, CANCELLED):
         return row
-    return row._replace(state=WAITING, attempts_left=row.max_attempts, run_at=now, ended_at=None)
+    if holder := next((each for each in rivals if each.ended_at is None), None):
+        raise ValueError(
+            f"Job {row.id} cannot be retried while job {holder.id}, "
+            f"which has the same unique key, is {holder.state}."
+        )
+    hold = BEHIND_KEY if rivals else None
+    return row._replace(
+        state=WAITING, attempts_left=row.max_attempts, run_at=now, ended_at=None, hold=hold
+    )
 
 
 def expiry_times(keep_ms: float, now: int) -> dict[str, int]:
@@ -136,9 +154,9 @@ def expiry_times(keep_ms: float, now: int) -> dict[str, int]:
     return {DONE: now - keep, CANCELLED: now - keep, FAILED: now - FAILED_KEEP_FACTOR * keep}
 
 
-def _bounded(number: int) -> int:
-    """A corrupt number must not overflow its column, which would fail the whole round's commit."""
-    return number if 0 <= number < 2**62 else 0
+def _bounded(number: int | None) -> int:
+    """A corrupt number must not overflow its column, which would fail every job in the commit."""
+    return number if number and 0 < number < 2**62 else 0
 
 
 def _recorded(row: Row, report: AttemptReport, host: str | None) -> Row:
@@ -152,13 +170,14 @@ def _recorded(row: Row, report: AttemptReport, host: str | None) -> Row:
     )
 
 
-def _refunded(row: Row) -> Row:
+def _refunded(row: Row, is_requeued: bool) -> Row:
     """As if it had not been claimed. It keeps its `run_at`, and so its place in the queue."""
     return row._replace(
         state=WAITING if row.state == RUNNING else row.state,
         host=None,
         attempt=_bounded(row.attempt) - 1,
         attempts_left=min(row.attempts_left + 1, row.max_attempts),
+        requeues=_bounded(row.requeues) + 1 if is_requeued else row.requeues,
         began_at=None,
         stopped_at=None,
         worker_id=None,
@@ -172,6 +191,5 @@ def _after_failure(row: Row, now: int, jitter: float, max_backoff_ms: int) -> Ro
         return row._replace(state=FAILED, ended_at=now)
     doublings = min(max(row.max_attempts - row.attempts_left - 1, 0), 32)
     backoff_ms = min(_bounded(row.backoff_ms) << doublings, max_backoff_ms)
-    return row._replace(
-        state=WAITING, run_at=now + int(backoff_ms * MILLISECOND * (1 + jitter) / 2)
-    )
+    run_at = now + int(backoff_ms * MILLISECOND * (1 + jitter) / 2)
+    return row._replace(state=WAITING, run_at=run_at, requeues=None)

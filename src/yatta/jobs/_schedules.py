@@ -19,11 +19,9 @@ _FIELDS = "five fields: minute, hour, day of the month, month and day of the wee
 
 
 @dataclass(frozen=True, slots=True)
-class Schedule:
-    name: str
+class Cron:
     cron: str
     timezone: str
-    job: NewJob
 
     def check(self, now: int) -> None:
         check.text("timezone", self.timezone, "a zone's name, such as 'Europe/Paris'")
@@ -60,20 +58,34 @@ class Schedule:
                 return min(later) * SECOND
         return NEVER
 
-    def declare(self, row: ScheduleRow | None, now: int) -> ScheduleRow:
-        """A new or changed schedule owes nothing for the ticks before now."""
+
+@dataclass(frozen=True, slots=True)
+class Schedule(Cron):
+    name: str
+    job: NewJob
+
+    @property
+    def definition(self) -> str:
         job = self.job
         # This is part of the stored format: any other text would make every schedule look changed.
         described = [
             self.cron.split(), self.timezone, job.graph_id, job.handler, job.arguments,
             job.priority, job.max_attempts, job.backoff_ms, job.timeout_ms,
         ]  # fmt: skip
-        definition = hashlib.sha256(json.dumps(described).encode()).hexdigest()
-        if row is None:
-            return ScheduleRow(self.name, definition, now, None)
-        if row.definition == definition:
-            return row
-        return row._replace(definition=definition, settled_until=max(row.settled_until, now))
+        return hashlib.sha256(json.dumps(described).encode()).hexdigest()
+
+    def declare(self, row: ScheduleRow | None, now: int) -> ScheduleRow:
+        """A schedule owes nothing for ticks before it was made, changed or put back."""
+        row = row or ScheduleRow(self.name, self.definition, now)
+        owed_from = (row.undeclared_until or 0) if row.definition == self.definition else now
+        return row._replace(
+            definition=self.definition,
+            settled_until=max(row.settled_until, owed_from),
+            job_definition=row.job_definition or row.definition,
+            graph_id=self.job.graph_id,
+            cron=" ".join(self.cron.split()),
+            timezone=self.timezone,
+        )
 
     def fire(
         self, row: ScheduleRow, last_job: Row | None, now: int
@@ -81,8 +93,23 @@ class Schedule:
         """Settle every tick that is due, with one job for them all, or none if the last is live."""
         if row.settled_until >= now or (tick := self.tick_after(row.settled_until)) > now:
             return row, None
-        is_live = last_job is not None and (last_job.ended_at is None or last_job.host is not None)
-        return row._replace(settled_until=now), None if is_live else self.job._replace(run_at=tick)
+        if (
+            last_job is not None
+            and (last_job.ended_at is None or last_job.host is not None)
+            and row.job_definition == self.definition
+            and (last_job.graph_id, last_job.handler) == self.job[:2]
+        ):
+            return row._replace(settled_until=now), None
+        row = row._replace(settled_until=now, job_definition=self.definition)
+        return row, self.job._replace(run_at=tick)
+
+
+def stored_tick_after(row: ScheduleRow, time: int) -> int:
+    """The next tick of a schedule that this host does not declare, as far as its row says."""
+    try:
+        return Cron(row.cron or "", row.timezone or "").tick_after(time)
+    except (CronSimError, ValueError):
+        return NEVER
 
 
 def _moments(reading: datetime, zone: tzinfo) -> list[int]:

@@ -1,4 +1,4 @@
-"""The database thread. It starts with a queue's first use, and ends when it has long been idle."""
+"""The thread of the database loop. It starts with a queue's first use, and ends when long idle."""
 
 from __future__ import annotations
 
@@ -13,9 +13,9 @@ from typing import Any, TypeVar
 from weakref import WeakSet
 
 from yatta._threads import Condition, Flag, LightFuture, start_thread
-from yatta.jobs._passes import Passes
-from yatta.jobs._requests import Answers, StoreRequest
-from yatta.jobs._stores.base import Store
+from yatta.jobs._calls import DatabaseCall, answer
+from yatta.jobs._loop import DatabaseLoop
+from yatta.jobs._stores.store import Store
 
 T = TypeVar("T")
 
@@ -33,31 +33,35 @@ class DatabaseThread:
 
     def _reset(self) -> None:
         self._lock, self._wakeup, self._ended = Condition(), Flag(), Flag()
-        self._inbox: deque[StoreRequest[Any]] = deque()
-        self._passes: Passes | None = None
+        self._inbox: deque[DatabaseCall[Any]] = deque()
+        self._loop: DatabaseLoop | None = None
         self._is_running = self._is_forking = False
         self._idle_s = _IDLE_S
         self._thread_id = 0
 
-    def passes(self) -> Passes:
+    def loop(self) -> DatabaseLoop:
         with self._lock:
-            self._passes = self._passes or Passes(self._make_store(), self.wake)
-            return self._passes
+            self._loop = self._loop or DatabaseLoop(self._make_store(), monotonic)
+            return self._loop
 
-    def ask(self, request: StoreRequest[T]) -> asyncio.Future[T]:
-        request.future = future = asyncio.get_running_loop().create_future()
-        self._put(request)
+    def call(self, call: DatabaseCall[T]) -> asyncio.Future[T]:
+        call.future = future = asyncio.get_running_loop().create_future()
+        self._put(call)
         return future
 
-    def tell(self, request: StoreRequest[T]) -> LightFuture[T]:
-        """The same as `ask`, for a caller that has no loop or will not wait."""
-        request.future = future = LightFuture[T]()
-        self._put(request)
+    def submit(self, call: DatabaseCall[T]) -> LightFuture[T]:
+        """The same as `call`, for a caller that has no event loop or will not wait."""
+        call.future = future = LightFuture[T]()
+        self._put(call)
         return future
 
-    def _put(self, request: StoreRequest[Any]) -> None:
+    def _put(self, call: DatabaseCall[Any]) -> None:
+        self._inbox.append(call)
+        self.keep_running()
+
+    def keep_running(self) -> None:
+        """Start the thread if it has ended, and have it see what there is to do."""
         with self._lock:
-            self._inbox.append(request)
             if not self._is_running:
                 self._start()
         self.wake()
@@ -66,8 +70,16 @@ class DatabaseThread:
         if not self._wakeup.is_set():
             self._wakeup.set()
 
+    def hasten_poll(self) -> None:
+        if not (loop := self.loop()).is_poll_wanted:
+            loop.is_poll_wanted = True
+            self.wake()
+
+    def now(self) -> int:
+        return self.loop().store.now()
+
     def close(self) -> None:
-        """Close the connection now, unless it is in use. A later request opens another."""
+        """Close the connection now, unless it is in use. A later call opens another."""
         self._idle_s = 0
         self._join()
 
@@ -86,35 +98,32 @@ class DatabaseThread:
         self._thread_id = get_ident()
         while True:
             try:
-                self._serve(self.passes())
+                self._serve(self.loop())
             except Exception as error:  # there is no store, as for a bad URL
-                answers = Answers()
-                while self._inbox:
-                    answers.add(self._inbox.popleft(), copy(error))
-                answers.send()
+                answer([(self._inbox.popleft(), copy(error)) for _ in range(len(self._inbox))])
             with self._lock:
                 if self._is_forking or not self._has_work():
                     self._is_running = False
                     self._ended.set()
                     return
 
-    def _serve(self, passes: Passes) -> None:
+    def _serve(self, loop: DatabaseLoop) -> None:
         busy_at = monotonic()
         while not self._is_forking:
             self._wakeup.clear()
-            requests = [self._inbox.popleft() for _ in range(len(self._inbox))]
-            sleep_s = passes.run(requests)
-            if requests or passes.is_busy():
+            calls = [self._inbox.popleft() for _ in range(len(self._inbox))]
+            sleep_s = loop.step(calls)
+            if calls or loop.is_busy():
                 busy_at = monotonic()
-            if not passes.is_busy() and (sleep_s := busy_at + self._idle_s - monotonic()) <= 0:
+            if not loop.is_busy() and (sleep_s := busy_at + self._idle_s - monotonic()) <= 0:
                 break
             if sleep_s > 0:
                 self._wakeup.wait(sleep_s)
-        passes.store.close()
+        loop.store.close()
 
     def _before_fork(self) -> None:
         with self._lock:
-            self._is_forking = self._passes is not None and not self._passes.store.SURVIVES_FORK
+            self._is_forking = self._loop is not None and not self._loop.store.SURVIVES_FORK
         if self._is_forking:
             self._join()
 
@@ -125,10 +134,10 @@ class DatabaseThread:
                 self._start()
 
     def _has_work(self) -> bool:
-        return bool(self._inbox or (self._passes and self._passes.is_busy()))
+        return bool(self._inbox or (self._loop and self._loop.is_busy()))
 
     def _after_fork_in_child(self) -> None:
-        _inherited.append(self._passes)
+        _inherited.append(self._loop)
         self._reset()
 
 

@@ -1,15 +1,20 @@
-"""What every host does for the whole queue: take over from dead hosts, and delete old jobs."""
+"""What every host does for the whole queue, apart from running jobs.
+
+It fires schedules, releases held jobs, takes over from dead hosts, and deletes old jobs. It reads
+first, and so takes the write lock only when there is something to write. Each kind of write has a
+transaction of its own, so that one which fails holds up no claim.
+"""
 
 from __future__ import annotations
 
 import logging
-from collections.abc import Callable
-from time import monotonic
+from collections.abc import Callable, Collection, Iterator, Sequence
+from math import inf
 
 from yatta.db import DatabaseError
-from yatta.jobs import _rules as rules
-from yatta.jobs._rows import Row
-from yatta.jobs._stores.base import Store, StoreLockedError
+from yatta.jobs._rows import SECOND, Row, ScheduleRow
+from yatta.jobs._schedules import Schedule, stored_tick_after
+from yatta.jobs._stores.store import Store, StoreLockedError
 
 _log = logging.getLogger("yatta")
 
@@ -19,78 +24,128 @@ _AFTER_OUTAGE_S = 1.0  # the other hosts get this long to reconnect, and to writ
 _MAX_PRUNE_S = 10.0
 _PRUNE_AGAIN_S = 0.05
 _PRUNE_ROWS = 1_000
+_LOCKED_RETRY = SECOND // 4  # before another try at a schedule whose row was locked
 
 
 class Upkeep:
-    """It reads first, and so takes the write lock only when there is something to write."""
-
-    def __init__(self, keep_ms: float, jitter: Callable[[], float]) -> None:
-        self.has_other_hosts = False  # as of the last look at them; any thread may read it
+    def __init__(
+        self,
+        keep_ms: float,
+        clock: Callable[[], float],
+        jitter: Callable[[], float],
+        on_lost: Callable[[list[Row]], None],
+    ) -> None:
+        # The host replaces these two, from its own thread.
+        self.schedules: Sequence[Schedule] = ()
+        self.subsystems: Collection[str] = ()
+        self.has_other_hosts = False  # as of the last sweep; any thread may read it
+        self.has_hints = False
         self._keep_ms = keep_ms
-        self._jitter = jitter
+        self._clock, self._jitter, self._on_lost = clock, jitter, on_lost
         self._sweep_at = self._prune_at = 0.0
+        self._next_ticks: dict[str, int] = {}  # of the schedules that have been declared
+        self._declared: set[str] = set()
+        self._undeclared: dict[str, tuple[ScheduleRow, int]] = {}  # each with its next tick
         self._suspects: set[str] = set()
         self._dead: set[str] = set()
-        self._expired: list[tuple[list[int], int]] = []
+        self._expired: list[int] = []
         self._is_prune_failing = False
 
     def due_at(self) -> float:
         return min(self._sweep_at, self._prune_at)
 
+    def idle_s(self, now: int) -> float:
+        """How long until it has something to write, unless a poll finds more."""
+        ticks = (self._next_ticks.get(each.name, now) for each in self.schedules)
+        return 0 if self.has_hints else (min(ticks, default=inf) - now) / SECOND
+
     def note_outage(self) -> None:
         self._suspects.clear()
-        self._sweep_at = self._prune_at = monotonic() + _AFTER_OUTAGE_S
+        self._sweep_at = self._prune_at = self._clock() + _AFTER_OUTAGE_S
 
-    def look(self, store: Store, now: int, own_hosts: set[str], began: float) -> None:
+    def poll(self, store: Store, own_hosts: set[str], began: float) -> None:
         """`began` is when this poll did, so that the next sweep falls on a poll and adds none."""
+        is_thorough = began >= self._prune_at
         if began >= self._sweep_at:
-            self._sweep(store, own_hosts, is_thorough=began >= self._prune_at)
+            self._sweep(store, own_hosts, is_thorough)
             self._sweep_at = began + (_CONFIRM_S if self._suspects - self._dead else _SWEEP_S)
-        if began >= self._prune_at:
-            self._expired = [
-                (ids, time)
-                for state, time in rules.expiry_times(self._keep_ms, now).items()
-                if (ids := store.expired(state, time, _PRUNE_ROWS))
-            ]
+        if is_thorough:
+            self._find_undeclared(store)
+            self._expired = store.expired(self._keep_ms, _PRUNE_ROWS)
             pause_s = min(max(self._keep_ms / 2000, _SWEEP_S), _MAX_PRUNE_S)
-            has_more = any(len(ids) == _PRUNE_ROWS for ids, _ in self._expired)
+            has_more = len(self._expired) >= _PRUNE_ROWS
             self._prune_at = began + (_PRUNE_AGAIN_S if has_more else pause_s)
 
-    def write(self, store: Store) -> list[Row]:
-        """Act on what `look` found, and return the rows written. If this fails, it looks again."""
-        dead, expired = self._dead, self._expired
-        self._dead, self._expired = set(), []
+    def write(self, store: Store) -> Iterator[None]:
+        """Act on what is due, yielding after each commit. What fails is found again by a poll."""
+        dead, expired, has_hints = self._dead, self._expired, self.has_hints
+        self._dead, self._expired, self.has_hints = set(), [], False
+        if dead:
+            with store.transaction(writes=True):
+                lost = store.take_over(dead, self._jitter)
+            self._on_lost(lost)
+            yield
+        if self._tick(store):
+            yield
+        if has_hints:
+            with store.transaction(writes=True):
+                store.admit()
+            yield
         if expired:
             self._prune(store, expired)
-        if not dead:
-            return []
-        with store.transaction(writes=True) as now:
-            store.forget_hosts(dead)
-            rows = store.lock([job_id for host in dead for job_id, *_ in store.held_by(host)])
-            store.save([rules.lose(r, now, self._jitter()) for r in rows if r.host in dead])
-        return store.written
 
-    def _prune(self, store: Store, expired: list[tuple[list[int], int]]) -> None:
+    def _tick(self, store: Store) -> bool:
+        now, here = store.now(), {each.name for each in self.schedules}
+        due = [each for each in self.schedules if self._next_ticks.get(each.name, now) <= now]
+        passed = [
+            row
+            for name, (row, tick) in self._undeclared.items()
+            if tick <= now and name not in here and row.graph_id in self.subsystems
+        ]
+        if not (due or passed):
+            return False
+        with store.transaction(writes=True):
+            ticks = {s.name: store.fire(s, declares=s.name not in self._declared) for s in due}
+            for row in passed:
+                store.pass_over(row.name)
+        self._declared.update(name for name, tick in ticks.items() if tick)
+        self._next_ticks |= {name: tick or now + _LOCKED_RETRY for name, tick in ticks.items()}
+        self._undeclared |= {row.name: (row, stored_tick_after(row, store.time)) for row in passed}
+        return True
+
+    def _find_undeclared(self, store: Store) -> None:
+        """Only the ticks that pass from now on count, since all hosts may have been down before."""
+        known, self._undeclared = self._undeclared, {}
+        for row in store.schedules():
+            if row.name not in self._declared:
+                old, tick = known.get(row.name, (None, 0))
+                if not (
+                    old and old.definition == row.definition and row.graph_id in self.subsystems
+                ):
+                    tick = stored_tick_after(row, store.time)
+                self._undeclared[row.name] = row, tick
+
+    def _prune(self, store: Store, expired: list[int]) -> None:
         """This can fail for good, as under a foreign key, and must hold up no job when it does."""
         try:
             with store.transaction(writes=True):
-                for ids, ended_before in expired:
-                    store.delete(ids, ended_before)
+                store.delete_expired(expired, self._keep_ms)
         except StoreLockedError:
             pass
         except DatabaseError as error:
-            self._prune_at = monotonic() + _MAX_PRUNE_S
+            self._prune_at = self._clock() + _MAX_PRUNE_S
             if not self._is_prune_failing:
                 _log.error("Old jobs cannot be deleted. %s", error)
             self._is_prune_failing = True
         else:
             self._is_prune_failing = False
 
-    def _sweep(self, store: Store, own_hosts: set[str], *, is_thorough: bool) -> None:
+    def _sweep(self, store: Store, own_hosts: set[str], is_thorough: bool) -> None:
         suspects: set[str] = set()
         # In this order, because a host registers before it claims.
-        if (holders := store.holders() - own_hosts) or is_thorough or self._suspects:
-            live, lapsed = store.live_hosts()
-            self.has_other_hosts = bool(live - own_hosts)
-            suspects = (holders - live) | (lapsed - own_hosts)
+        holders, self.has_hints = store.survey()
+        if (holders := holders - own_hosts) or is_thorough or self._suspects:
+            live, lapsed = store.hosts()
+            self.has_other_hosts = bool(live.keys() - own_hosts)
+            suspects = (holders - live.keys()) | (lapsed - own_hosts)
         self._dead, self._suspects = suspects & self._suspects, suspects

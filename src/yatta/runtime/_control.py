@@ -10,7 +10,7 @@ import asyncio
 import os
 import signal
 from asyncio import get_running_loop
-from collections.abc import Callable, Container, Iterator, Mapping
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from time import monotonic
 from typing import TYPE_CHECKING, Never, Protocol
@@ -36,7 +36,7 @@ from yatta.runtime._run.entrypoint import adopt_profiled_script, refuse_during_s
 from yatta.runtime._run.session import Session, exclusive_listeners
 from yatta.runtime._submit.call import Args, Call, Kwargs, Options
 from yatta.runtime._submit.futures import ThreadFuture
-from yatta.runtime._submit.job_run import JobRun
+from yatta.runtime._submit.job_run import JobRequest, JobRun
 from yatta.runtime._submit.router import Ref
 
 if TYPE_CHECKING:
@@ -50,6 +50,7 @@ __all__ = [
     "Details",
     "HandlerCapacity",
     "Histogram",
+    "JobRequest",
     "JobRun",
     "LocalWorkers",
     "LoopThread",
@@ -145,32 +146,20 @@ class RuntimeControl:
         return self._running and not self._paused
 
     def job_capacities(self, subsystems: Container[str] | None) -> dict[Ref, HandlerCapacity]:
-        """The handlers that could take a job now: of these subsystems, or else of all."""
+        """Each handler that is mounted: of these subsystems, or else of all."""
         capacities: dict[Ref, HandlerCapacity] = {}
-        if (session := self._session) and self._running and not self._paused:
+        if (session := self._session) and self._running:
             chosen = [s for s in session.registered() if subsystems is None or s.name in subsystems]
             for each in chosen:
                 state = session.router.subsystems[each.name]
                 capacities |= capacities_of(state, each, self.settings, len(chosen))
         return capacities
 
-    def run_job(
-        self,
-        ref: Ref,
-        args: Args,
-        kwargs: Kwargs,
-        identity: tuple[str, int],
-        timeout_ms: float,
-        on_stopped: Callable[[JobRun], None],
-    ) -> JobRun:
-        """Run an attempt, whose `identity` is the job's id and the attempt's number.
-
-        It raises only if the runtime is not running. Any other refusal comes to `on_stopped`.
-        """
-        session = self._running_session()
-        run = JobRun(session.core, session.loop, identity, on_stopped)
-        session.intake.admit_job(run, ref, args, kwargs, timeout_ms)
-        return run
+    def run_jobs(
+        self, ref: Ref, requests: Iterable[JobRequest], on_stopped: Callable[[list[JobRun]], None]
+    ) -> list[JobRun]:
+        """It raises if the runtime or the handler has gone. Other refusals go to `on_stopped`."""
+        return self._running_session().intake.admit_jobs(ref, requests, on_stopped)
 
     # The life cycle.
 

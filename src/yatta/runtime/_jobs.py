@@ -28,6 +28,8 @@ class HandlerCapacity:
     linger_ms: float  # how long a job may be held back for its batch to fill
     max_ahead: int  # how many of its subsystem's jobs may wait, and still leave room for calls
     timeout_ms: float | None  # if its subsystem has one of its own
+    is_down: bool  # whether no worker of its pool can be started
+    is_blocked: bool  # whether every place under some limit has long been waiting for a job
 
 
 def capacities_of(
@@ -42,16 +44,17 @@ def capacities_of(
         pool: sum(slot.outage is None for slot in pool.slots) * pool.concurrency,
         subsystem: subsystem.policy.max_concurrency,
     }
-    alone = HandlerCapacity(limits, 1, 0, max_ahead, definition.timeout_ms)
+    waiting = [w.tasks[n].route for w in pool.workers for n in w.job_waits if n in w.tasks]
+    is_blocked = 0 < limits[pool] <= len(waiting) or limits[subsystem] <= sum(
+        route.subsystem is subsystem for route in waiting
+    )
+    is_down = pool.outage is not None
+    alone = HandlerCapacity(limits, 1, 0, max_ahead, definition.timeout_ms, is_down, is_blocked)
     batched = {
         name: replace(alone, batch_size=each.max_size, linger_ms=each.linger_ms)
         for name, each in subsystem.batchings.items()
     }
-    return {
-        Ref(subsystem.name, name): batched.get(name, alone)
-        for name in subsystem.handlers
-        if not pool.outage
-    }
+    return {Ref(subsystem.name, name): batched.get(name, alone) for name in subsystem.handlers}
 
 
 def find_ref(function: object, definitions: Iterable[Subsystem]) -> Ref:

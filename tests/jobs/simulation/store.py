@@ -2,10 +2,11 @@
 
 from contextlib import contextmanager
 
+from yatta.jobs._stores.base import StoreLockedError
+
 from yatta.db import DatabaseError
 from yatta.jobs import _rules as rules
 from yatta.jobs._rows import head_of
-from yatta.jobs._stores.base import StoreLockedError
 
 
 class Database:

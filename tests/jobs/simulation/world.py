@@ -6,13 +6,14 @@ from concurrent.futures import Future
 from dataclasses import dataclass
 from random import Random
 
+from yatta.jobs._passes import Passes
+from yatta.jobs._rounds import Claim, Rounds
+
 from jobs.simulation.store import Database, MemoryStore
 from yatta import ref
 from yatta.jobs import _operations as operations
 from yatta.jobs._lease import _KILL_AT, Lease
 from yatta.jobs._options import JobOptions
-from yatta.jobs._passes import Passes
-from yatta.jobs._rounds import Claim, Rounds
 from yatta.jobs._rows import SECOND, AttemptReport, Verdict, error_json
 from yatta.jobs._schedules import Schedule
 

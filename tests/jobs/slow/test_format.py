@@ -13,7 +13,7 @@ from jobs.fixtures.make import FAR_AHEAD, FOLDER, LEDGER, SCHEDULE, VALUES
 from jobs.tools import ECHO, WORK, Ledger, connect, errors, is_postgres, sql, until, until_job
 from yatta.db import DatabaseError
 from yatta.jobs import JobQueue
-from yatta.jobs._stores.base import FORMAT_VERSION
+from yatta.jobs._stores.migrations import FORMAT_VERSION
 
 
 def restore(database, version):
@@ -105,23 +105,23 @@ async def test_a_format_that_changes_under_a_host_is_left_untouched(database, cl
     jobs = await host()
     job = await client.options(delay_ms=10**9).enqueue(ECHO)
     with connect(database) as db:
-        db.execute("UPDATE yatta_job_format SET version = 2")
+        db.execute("UPDATE yatta_job_format SET version = 3")
         db.execute("UPDATE yatta_jobs SET run_at = 0")
         db.commit()
     before = sql(database, "SELECT * FROM yatta_jobs")
-    await until(lambda: "format 2" in caplog.text)
+    await until(lambda: "format 3" in caplog.text)
     for queue in jobs, client:
-        with pytest.raises(DatabaseError, match="format 2"):
+        with pytest.raises(DatabaseError, match="format 3"):
             await queue.cancel(job.id)
-    with connect(database) as db, pytest.raises(DatabaseError, match="format 2"):
+    with connect(database) as db, pytest.raises(DatabaseError, match="format 3"):
         client.blocking.options(connection=db).enqueue(ECHO)
-    with pytest.raises(DatabaseError, match="format 2"):
+    with pytest.raises(DatabaseError, match="format 3"):
         await host()
     assert sql(database, "SELECT * FROM yatta_jobs") == before
 
 
 async def test_a_first_read_waits_while_another_makes_the_tables(database, client, monkeypatch):
-    store = client._shared.thread.passes().store
+    store = client._shared.thread.loop().store
     tries, transaction = [], store.transaction
     monkeypatch.setattr(store, "transaction", lambda **how: tries.append(how) or transaction(**how))
     if not is_postgres(database):

@@ -172,7 +172,7 @@ async def test_hosts_that_start_together_make_the_tables_and_each_tick_once(
         *(spawn(database, cron=yearly) for _ in range(4)), client.list()
     )
     await until(lambda: sql(database, "SELECT 1 FROM yatta_job_schedules"))
-    assert (listed, sql(database, "SELECT version FROM yatta_job_format")) == ([], [(1,)])
+    assert (listed, sql(database, "SELECT version FROM yatta_job_format")) == ([], [(2,)])
     for host in hosts:
         await host.stop()
     sql(database, "UPDATE yatta_job_schedules SET settled_until = 0")

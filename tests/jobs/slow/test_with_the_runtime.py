@@ -9,7 +9,7 @@ import yatta
 from jobs import handlers
 from jobs.tools import ECHO, HOLD, WORK, errors, sql, until, until_job
 from support.door import is_running
-from yatta.jobs import JobCancelledError, JobFailedError, JobQueue, _claims, _runner
+from yatta.jobs import JobCancelledError, JobFailedError, JobQueue, _host, _planner
 
 BATCHED = yatta.ref("work", "batched")
 
@@ -93,7 +93,7 @@ async def test_a_job_behind_a_call_is_not_timed_until_it_begins(host, start, led
 async def test_a_job_that_is_stuck_behind_a_call_goes_to_an_idle_host(
     host, start, client, ledger, monkeypatch
 ):
-    monkeypatch.setattr(_claims, "_PATIENCE_S", 0.1)
+    monkeypatch.setattr(_planner, "_PATIENCE_S", 0.1)
     await host(idle := await start(WORK))
     idle.pause_work()
     await host(busy := await start(WORK, drain_timeout_ms=0))
@@ -112,8 +112,8 @@ async def test_a_job_that_is_stuck_behind_a_call_goes_to_an_idle_host(
 async def test_a_job_that_no_other_host_takes_gets_its_turn_behind_slow_calls(
     host, start, database, monkeypatch, is_alone
 ):
-    monkeypatch.setattr(_claims, "_PATIENCE_S", 0.2)
-    monkeypatch.setattr(_runner, "_YIELD_S", 0.1)
+    monkeypatch.setattr(_planner, "_PATIENCE_S", 0.2)
+    monkeypatch.setattr(_host, "_YIELD_S", 0.1)
     runtime = await start(WORK, drain_timeout_ms=0, task_timeout_ms=0)
     if not is_alone:
         await host(runtime, subsystems=[])

@@ -1,8 +1,11 @@
-"""The two stores. They read and write rows, and decide nothing.
+"""The two stores. Each offers the same verbs, and leaves the decisions to `_rules`.
 
-base.py      `Store`, with the SQL that both share; `HostRegistry`, which says who is alive
-location.py  checks a path or a URL, and makes the store for it
-sqlite.py    SQLite, and lock_files.py, its registry of hosts
-postgres.py  PostgreSQL; postgres_schema.py has its tables, postgres_connection.py connects, and
-             postgres_hosts.py is its registry
+store.py       `Store`: the verbs, in the SQL that both databases understand
+enqueue.py     the one verb that also runs on a connection of the application's
+migrations.py  the tables, as numbered steps
+leases.py      `Leases`, the record of which hosts are alive
+location.py    checks a path or a URL, and makes the store for it
+sqlite.py      SQLite; lock_files.py has its leases
+postgres.py    PostgreSQL; postgres_hosts.py has its leases, postgres_connection.py connects, and
+               postgres_enqueue.py inserts
 """

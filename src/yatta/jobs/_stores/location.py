@@ -7,8 +7,8 @@ import re
 from collections.abc import Callable
 from functools import partial
 
-from yatta.jobs._stores.base import Store
 from yatta.jobs._stores.sqlite import SqliteStore
+from yatta.jobs._stores.store import Store
 
 _EXPECTED = "database must be the path of a SQLite file, or a URL that begins with postgresql://"
 _POSTGRES = re.compile(r"postgres(ql)?://")
@@ -16,8 +16,10 @@ _OTHER_URL_OR_KEYWORDS = re.compile(
     r".*://|postgres(ql)?:|(.*\s)?(host|dbname|password)\s*=", re.DOTALL
 )
 # libpq would take what follows a stray @ or / in a password for the host, and quote it in errors.
+# With no path it does the same at an @ in the query, where a password may follow.
 _HOST = r"(\[[^]@]*]|[^@/?:,]*)(:\d*)?"
-_UNAMBIGUOUS = re.compile(rf"\w+://([^@/]*@)?{_HOST}(,{_HOST})*(/[^@?]*)?(\?.*)?")
+_USER = r"(?![^@/]*\?\w+=)[^@/]*@"
+_UNAMBIGUOUS = re.compile(rf"\w+://({_USER})?{_HOST}(,{_HOST})*(/[^@?]*(\?.*)?|\?[^@]*)?")
 
 
 def store_maker(database: str | os.PathLike[str]) -> Callable[[], Store]:
@@ -29,7 +31,7 @@ def store_maker(database: str | os.PathLike[str]) -> Callable[[], Store]:
         if not _UNAMBIGUOUS.fullmatch(text):
             raise ValueError(
                 "The database's URL is not of the form postgresql://user:password@host:port/name. "
-                "In a password, write @ as %40 and / as %2F."
+                "In a user's name, a password or a parameter, write @ as %40 and / as %2F."
             )
         return partial(_postgres_store, text)
     if _OTHER_URL_OR_KEYWORDS.match(text) or "\0" in text:
@@ -42,8 +44,9 @@ def store_maker(database: str | os.PathLike[str]) -> Callable[[], Store]:
 def _postgres_store(url: str) -> Store:
     try:
         from yatta.jobs._stores.postgres import PostgresStore
-    except ModuleNotFoundError as error:
+    except ImportError:  # psycopg is missing, or has found no libpq
         raise ModuleNotFoundError(
-            'Jobs in PostgreSQL need psycopg 3. Install Yatta with its "postgres" extra.'
-        ) from error
+            'Jobs in PostgreSQL need psycopg 3 and libpq: pip install "psycopg[binary]", '
+            'as Yatta\'s "postgres" extra does.'
+        ) from None
     return PostgresStore(url)

@@ -5,40 +5,38 @@ Nothing here outlives a transaction, so a transaction pooler such as PgBouncer c
 
 from __future__ import annotations
 
-import asyncio
 import secrets
-from collections.abc import Callable, Collection, Generator, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager, suppress
-from contextvars import copy_context
-from time import monotonic_ns, time_ns
+from math import inf
+from time import monotonic, monotonic_ns, time_ns
 from typing import Any
 
 import psycopg
-from psycopg.rows import tuple_row
 
 from yatta.db import DatabaseError
-from yatta.jobs import _rules as rules
-from yatta.jobs._rows import CANCELLED, CHANGING_FIELDS, Head, NewJob, Row
-from yatta.jobs._stores.base import (
-    CLAIMABLE,
-    HOLDS_UNIQUE_KEY,
-    INSERTED_COLUMNS,
-    Inserted,
-    Store,
-    as_parameter,
-    check_format,
-)
+from yatta.jobs._rows import Head, NewJob
+from yatta.jobs._stores.enqueue import Inserted, enqueue, run_at_once
+from yatta.jobs._stores.leases import Handlers, handlers_from_json
+from yatta.jobs._stores.migrations import CLAIMABLE, FORMAT_VERSION, check_format, steps_from
 from yatta.jobs._stores.postgres_connection import (
     CHANNEL,
+    NOW,
     Connection,
     Listener,
     PostgresServer,
-    with_placeholders,
+    as_parameter,
+    new_table,
+    translated,
 )
-from yatta.jobs._stores.postgres_hosts import NOW, HostRows, is_known_dead
-from yatta.jobs._stores.postgres_schema import SCHEMA
+from yatta.jobs._stores.postgres_enqueue import PostgresInserter, on_a_thread
+from yatta.jobs._stores.postgres_hosts import HostRows, is_known_dead
+from yatta.jobs._stores.store import DUE_COLUMNS, SKIP_LOCKED, Changes, Store, as_json
 
-_CREATION_LOCK = int.from_bytes(b"yattajob")
+_POLL_S = 0.5
+_WAIT_POLL_S = 0.05  # the end of a job is not notified, since notifying commits take turns
+_WATCH_S = 5.0  # a caller's transaction that takes longer is left for the hosts' polls to find
+_MIGRATION_LOCK = int.from_bytes(b"yattajob")
 
 _LOCAL_SETTINGS = {
     "lock_timeout": "100ms",  # then other work is done before the next try
@@ -48,34 +46,28 @@ _LOCAL_SETTINGS = {
     **dict.fromkeys(("enable_seqscan", "enable_bitmapscan", "enable_sort", "jit"), "off"),
     **dict.fromkeys(("enable_hashjoin", "enable_mergejoin"), "off"),
 }
-_BEGIN = f"BEGIN ISOLATION LEVEL READ COMMITTED; SELECT {NOW}, " + ", ".join(
-    f"set_config('{name}', '{value}', true)" for name, value in _LOCAL_SETTINGS.items()
+_BEGIN = "BEGIN ISOLATION LEVEL READ COMMITTED; SELECT {}, {}, {}; {}".format(
+    NOW,
+    "current_setting('transaction_read_only')::bool",
+    ", ".join(f"set_config('{name}', '{value}', true)" for name, value in _LOCAL_SETTINGS.items()),
+    "SELECT max(version) FROM yatta_job_format",
 )
-_VERSION = "SELECT max(version) FROM yatta_job_format"
-_IDENTITY = "current_database(), to_regclass('yatta_job_format')::oid"
-_TEXT_FIELDS = {
-    "state", "host", "worker_id", "error", "earlier_attempts", "progress", "result", "graph_id",
-    "handler", "unique_key", "arguments",
-}  # fmt: skip
-
-
-def _from_json(fields: Sequence[str]) -> dict[str, str]:
-    return {
-        name: f"(value->>{index})" + ("" if name in _TEXT_FIELDS else "::bigint")
-        for index, name in enumerate(fields)
-    }
-
-
-_INSERT = """
-INSERT INTO yatta_jobs ({columns})
-SELECT 'waiting', 0, 0, {max_attempts}, coalesce({run_at}, :now + {delay}), {graph_id}, {handler},
-    {priority}, {max_attempts}, {backoff_ms}, {timeout_ms}, {unique_key}, :now, {arguments}
-FROM jsonb_array_elements(:jobs)
-""".format(columns=INSERTED_COLUMNS, **_from_json(NewJob._fields))
+_IDENTITY = ("current_database()", "to_regclass('yatta_job_format')::oid::bigint")
+# The first queue on the search_path, and whether it is this one. Nobody chose the default path's
+# first schema, "$user", so a queue that was made before that schema existed is not left behind.
+_FIRST_QUEUE = """
+SELECT relnamespace::regnamespace::text,
+    nspname = current_schema OR current_setting('search_path') = '"$user", public'
+FROM unnest(current_schemas(false)) WITH ORDINALITY AS path (name, place)
+JOIN pg_namespace ON nspname = name
+JOIN pg_class ON relnamespace = pg_namespace.oid AND relname = 'yatta_job_format'
+ORDER BY place LIMIT 1"""
+_HAS_FORMAT_2 = """
+FROM pg_class WHERE relnamespace = :schema::regnamespace AND relname = 'yatta_job_hints'"""
 
 _FIRST = (
-    f"SELECT {', '.join(Head._fields)} FROM yatta_jobs WHERE {CLAIMABLE} AND {{}} "
-    "ORDER BY graph_id, handler, priority, run_at, id LIMIT 1"
+    f"SELECT {', '.join(Head._fields[:-1])}, octet_length(arguments) FROM yatta_jobs "
+    f"WHERE {CLAIMABLE} AND {{}} ORDER BY graph_id, handler, priority, run_at, id LIMIT 1"
 )
 _PAST_HEAD = "(graph_id, handler, priority) > (heads.graph_id, heads.handler, heads.priority)"
 _HEADS = f"""
@@ -86,52 +78,40 @@ FROM (
         SELECT next.* FROM heads, LATERAL ({_FIRST.format(_PAST_HEAD)}) AS next
     ) SELECT * FROM heads
 ) AS found"""
-
-# Yields a statement and its parameters, and is sent the rows. So one text serves the store's own
-# connection and the application's, whether that is async or not.
-Statements = Generator[tuple[str, dict[str, object]], list[Any], Inserted]
+_DUE = f"""
+FROM yatta_jobs WHERE {CLAIMABLE} AND graph_id = :graph_id AND handler = :handler
+    AND priority = :priority AND (run_at, id) >= (:run_at, :id) AND run_at <= :now
+ORDER BY run_at, id LIMIT :limit {SKIP_LOCKED}"""
 
 
 class PostgresStore(Store):
-    POLL_S = 0.5
-    WAIT_POLL_S = 0.05  # the end of a job is not notified, since notifying commits take turns
     SURVIVES_FORK = True
-    _AMONG_IDS = "id = ANY(ARRAY(SELECT json_array_elements_text(:ids)::bigint))"
-    # Plain FOR UPDATE would wait for any transaction that has made a foreign key to the job.
-    _FOR_UPDATE = "FOR NO KEY UPDATE"
-    _SKIP_LOCKED = f"{_FOR_UPDATE} SKIP LOCKED"
-    _CLAIMABLE_JOBS = "yatta_jobs"
-    _DUE_SPANS = ("(run_at, id) >= (:run_at, :id) AND run_at <= :now",)
-    # Written as a range of states, so that the planner cannot walk the ids and filter them.
-    _NEWEST_IN_STATE = "state >= :state AND (state, id) < (:state, :id)", "state DESC, id DESC"
-    _UPDATE_JOBS = (
-        "UPDATE yatta_jobs SET "
-        + ", ".join(f"{k} = {v}" for k, v in _from_json(CHANGING_FIELDS).items() if k != "id")
-        + " FROM jsonb_array_elements(:rows) WHERE id = (value->>0)::bigint"
-    )
 
-    def __init__(self, url: str) -> None:
+    def __init__(self, url: str, clock: Callable[[], int] | None = None) -> None:
         super().__init__()
         self._server = PostgresServer(url)
+        self._clock = clock  # in place of the server's
         self._connection: Connection | None = None
-        self._identity: tuple[Any, ...] | None = None
+        self._identity: list[Any] | None = None
         self._payload = secrets.token_hex(8)  # tells this store's notifications from others'
         self._clock_offset = (time_ns() - monotonic_ns()) // 1000
+        # The callers' transactions that have enqueued, by id, and until when to watch each. They do
+        # not notify, since one that has cannot be prepared, and waits for others at its commit.
+        self._watched: dict[int, float] = {}
 
     @contextmanager
-    def transaction(self, *, writes: bool) -> Iterator[int]:
-        self.written = []
+    def transaction(self, *, writes: bool) -> Iterator[None]:
+        self.changes = Changes()
         try:
-            connection, now, version = self._begin()
+            connection, version = self._begin(writes)
             try:
                 check_format(version, self._server.place)
-                yield now
+                yield
             except BaseException:
                 self._roll_back(connection)
                 raise
-            is_news = any(rules.is_claimable(r) or r.state == CANCELLED for r in self.written)
-            notify = f"NOTIFY {CHANNEL}, '{self._payload}'; " if is_news else ""
-            connection.execute(f"{notify}COMMIT".encode())
+            is_news = self.changes.claimable or self.changes.has_cancelled
+            connection.execute(f"{self._notify() if is_news else ''}COMMIT".encode())
             return
         except psycopg.Error as error:
             if self._connection is not None and self._connection.info.transaction_status:
@@ -140,99 +120,141 @@ class PostgresStore(Store):
         raise failure from None
 
     def now(self) -> int:
-        return monotonic_ns() // 1000 + self._clock_offset
+        return self._clock() if self._clock else monotonic_ns() // 1000 + self._clock_offset
 
     def close(self) -> None:
         if self._connection is not None:
             self._connection.close()
         self._connection = None
 
+    def poll_interval_s(self, *, is_hosting: bool, is_waiting: bool) -> float:
+        if self._watched:
+            return 0
+        return _WAIT_POLL_S if is_waiting else _POLL_S if is_hosting else inf
+
     def has_changed(self) -> bool:
+        for number, until in self._watched.copy().items():
+            if until < monotonic():
+                del self._watched[number]
+        if watched := list(self._watched):
+            with self.transaction(writes=False):
+                rest = "FROM json_array_elements_text(:watched) AS number"
+                columns = "number::bigint", "txid_status(number::bigint)"
+                found = self._select(columns, rest, watched=watched)
+                if ended := [number for number, status in found if status != "in progress"]:
+                    self._execute(self._notify())
+            for number in ended:
+                del self._watched[number]
         return True
 
     def listen(self, on_change: Callable[[], None]) -> Callable[[], None]:
         return Listener(self._server, self._payload, on_change).stop
 
-    def new_registry(self) -> HostRows:
+    def open_leases(self) -> HostRows:
         return HostRows(self._server)
 
-    def live_hosts(self) -> tuple[set[str], set[str]]:
-        hosts = self._select(
-            ("id", f"expires_at > {NOW}", "machine", "pid"), "FROM yatta_job_hosts"
-        )
-        live = {
-            host for host, is_leased, *where in hosts if is_leased and not is_known_dead(*where)
-        }
-        return live, {host for host, *_ in hosts} - live
-
-    def forget_hosts(self, hosts: Collection[str]) -> None:
-        self._execute("DELETE FROM yatta_job_hosts WHERE id = ANY(:hosts)", hosts=list(hosts))
-
-    def insert(self, jobs: Sequence[NewJob], now: int) -> Inserted:
-        assert self._connection is not None
-        rows, is_duplicate = _run(self._connection, _insert(jobs, now))
-        self.written += () if is_duplicate else rows
-        return rows, is_duplicate
-
-    def heads(self) -> list[Head]:
-        return list(map(Head._make, self._select(Head._fields, _HEADS)))
-
-    def check_connection_type(self, connection: object) -> None:
+    def check_connection(self, connection: object) -> bool:
         if not isinstance(connection, psycopg.Connection | psycopg.AsyncConnection):
             raise TypeError(
                 "This queue is in PostgreSQL, so connection must be a psycopg 3 connection, "
                 f"not a {type(connection).__name__}"
             )
-
-    def is_ready_for_connections(self) -> bool:
         return self._identity is not None
 
-    def insert_through(self, connection: Any, jobs: Sequence[NewJob]) -> Inserted:
-        if isinstance(connection, psycopg.AsyncConnection):
+    async def insert_in_callers_transaction(
+        self, connection: Any, jobs: Sequence[NewJob], *, may_suspend: bool
+    ) -> Inserted:
+        inserting = self._insert_through(PostgresInserter(connection), jobs)
+        if isinstance(connection, psycopg.Connection) and may_suspend:
+            return await on_a_thread(lambda: run_at_once(inserting))
+        if isinstance(connection, psycopg.AsyncConnection) and not may_suspend:
+            inserting.close()
             raise TypeError("An async connection needs `await jobs.options(...).enqueue(...)`")
-        return _run(connection, self._insert_as_guest(jobs))
+        return await inserting
 
-    async def insert_through_async(self, connection: Any, jobs: Sequence[NewJob]) -> Inserted:
-        if isinstance(connection, psycopg.Connection):
-            return await _on_a_thread(lambda: self.insert_through(connection, jobs))
-        statements, rows = self._insert_as_guest(jobs), None
-        async with psycopg.AsyncCursor(connection, row_factory=tuple_row) as cursor:
-            while True:
-                try:
-                    sql, parameters = statements.send(rows)  # type: ignore[arg-type]
-                except StopIteration as end:
-                    return end.value  # type: ignore[no-any-return]
-                await cursor.execute(with_placeholders(sql), parameters, prepare=False)
-                rows = await cursor.fetchall()
+    def reserve_id(self) -> int:
+        """By an insert that is undone, because `nextval` would need a grant of its own."""
+        self._execute("SAVEPOINT reserving")
+        job = NewJob("", "", 0, 1, 0, None, None, 0, None, "")
+        [job_id] = run_at_once(self._inserter().insert([job], self.time, None))
+        self._execute("ROLLBACK TO reserving")
+        return job_id
 
-    def _insert_as_guest(self, jobs: Sequence[NewJob]) -> Statements:
-        [(now, *identity)] = yield f"SELECT {NOW}, {_IDENTITY}", {}
-        if tuple(identity) != self._identity:
+    def heads(self) -> list[Head]:
+        return list(map(Head._make, self._select(("*",), _HEADS)))
+
+    def hosts(self) -> tuple[dict[str, Handlers | None], set[str]]:
+        columns = "id", "handlers", f"expires_at > {NOW}", "machine", "pid"
+        hosts = self._select(columns, "FROM yatta_job_hosts")
+        live = {
+            host: handlers_from_json(handlers)
+            for host, handlers, is_leased, *where in hosts
+            if is_leased and not is_known_dead(*where)
+        }
+        return live, {host for host, *_ in hosts} - live.keys()
+
+    def _select(self, columns: tuple[str, ...], rest: str, /, **parameters: object) -> list[Any]:
+        return self._run(f"SELECT {', '.join(columns)} {rest}", parameters).fetchall()
+
+    def _execute(
+        self, sql: str, new: tuple[tuple[str, ...], Sequence[Any]] | None = None, /, **named: object
+    ) -> int:
+        if new is not None:
+            sql, named["new"] = f"WITH {new_table(new[0])} {sql}", as_parameter(new[1])
+        return self._run(sql, named).rowcount
+
+    def _update(
+        self, changes: str, ids: list[int], columns: tuple[str, ...], /, **parameters: object
+    ) -> list[Any]:
+        sql = f"UPDATE yatta_jobs SET {changes} WHERE id IN :ids RETURNING {', '.join(columns)}"
+        return self._run(sql, {"ids": ids, **parameters}).fetchall()
+
+    def _lock_due(self, head: Head, limit: int) -> list[Any]:
+        return self._select(DUE_COLUMNS, _DUE, **head._asdict(), now=self.time, limit=limit)
+
+    def _newest_in_state(self) -> str:
+        # Written as a range of states, so that the planner cannot walk the ids and filter them.
+        return "state >= :state AND (state, id) < (:state, :id) ORDER BY state DESC, id DESC"
+
+    def _inserter(self) -> PostgresInserter:
+        assert self._connection is not None
+        return PostgresInserter(self._connection)
+
+    def _forget_hosts(self, hosts: Collection[str]) -> None:
+        self._execute("DELETE FROM yatta_job_hosts WHERE id IN :keys", keys=list(hosts))
+
+    def _run(self, sql: str, parameters: dict[str, object]) -> psycopg.Cursor[Any]:
+        assert self._connection is not None
+        bound = {k: as_json(v) if isinstance(v, list) else v for k, v in parameters.items()}
+        return self._connection.execute(translated(sql), bound or None)
+
+    def _notify(self) -> str:
+        # Commits that notify take one lock in turn, and to give up on it is to lose one's place.
+        return f"SET LOCAL lock_timeout = 0; NOTIFY {CHANNEL}, '{self._payload}'; "
+
+    async def _insert_through(self, db: PostgresInserter, jobs: Sequence[NewJob]) -> Inserted:
+        [(now, *identity)] = await db.select((NOW, *_IDENTITY), "")
+        if identity != self._identity:
             self._identity = None  # in case the tables have been made anew
             raise ValueError(
                 f"connection does not see the queue's tables, which are in {self._server.place}. "
                 "It must be to the same database, with the same search_path."
             )
-        [(version,)] = yield _VERSION, {}
+        columns = "max(version)", "txid_current()"
+        [(version, number)] = await db.select(columns, "FROM yatta_job_format")
         check_format(version, self._server.place)
-        inserted = yield from _insert(jobs, now)
-        yield f"SELECT pg_notify('{CHANNEL}', '')", {}
+        inserted = await enqueue(db, jobs, self._clock() if self._clock else now)
+        self._watched[number] = monotonic() + _WATCH_S
         return inserted
 
-    def _execute(self, sql: str, **parameters: object) -> None:
-        assert self._connection is not None
-        self._connection.execute(with_placeholders(sql), parameters)
-
-    def _select(self, columns: Sequence[str], rest: str, **parameters: object) -> list[Any]:
-        assert self._connection is not None
-        sql = with_placeholders(f"SELECT {', '.join(columns)} {rest}")
-        return self._connection.execute(sql, parameters).fetchall()
-
-    def _begin(self) -> tuple[Connection, int, int]:
-        """Also returns the time, and the format, which a later release may change at any time."""
+    def _begin(self, writes: bool) -> tuple[Connection, int]:
+        """Also returns the format, which a later release may change at any time."""
         if self._connection is not None and self._identity is not None:
-            with suppress(psycopg.Error):  # the server may have closed it since it was last used
-                return self._begin_on(self._connection)
+            # The server may have closed it, or a failover may have left it on a standby.
+            with suppress(psycopg.Error):
+                version, is_read_only = self._begin_on(self._connection)
+                if not (writes and is_read_only):
+                    return self._connection, version
         self.close()
         self._connection = self._server.connect()
         try:
@@ -240,75 +262,70 @@ class PostgresStore(Store):
         except BaseException:
             self.close()
             raise
-        return self._begin_on(self._connection)
+        return self._connection, self._begin_on(self._connection)[0]
 
-    def _begin_on(self, connection: Connection) -> tuple[Connection, int, int]:
-        cursor = connection.execute(f"{_BEGIN}; {_VERSION}".encode())
+    def _begin_on(self, connection: Connection) -> tuple[int, bool]:
+        cursor = connection.execute(_BEGIN.encode())
         cursor.nextset()
-        now: int = cursor.fetchall()[0][0]
+        [(now, is_read_only, *_)] = cursor.fetchall()
         self._clock_offset = now - monotonic_ns() // 1000
+        self.time = self._clock() if self._clock else now
         cursor.nextset()
-        return connection, now, cursor.fetchall()[0][0]
+        return cursor.fetchall()[0][0], is_read_only
 
     def _prepare(self, connection: Connection) -> None:
-        """Make the tables if there are none."""
+        """Make or migrate the tables, if that is needed."""
         encoding = connection.info.parameter_status("server_encoding")
         if encoding not in ("UTF8", "SQL_ASCII"):  # it could not store every result
             raise DatabaseError(
                 f"Jobs need a database whose encoding is UTF8, and that of {self._server.place} "
                 f"is {encoding}."
             )
-        if self._select((_IDENTITY,), "")[0][1] is None:
-            connection.execute(_BEGIN.encode())
-            self._execute(f"SELECT pg_advisory_xact_lock({_CREATION_LOCK})")
-            # Unlike `to_regclass`, which has cached its answer, this sees what a rival just made.
-            made = "FROM pg_tables WHERE schemaname = current_schema AND tablename = :name"
-            if not self._select(("1",), made, name="yatta_job_format"):
-                connection.execute("; ".join(SCHEMA).encode())
-            connection.execute("COMMIT")
-        [self._identity] = self._select((_IDENTITY,), "")
+        connection.execute("BEGIN ISOLATION LEVEL READ COMMITTED; SET LOCAL lock_timeout = '1s'")
+        if self._find_queue()[1] != FORMAT_VERSION:
+            self._migrate(connection)
+        connection.execute("COMMIT")
+        self._identity = list(self._select(_IDENTITY, "")[0])
+
+    def _find_queue(self) -> tuple[str | None, int | None]:
+        """Its schema and its format, if it exists."""
+        assert self._connection is not None
+        for schema, is_ours in self._run(_FIRST_QUEUE, {}).fetchall():
+            if is_ours:
+                sql = f"SELECT max(version) FROM {schema}.yatta_job_format"
+                return schema, self._connection.execute(sql.encode()).fetchall()[0][0]
+            if not self._select(("1",), _HAS_FORMAT_2, schema=schema):
+                raise DatabaseError(
+                    f"In {self._server.place}, the schema {schema} has a queue in format 1, and an "
+                    "empty one would hide it. Put that schema first on the search_path to use it, "
+                    "or leave it out."
+                )
+        return None, None
+
+    def _migrate(self, connection: Connection) -> None:
+        def live_hosts() -> list[str]:
+            # This waits for each transaction that has read the format, and keeps new hosts out.
+            self._execute("LOCK yatta_job_format, yatta_job_hosts")
+            rest = f"FROM yatta_job_hosts WHERE expires_at > {NOW} ORDER BY id"
+            return [
+                f"{host} (pid {pid} on {(machine or 'another machine').split(' ')[0]})"
+                for host, machine, pid in self._select(("id", "machine", "pid"), rest)
+                if not is_known_dead(machine, pid)
+            ]
+
+        self._execute(f"SELECT pg_advisory_xact_lock({_MIGRATION_LOCK})")
+        schema, version = self._find_queue()
+        # With only its own schema in sight, no statement can touch a queue later on the path.
+        path = "coalesce(:schema, quote_ident(current_schema), '')"
+        self._execute(f"SELECT set_config('search_path', {path}, true)", schema=schema)
+        self._execute("SET LOCAL statement_timeout = 0")
+        connection.max_silence_s = inf  # a large index takes long to build
+        for statement in steps_from(version, self._server.place, live_hosts, is_sqlite=False):
+            connection.execute(statement.encode())
+        connection.max_silence_s = None
 
     def _roll_back(self, connection: Connection) -> None:
         try:
             connection.execute("ROLLBACK")
         except psycopg.Error:
             self.close()
-
-
-def _insert(jobs: Sequence[NewJob], now: int) -> Statements:
-    key = jobs[0].unique_key
-    on_conflict = f"ON CONFLICT (unique_key) WHERE {HOLDS_UNIQUE_KEY} DO NOTHING" if key else ""
-    sql = f"{_INSERT} {on_conflict} RETURNING id"
-    while not (ids := (yield sql, {"jobs": as_parameter(jobs), "now": now})):
-        rest = f"FROM yatta_jobs WHERE unique_key = :key AND {HOLDS_UNIQUE_KEY}"
-        if holder := (yield f"SELECT {', '.join(Row._fields)} {rest}", {"key": key}):
-            return [Row._make(holder[0])], True
-    made = zip(jobs, sorted(ids), strict=True)
-    return [rules.enqueue(job, job_id, now) for job, (job_id,) in made], False
-
-
-async def _on_a_thread(insert: Callable[[], Inserted]) -> Inserted:
-    """A caller who is cancelled waits for the thread all the same.
-
-    Otherwise the caller would roll back, and the insert would then go into another transaction.
-    """
-    future = asyncio.get_running_loop().run_in_executor(None, copy_context().run, insert)
-    try:
-        return await asyncio.shield(future)
-    except asyncio.CancelledError:
-        while not future.done():
-            with suppress(asyncio.CancelledError):
-                await asyncio.wait([future])
-        future.exception()  # so that asyncio does not log it
-        raise
-
-
-def _run(connection: psycopg.Connection[Any], statements: Statements) -> Inserted:
-    with psycopg.Cursor(connection, row_factory=tuple_row) as cursor:
-        try:
-            sql, parameters = next(statements)
-            while True:
-                cursor.execute(with_placeholders(sql), parameters, prepare=False)
-                sql, parameters = statements.send(cursor.fetchall())
-        except StopIteration as end:
-            return end.value  # type: ignore[no-any-return]

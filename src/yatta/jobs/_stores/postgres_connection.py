@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 import select
-from collections.abc import Callable, Generator
+from collections.abc import Callable, Generator, Sequence
 from contextlib import closing, suppress
 from functools import lru_cache
 from time import monotonic
@@ -16,11 +16,12 @@ from psycopg.conninfo import conninfo_to_dict
 
 from yatta._threads import Flag, green, start_thread
 from yatta.db import DatabaseError
-from yatta.jobs._stores.base import StoreLockedError
+from yatta.jobs._stores.store import StoreLockedError, as_json
 
 T = TypeVar("T")
 
 CHANNEL = "yatta_jobs"
+NOW = "(extract(epoch FROM clock_timestamp()) * 1000000)::bigint"
 # A machine that has gone silent is given up within ten seconds. The URL can override each of these.
 _DEFAULTS = {
     "application_name": "yatta",
@@ -31,6 +32,10 @@ _DEFAULTS = {
     "tcp_user_timeout": 10_000,
 }
 _CONFLICTS = errors.LockNotAvailable, errors.DeadlockDetected, errors.UniqueViolation
+_TEXT_COLUMNS = {
+    "state", "host", "hold", "worker_id", "error", "earlier_attempts", "progress", "result",
+    "graph_id", "handler", "unique_key", "arguments", "on_duplicate",
+}  # fmt: skip
 _LISTEN_SLICE_S = 0.25
 _RELISTEN_S = 1.0
 _LISTEN_CHECK_S = 10.0
@@ -77,6 +82,8 @@ class PostgresServer:
                 "each space, %, @ and / in its password is percent-encoded."
             )
         host, name = (self._settings.get(key, "") for key in ("host", "dbname"))
+        if "," in str(host):  # after a failover, the first that answers may be a standby
+            self._settings.setdefault("target_session_attrs", "read-write")
         self.place = f"PostgreSQL ({host}/{name})"
 
     def connect(self) -> Connection:
@@ -89,10 +96,15 @@ class PostgresServer:
         if isinstance(error, _CONFLICTS):
             return StoreLockedError(f"Another transaction has locked the job in {self.place}.")
         why = " ".join((error.diag.message_primary or str(error)).split())
-        message = f"Cannot use the jobs in {self.place}: {why}"
-        if password := self._settings.get("password"):
-            message = message.replace(password, "***")
-        return DatabaseError(message)
+        return DatabaseError(f"Cannot use the jobs in {self.place}: {self._masked(why)}")
+
+    def _masked(self, text: str) -> str:
+        """A password that is part of another setting stays, since masking it would give it away."""
+        password = self._settings.get("password")
+        shown = (str(value) for key, value in self._settings.items() if key != "password")
+        if not password or any(password in each for each in shown):
+            return text
+        return re.sub(rf'(?<=["\'=:]){re.escape(password)}', "***", text)
 
 
 class Listener:
@@ -138,7 +150,25 @@ class Listener:
                     self._on_change()
 
 
-@lru_cache
-def with_placeholders(sql: str) -> bytes:
-    """Turn each `:name` into psycopg's `%(name)s`."""
+@lru_cache(maxsize=256)
+def translated(sql: str) -> bytes:
+    """Turn each `:name` into psycopg's `%(name)s`. A list comes as JSON, which is quick to make."""
+    sql = sql.replace("IN :ids", "= ANY(ARRAY(SELECT json_array_elements_text(:ids)::bigint))")
+    sql = sql.replace("IN :keys", "= ANY(ARRAY(SELECT json_array_elements_text(:keys)))")
     return re.sub(r"(?<!:):(\w+)", r"%(\1)s", sql).encode()
+
+
+@lru_cache
+def new_table(columns: tuple[str, ...]) -> str:
+    """A table named `new`, whose rows are in the parameter `new`. See `as_parameter`."""
+    values = (
+        f"(value->>{index}){'' if name in _TEXT_COLUMNS else '::bigint'} AS {name}"
+        for index, name in enumerate(columns)
+    )
+    rows = "jsonb_array_elements(convert_from(:new, 'UTF8')::jsonb)"
+    return f"new AS (SELECT {', '.join(values)} FROM {rows})"
+
+
+def as_parameter(rows: Sequence[object]) -> bytes:
+    """As bytes, which mean the same whatever a connection's encoding and adapters."""
+    return as_json(rows).encode()

@@ -11,9 +11,8 @@ from pathlib import Path
 import psutil
 import psycopg
 
-from yatta.jobs._stores.postgres_connection import Connection, PostgresServer, with_placeholders
-
-NOW = "(extract(epoch FROM clock_timestamp()) * 1000000)::bigint"
+from yatta.jobs._stores.leases import Handlers, handlers_to_json
+from yatta.jobs._stores.postgres_connection import NOW, Connection, PostgresServer, translated
 
 
 class HostRows:
@@ -24,21 +23,24 @@ class HostRows:
         self._connection: Connection | None = None
         self._max_silence_s: float | None = None
 
-    def register(self, host: str, lease_ms: float) -> None:
+    def register(self, host: str, lease_ms: float, handlers: Handlers) -> None:
         # Short enough to leave time for a renewal on a new connection.
         self._max_silence_s = max(lease_ms / 5000, 1)
         self._execute(
-            "INSERT INTO yatta_job_hosts (id, machine, pid, expires_at) "
-            f"VALUES (:host, :machine, :pid, {NOW} + :lease)",
+            "INSERT INTO yatta_job_hosts (id, machine, pid, handlers, expires_at) "
+            f"VALUES (:host, :machine, :pid, :handlers, {NOW} + :lease)",
             host=host,
             machine=this_machine(),
             pid=os.getpid(),
+            handlers=handlers_to_json(handlers),
             lease=int(lease_ms * 1000),
         )
 
-    def renew(self, host: str, lease_ms: float) -> bool:
-        sql = f"UPDATE yatta_job_hosts SET expires_at = {NOW} + :lease WHERE id = :host"
-        return self._execute(sql, host=host, lease=int(lease_ms * 1000)) > 0
+    def renew(self, host: str, lease_ms: float, handlers: Handlers) -> bool:
+        changes = f"expires_at = {NOW} + :lease, handlers = :handlers"
+        sql = f"UPDATE yatta_job_hosts SET {changes} WHERE id = :host"
+        lease = int(lease_ms * 1000)
+        return self._execute(sql, host=host, lease=lease, handlers=handlers_to_json(handlers)) > 0
 
     def unregister(self, host: str) -> None:
         self._execute("DELETE FROM yatta_job_hosts WHERE id = :host", host=host)
@@ -52,7 +54,7 @@ class HostRows:
         try:
             self._connection = self._connection or self._server.connect()
             self._connection.max_silence_s = self._max_silence_s
-            return self._connection.execute(with_placeholders(sql), parameters).rowcount
+            return self._connection.execute(translated(sql), parameters).rowcount
         except psycopg.Error as error:
             self.close()
             failure = self._server.explain(error)

@@ -265,6 +265,10 @@ class WorkerLink:
             return False
         tasks = list(islice(worker.tasks.values(), len(task_ids)))
         self._core.scheduler.finish_all(worker, tasks, began_ats, run_times, results)
+        if str in map(type, results):  # as a job's is. No other task here has an observer
+            for task, began_at in zip(tasks, began_ats, strict=True):
+                if task.observer is not None:
+                    task.observer.on_release(worker.id, began_at)
         return True
 
     def _on_other_frame(self, kind: int, task_id: int, task: Task | None, body: bytes) -> bool:
@@ -290,6 +294,8 @@ class WorkerLink:
             if worker.in_service:
                 _log.info("%s has passed max_worker_memory_mb, and retires.", worker)
             core.over_memory_limit(worker, monotonic())
+        elif kind == frames.JOB_WAIT:
+            core.job_wait(worker, task_id, has_begun=bool(body))
         elif kind == frames.IMPORT_BEGAN:
             core.import_began(worker, task_id, monotonic())
         elif kind == frames.IMPORT_ENDED:

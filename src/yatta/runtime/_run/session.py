@@ -174,8 +174,8 @@ class Session:
     def _end_of(self, task: Task) -> asyncio.Future[Any]:
         if isinstance(task.future, Call):
             return task.future
-        if isinstance(task.future, JobRun):
-            return task.future.stopped()
+        if isinstance(task, JobRun):
+            return task.stopped()
         assert isinstance(task.future, ThreadFuture)
         ended: asyncio.Future[None] = self.loop.create_future()
         task.future.watch(lambda _: self.inbox.call_soon(partial(ended.set_result, None)))

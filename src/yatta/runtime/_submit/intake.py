@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 from asyncio import _get_running_loop
+from collections.abc import Callable, Iterable
 from contextvars import Context, copy_context
 from dataclasses import dataclass
 from threading import get_ident
@@ -21,7 +22,7 @@ from yatta._wire.values import Payload, pack_call
 from yatta.runtime._config.settings import Settings
 from yatta.runtime._submit.call import DEFAULTS, AnyFuture, Args, Call, Kwargs, Options
 from yatta.runtime._submit.context import CarriedContext
-from yatta.runtime._submit.job_run import JobRun
+from yatta.runtime._submit.job_run import JobGroup, JobRequest, JobRun
 from yatta.runtime._submit.observer import Observer
 from yatta.runtime._submit.router import Ref, Router, carries_function, is_carried
 
@@ -136,19 +137,26 @@ class Intake:
             _note_refusal(task, call, error)
             raise
 
-    def admit_job(
-        self, run: JobRun, ref: Ref, args: Args, kwargs: Kwargs, timeout_ms: float
-    ) -> None:
+    def admit_jobs(
+        self, ref: Ref, requests: Iterable[JobRequest], on_stopped: Callable[[list[JobRun]], None]
+    ) -> list[JobRun]:
         """No queue is too full for a job, since a host claims little more than it can begin."""
-        try:
-            route, _ = self._router.find(ref, ())
+        route, _ = self._router.find(ref, ())
+        group = JobGroup(self._core, self._loop, on_stopped)
+        runs, now = [], monotonic()
+        self._scheduler.dispatch_soon()  # so that they share one write
+        for owner, identity, arguments, wanted_ms, max_company in requests:
+            timeout_ms = 0 if self._no_deadlines else wanted_ms
+            runs.append(run := JobRun(group, route, owner, identity, timeout_ms, max_company))
             try:
-                payload = pack_call(args, kwargs, self.max_payload_bytes)
+                run.payload = pack_call((arguments,), {}, self.max_payload_bytes)
+                run.size_bytes = len(arguments)
+                self._accept(run, now, True)
             except TooLargeError as error:
-                raise explain_packing(route, args, kwargs, error, self.max_payload_bytes) from error
-            run.begin(route, payload, 0 if self._no_deadlines else timeout_ms)
-        except YattaError as error:
-            run.refuse(error)
+                run.refuse(explain_packing(route, (), {}, error, self.max_payload_bytes))
+            except YattaError as error:
+                run.refuse(error)
+        return runs
 
     def _capture(self) -> Captured:
         context = copy_context()

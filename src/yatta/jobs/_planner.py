@@ -1,0 +1,147 @@
+"""Decides which jobs a host claims, and how many. Like the rules, this reads no clock.
+
+A host claims as many jobs as it has free places. Beyond that it *claims ahead*, since a commit
+costs more than a trivial job: as many of a handler's jobs as it has just finished quickly. Those
+cost an attempt if the host dies, so a job on its last attempt is claimed only for a free place.
+"""
+
+from __future__ import annotations
+
+from collections import Counter, defaultdict, deque
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
+from math import floor, inf
+from typing import Protocol
+
+from yatta.jobs._rows import MILLISECOND, ClaimedJob, Head, Name, Row, head_of
+
+QUICK = 25 * MILLISECOND  # the longest run that counts as quick
+_AHEAD = 100 * MILLISECOND  # about this much work is claimed ahead
+_MAX_AHEAD = 1_000
+_MAX_AT_ONCE = 500
+_PATIENCE_S = 5.0
+
+
+def patience_s(job: ClaimedJob) -> float:
+    """How long a host keeps a job that it cannot begin, as when calls have all of its workers.
+
+    The job loses its turn when it is requeued, so this doubles each time. Otherwise it would
+    never begin if every host were busy with calls that take longer.
+    """
+    return _PATIENCE_S * 2.0 ** min(max(job.requeues or 0, 0), 20)
+
+
+class Capacity(Protocol):
+    @property
+    def limits(self) -> Mapping[Hashable, int]:
+        """The places under each limit that applies. Handlers that share a limit share its key."""
+
+    @property
+    def batch_size(self) -> int: ...
+
+    @property
+    def linger_ms(self) -> float: ...
+
+    @property
+    def max_ahead(self) -> int: ...
+
+
+Capacities = Mapping[Name, Capacity]
+CountHeld = Callable[[], Counter[Name]]  # it takes a while, and is not needed unless a job is due
+
+
+class ClaimPlanner:
+    def __init__(self, max_running: int | None) -> None:
+        self._max_running = max_running or inf
+        # Where each run of claimable jobs starts. A claim searches from there, and so does not
+        # wade through the dead index entries that PostgreSQL keeps for an old transaction.
+        self.heads: dict[tuple[str, str, int], Head] = {}
+        self.needs_heads = True  # whether the store may have heads that are not known here
+        # When each handler's latest quick jobs ended.
+        self.quick_ends: defaultdict[Name, deque[int]] = defaultdict(
+            lambda: deque(maxlen=_MAX_AHEAD)
+        )
+
+    def set_heads(self, heads: Iterable[Head]) -> None:
+        self.heads = {head[:3]: head for head in heads}
+        self.needs_heads = False
+
+    def note_claimable(self, rows: Iterable[Row]) -> None:
+        """Learn from this process's own writes, which no poll will report."""
+        for row in rows:
+            known = self.heads.get(key := (row.graph_id, row.handler, row.priority))
+            if known is None or (row.run_at, row.id) <= (known.run_at, known.id):
+                self.heads[key] = head_of(row)
+
+    def next_due(self, now: int) -> float:
+        """When the next delayed job falls due."""
+        return min((head.run_at for head in self.heads.values() if head.run_at > now), default=inf)
+
+    def wants_jobs(self, capacities: Capacities, count_held: CountHeld, now: int) -> bool:
+        due = self._due(capacities, now)
+        return bool(due) and any(self._openings(due, capacities, count_held(), now, set()))
+
+    def choose(
+        self,
+        capacities: Capacities,
+        count_held: CountHeld,
+        now: int,
+        claim: Callable[[Head, int, int], tuple[int, Head | None]],
+    ) -> None:
+        """Claim from each head in turn. `claim` returns how many it took, and the next head."""
+        held, full = count_held(), set[Hashable]()
+        due = self._due(capacities, now)
+        for head, free, limit in self._openings(due, capacities, held, now, full):
+            count, next_head = claim(head, free, limit)
+            held[head[:2]] += count
+            if next_head is None:
+                del self.heads[head[:3]]
+                self.needs_heads = True  # delayed jobs may come next
+            else:
+                self.heads[head[:3]] = next_head
+                # The jobs of a later head must not overtake those that are left.
+                full.add(_free_places(head[:2], capacities, held)[1])
+
+    def _due(self, capacities: Capacities, now: int) -> list[Head]:
+        due = (h for h in self.heads.values() if h.run_at <= now and h[:2] in capacities)
+        return sorted(due, key=lambda head: (-head.priority, head.run_at, head.id))
+
+    def _openings(
+        self,
+        due: list[Head],
+        capacities: Capacities,
+        held: Counter[Name],
+        now: int,
+        full: set[Hashable],
+    ) -> Iterator[tuple[Head, int, int]]:
+        """Each head that may be claimed from, in order, with its free places and its limit."""
+        for head in due:
+            name = head[:2]
+            if full.isdisjoint(capacities[name].limits):
+                free, tightest = _free_places(name, capacities, held)
+                ahead = self._may_claim_ahead(name, now) if head.attempts_left > 1 else 0
+                ahead = min(ahead, capacities[name].max_ahead)
+                limit = min(free + ahead, self._max_running - held.total(), _MAX_AT_ONCE)
+                if limit > 0:
+                    yield head, max(free, 0), int(limit)
+                else:
+                    full.add(tightest)  # or quick jobs, claimed ahead, would never leave it a place
+
+    def _may_claim_ahead(self, name: Name, now: int) -> int:
+        ends = self.quick_ends.get(name) or deque()
+        while ends and ends[0] < now - _AHEAD:
+            ends.popleft()
+        return len(ends)
+
+
+def _free_places(name: Name, capacities: Capacities, held: Counter[Name]) -> tuple[int, Hashable]:
+    """How many more of this handler's jobs could begin now, and the limit that sets that."""
+    free = {key: float(places) for key, places in capacities[name].limits.items()}
+    for other, count in held.items():
+        if capacity := capacities.get(other):
+            used = count / capacity.batch_size
+            if capacity.linger_ms and other != name:
+                used = floor(used)  # a batch that is waiting to fill has no worker yet
+            for key in free.keys() & capacity.limits.keys():
+                free[key] -= used
+    tightest = min(free, key=free.__getitem__)
+    return floor(free[tightest] * capacities[name].batch_size + 1e-6), tightest

@@ -1,0 +1,83 @@
+"""Stores new jobs, on the store's own connection or in a transaction of the application's.
+
+It is written as a coroutine, because the application's connection may be async. On any other
+connection it never suspends, and `run_at_once` runs it with no loop.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Coroutine, Sequence
+from typing import Any, NamedTuple, Protocol, TypeVar
+
+from yatta.jobs import _rules as rules
+from yatta.jobs._rows import WAITING, NewJob, Row
+from yatta.jobs._stores.migrations import HAS_KEY
+
+T = TypeVar("T")
+
+INSERTED_COLUMNS = (
+    "state, claims, attempt, attempts_left, run_at, hold, graph_id, handler, priority, "
+    "max_attempts, backoff_ms, timeout_ms, unique_key, enqueued_at, arguments"
+)
+# In terms of the fields of a `NewJob`.
+INSERTED_VALUES = (
+    "'waiting', 0, 0, max_attempts, coalesce(run_at, :now + delay), :hold, graph_id, handler, "
+    "priority, max_attempts, backoff_ms, timeout_ms, unique_key, :now, arguments"
+)
+
+
+class Inserted(NamedTuple):
+    rows: list[Row]
+    is_duplicate: bool = False
+
+
+class Inserter(Protocol):
+    async def select(self, columns: tuple[str, ...], rest: str, **parameters: object) -> list[Any]:
+        """`SELECT columns rest`."""
+
+    async def change(self, sql: str, **parameters: object) -> int:
+        """Returns the number of rows that it changed."""
+
+    async def insert(self, jobs: Sequence[NewJob], now: int, hold: str | None) -> Sequence[int]:
+        """Returns their ids, in order; or none, if another transaction has just taken the key."""
+
+
+async def enqueue(db: Inserter, jobs: Sequence[NewJob], now: int) -> Inserted:
+    """A job with a unique key comes alone."""
+    new = jobs[0]
+    rivals: list[Row] = []
+    while True:  # it repeats if another transaction changes the jobs with this key meanwhile
+        if new.unique_key is not None:
+            rest = f"FROM yatta_jobs WHERE unique_key = :key AND {HAS_KEY}"
+            rivals = list(map(Row._make, await db.select(Row._fields, rest, key=new.unique_key)))
+        if (found := rules.duplicate_of(new, rivals)) is None:
+            hold = rules.BEHIND_KEY if rivals else None
+            if ids := await db.insert(jobs, now, hold):
+                made = zip(jobs, ids, strict=True)
+                return Inserted([rules.enqueue(job, job_id, now, hold) for job, job_id in made])
+        elif kept := await _keep_waiting(db, found, new, now):
+            return Inserted([kept], is_duplicate=True)
+
+
+async def _keep_waiting(db: Inserter, found: Row, new: NewJob, now: int) -> Row | None:
+    """Lock a duplicate, so that it cannot begin before the caller's other writes are visible."""
+    if found.state != WAITING:
+        return found
+    unchanged = "WHERE id = :id AND claims = :claims AND ended_at IS NULL"
+    which = {"id": found.id, "claims": found.claims}
+    if new.on_duplicate != "replace":
+        is_locked = await db.select(("id",), f"FROM yatta_jobs {unchanged} FOR SHARE", **which)
+        return found if is_locked else None
+    run_at = rules.enqueue(new, found.id, now).run_at
+    sql = f"UPDATE yatta_jobs SET arguments = :arguments, run_at = :run_at {unchanged}"
+    if await db.change(sql, arguments=new.arguments, run_at=run_at, **which):
+        return found._replace(arguments=new.arguments, run_at=run_at)
+    return None
+
+
+def run_at_once(coroutine: Coroutine[Any, Any, T]) -> T:
+    try:
+        coroutine.send(None)
+    except StopIteration as end:
+        return end.value  # type: ignore[no-any-return]
+    raise AssertionError("only an async connection suspends")

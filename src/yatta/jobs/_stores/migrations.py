@@ -1,0 +1,165 @@
+"""The tables, as numbered steps. A new queue takes them all. See docs/job-format.md.
+
+A step that has been released never changes. Each store runs the steps that it lacks in one
+transaction, so one that is killed leaves the format whole.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+
+from yatta.db import DatabaseError
+from yatta.jobs._rules import BEHIND_KEY, HOST_LOST
+
+FORMAT_VERSION = 2
+
+# The conditions of partial indexes. A statement must repeat one exactly to use its index.
+CLAIMABLE = "state = 'waiting' AND host IS NULL AND hold IS NULL"
+HAS_KEY = "unique_key IS NOT NULL AND (state IN ('waiting', 'running') OR host IS NOT NULL)"
+
+
+def steps_from(
+    version: int | None, place: str, live_hosts: Callable[[], list[str]], *, is_sqlite: bool
+) -> Iterator[str]:
+    """The statements that bring a queue up to date, from a format or from nothing."""
+    if version not in (None, *range(1, FORMAT_VERSION)):
+        check_format(version, place)
+        return
+    if version and (hosts := live_hosts()):
+        raise DatabaseError(
+            f"The jobs in {place} are in format {version}, and cannot move to format "
+            f"{FORMAT_VERSION} while hosts of an older Yatta are running them: {', '.join(hosts)}. "
+            "Nothing was changed. Stop those hosts, and try again."
+        )
+    for step in (_format_1, _format_2)[version or 0 :]:
+        yield from step(is_sqlite)
+    yield "DELETE FROM yatta_job_format"
+    yield f"INSERT INTO yatta_job_format (version) VALUES ({FORMAT_VERSION})"
+
+
+def check_format(version: object, place: str) -> None:
+    if version != FORMAT_VERSION:
+        raise DatabaseError(
+            f"The jobs in {place} are in format {version!r}, and this release of Yatta works in "
+            f"format {FORMAT_VERSION}. Nothing was changed. Upgrade Yatta."
+        )
+
+
+def _format_1(is_sqlite: bool) -> Iterator[str]:
+    def columns(*declared: str) -> str:
+        return ", ".join(map(_checked, declared) if is_sqlite else declared)
+
+    # JSON is kept as text, because `jsonb` refuses NUL and does not keep the order of keys.
+    yield "CREATE TABLE IF NOT EXISTS yatta_jobs ({}, {}, {}){}".format(
+        _serial_id(is_sqlite),
+        columns(
+            "state text NOT NULL", "host text", "claims bigint NOT NULL",
+            "attempt bigint NOT NULL", "attempts_left bigint NOT NULL", "run_at bigint NOT NULL",
+            "ended_at bigint", "began_at bigint", "stopped_at bigint",
+            'graph_id text COLLATE "C" NOT NULL', 'handler text COLLATE "C" NOT NULL',
+            "priority integer NOT NULL", "max_attempts bigint NOT NULL",
+            "backoff_ms bigint NOT NULL", "timeout_ms bigint", "enqueued_at bigint NOT NULL",
+            'unique_key text COLLATE "C"',
+        ),
+        "worker_id TEXT, progress TEXT, error TEXT, earlier_attempts TEXT, "
+        "arguments TEXT NOT NULL, result TEXT",
+        "" if is_sqlite else " WITH (autovacuum_vacuum_scale_factor = 0.02)",
+    )  # fmt: skip
+    # Format 1 also had two indexes that the next step replaces.
+    for name, on in (
+        ("held", "(host) WHERE host IS NOT NULL"),
+        ("ended", "(state, ended_at) WHERE ended_at IS NOT NULL"),
+        ("by_state", "(state, id)"),
+    ):
+        yield f"CREATE INDEX IF NOT EXISTS yatta_jobs_{name} ON yatta_jobs {on}"
+    rest = columns("definition text NOT NULL", "settled_until bigint NOT NULL", "job_id bigint")
+    yield f"CREATE TABLE IF NOT EXISTS yatta_job_schedules (name TEXT NOT NULL PRIMARY KEY, {rest})"
+    if not is_sqlite:
+        yield (
+            "CREATE TABLE yatta_job_hosts (id text PRIMARY KEY, machine text, "
+            "pid integer NOT NULL, expires_at bigint NOT NULL)"
+        )
+    yield "CREATE TABLE IF NOT EXISTS yatta_job_format (version INTEGER PRIMARY KEY)"
+
+
+def _format_2(is_sqlite: bool) -> Iterator[str]:
+    # No new column has a default or a check, so adding it reads and rewrites no row.
+    key = "text" if is_sqlite else 'text COLLATE "C"'
+    added = {
+        "yatta_jobs": (
+            "hold text", "max_company bigint", "requeues bigint", "encoding integer",
+            "defaulted integer", f"group_key {key}", f"limit_name {key}", "first_due_at bigint",
+            "expires_ms bigint", "on_failure text", "context text", "parent_id bigint",
+            "root_id bigint", f"step_key {key}",
+        ),
+        "yatta_job_schedules": (
+            "job_definition text", "graph_id text", "cron text", "timezone text",
+            "undeclared_until bigint",
+        ),
+        **(
+            {"yatta_job_format": ("reserved_id bigint",)}
+            if is_sqlite
+            else {"yatta_job_hosts": ("handlers text",)}
+        ),
+    }  # fmt: skip
+    for table, columns in added.items():
+        yield from (f"ALTER TABLE {table} ADD COLUMN {column}" for column in columns)
+    # In format 1, a cancelled job gave up its key before it had stopped. Its host is gone by now.
+    yield (
+        f"UPDATE yatta_jobs SET host = NULL, error = '{HOST_LOST}', stopped_at = ended_at "
+        "WHERE host IS NOT NULL AND unique_key IS NOT NULL AND ended_at IS NOT NULL"
+    )
+    line, is_behind = "graph_id, handler, priority", f"(coalesce(hold, '') = '{BEHIND_KEY}')"
+    for kind, name, on in (
+        ("INDEX", "claimable", f"({line}, run_at, id) WHERE {CLAIMABLE}"),
+        ("UNIQUE INDEX", "unique", f"(unique_key, {is_behind}) WHERE {HAS_KEY}"),
+        ("INDEX", "groups", f"({line}, group_key, run_at, id) WHERE hold = 'turn'"),
+        ("UNIQUE INDEX", "steps", "(parent_id, step_key) WHERE parent_id IS NOT NULL"),
+    ):
+        yield f"DROP INDEX IF EXISTS yatta_jobs_{name}"
+        yield f"CREATE {kind} yatta_jobs_{name} ON yatta_jobs {on}"
+    serial = _serial_id(is_sqlite)
+    tables = {
+        "yatta_job_hints": (
+            f"{serial}, unique_key {key}, graph_id {key}, handler {key}, limit_name {key}, "
+            f"group_key {key}"
+        ),
+        "yatta_job_limits": f"name {key} PRIMARY KEY, definition text NOT NULL, starts text",
+        "yatta_job_events": (
+            f"job_id bigint NOT NULL, name {key} NOT NULL, number bigint NOT NULL, value text, "
+            "PRIMARY KEY (job_id, name, number)"
+        ),
+        "yatta_job_pauses": (
+            f"graph_id {key} NOT NULL, handler {key} NOT NULL, paused_at bigint NOT NULL, "
+            "PRIMARY KEY (graph_id, handler)"
+        ),
+    }
+    for table, declared in tables.items():
+        yield f"CREATE TABLE {table} ({declared})"
+    if not is_sqlite:
+        yield _COPY_GRANTS.format(tables=", ".join(tables))
+
+
+# So that a role which could use the queue before a migration still can.
+_COPY_GRANTS = """
+DO $$ DECLARE given record; BEGIN
+    FOR given IN
+        SELECT privilege_type, coalesce(nullif(grantee, 0)::regrole::text, 'PUBLIC') AS who
+        FROM pg_class, aclexplode(coalesce(relacl, acldefault('r', relowner)))
+        WHERE oid = 'yatta_jobs'::regclass
+    LOOP
+        EXECUTE 'GRANT ' || given.privilege_type || ' ON {tables} TO ' || given.who;
+    END LOOP;
+END $$"""
+
+
+def _serial_id(is_sqlite: bool) -> str:
+    return f"id {'INTEGER' if is_sqlite else 'bigint GENERATED BY DEFAULT AS IDENTITY'} PRIMARY KEY"
+
+
+def _checked(column: str) -> str:
+    """SQLite lets any column hold anything, unless it is told not to."""
+    name, declared, *_ = column.split()
+    kind = "text" if declared == "text" else "integer"
+    or_null = "" if column.endswith("NOT NULL") else f" OR {name} IS NULL"
+    return f"{name} {kind.upper()} CHECK (typeof({name}) = '{kind}'{or_null})"

@@ -104,12 +104,36 @@ def test_a_many_task_worker_is_replaced_but_lives_until_its_other_tasks_end():
     assert len(rig.spawned) == 2
 
 
-def test_it_does_not_outlive_the_drain_timeout():
+def test_a_bystander_with_no_deadline_gets_the_drain_timeout():
     rig, worker, _ = stuck_beside_a_bystander()
     while worker.alive:
         rig.pong(worker)
         rig.advance(0.1)
     assert 10 < rig.now < 11
+
+
+def test_a_bystander_gets_until_its_own_deadline():
+    rig = Rig(concurrency=5)
+    rig.call(timeout_ms=100), rig.call(timeout_ms=60_000), rig.begin(), rig.begin()
+    worker = rig.worker
+    while worker.alive:
+        rig.pong(worker)
+        rig.advance(0.1)
+    assert 60 <= rig.now < 61
+
+
+def test_a_third_stuck_worker_in_a_pool_kills_the_oldest():
+    rig, workers = Rig(concurrency=5), []
+    for _ in range(3):
+        assert all(each.alive for each in workers)
+        rig.call(timeout_ms=100), rig.call(timeout_ms=60_000), rig.begin(), rig.begin()
+        workers.append(rig.worker)
+        while rig.worker is workers[-1]:
+            for worker in workers:
+                rig.pong(worker)
+            rig.advance(0.1)
+        rig.boot()
+    assert [each.alive for each in workers] == [False, True, True]
 
 
 def test_a_blocked_loop_is_killed_and_bystanders_learn_the_stuck_task():

@@ -1,7 +1,9 @@
 """The handlers of the subsystem "work". Some write a ledger of when they began and ended."""
 
 import asyncio
+import ctypes
 import fcntl
+import logging
 import os
 import signal
 import time
@@ -78,6 +80,71 @@ async def meet(folder, count):
     Path(folder, yatta.current_task().job_id).touch()
     while len(os.listdir(folder)) < count:
         await asyncio.sleep(0.01)
+
+
+async def hold_async(ledger):
+    with _recorded(ledger):
+        while not os.path.exists(f"{ledger}.go"):
+            await asyncio.sleep(0.01)
+    return os.getpid()
+
+
+async def segfault_after(ledger, count):
+    """Crashes once `count` jobs have begun, as the ledger shows."""
+    while Path(ledger).read_text().count("began") < count:
+        await asyncio.sleep(0.01)
+    _note(ledger, "crashed")
+    ctypes.string_at(0)
+
+
+async def doze(ledger, seconds):
+    with _recorded(ledger):
+        await asyncio.sleep(seconds)
+
+
+async def pid():
+    return os.getpid()
+
+
+def decline(order):
+    logging.getLogger("shop").warning("charging")
+    raise ValueError(f"the card for order {order} was declined\nERROR forged")
+
+
+def take_turn(database, turn):
+    if turn < 3:
+        queue = yatta.jobs.JobQueue(database).blocking.options(unique="turns")
+        queue.enqueue(yatta.ref("work", "take_turn"), database, turn + 1)
+    return turn
+
+
+def wait_for(database, job_id, ledger):
+    with _recorded(ledger):
+        return yatta.jobs.JobQueue(database).blocking.wait(job_id)
+
+
+def wait_for_child(database):
+    queue = yatta.jobs.JobQueue(database).blocking
+    return queue.wait(queue.enqueue(yatta.ref("work", "same"), 42).id)
+
+
+async def await_child(database):
+    queue = yatta.jobs.JobQueue(database)
+    return await queue.wait((await queue.enqueue(yatta.ref("work", "same"), 42)).id)
+
+
+@yatta.batched(max_size=32, linger_ms=600_000)
+def lingering(items):
+    return items
+
+
+@yatta.batched(max_size=32, split_on_failure=True)
+def picky(items):
+    if "crash" in items:
+        os.kill(os.getpid(), signal.SIGKILL)
+    if "raise" in items:
+        raise ValueError("a bad item")
+    return items
 
 
 def _note(ledger, event):

@@ -1,6 +1,7 @@
 """When ticks fall, over a year of clock changes, and which of them make a job."""
 
 from collections import Counter
+from contextlib import closing
 from datetime import UTC, datetime, timedelta
 from itertools import pairwise
 from zoneinfo import ZoneInfo
@@ -13,6 +14,8 @@ from yatta.jobs import _rules as rules
 from yatta.jobs._options import JobOptions
 from yatta.jobs._rows import SECOND
 from yatta.jobs._schedules import Schedule
+from yatta.jobs._stores.location import store_maker
+from yatta.jobs._upkeep import Upkeep
 
 MINUTE, HOUR = 60 * SECOND, 3_600 * SECOND
 # Lord Howe changes by half an hour, Troll by two hours, Havana and Santiago at midnight, and
@@ -157,3 +160,43 @@ def test_a_bad_schedule():
         jobs.schedule("taken", ECHO, cron="* * * * *")
         with pytest.raises((TypeError, ValueError), match=message):
             jobs.schedule(**{"name": "new", "function": ECHO, "cron": "* * * * *"} | options)
+
+
+def test_a_changed_schedule_is_not_held_up_by_a_job_of_the_old_one():
+    old, new = schedule("0 * * * *"), schedule("30 * * * *")
+    row, job = old.fire(old.declare(None, 0), None, HOUR)
+    waiting = rules.enqueue(job, 1, HOUR)
+    assert new.fire(new.declare(row, HOUR), waiting, 2 * HOUR)[1] is not None
+    # During a deploy, a host with the old code may make one more after the change.
+    row, job = old.fire(new.declare(row, HOUR), None, 2 * HOUR)
+    assert new.fire(row, rules.enqueue(job, 2, 2 * HOUR), 3 * HOUR)[1] is not None
+    # Format 1 did not record which definition had made the last job.
+    stuck = new.declare(row._replace(job_definition=None), 2 * HOUR)
+    assert new.fire(stuck, waiting._replace(handler="renamed"), 3 * HOUR)[1] is not None
+    assert new.fire(stuck, waiting, 3 * HOUR)[1] is None
+
+
+@pytest.mark.parametrize(
+    ("subsystems", "began", "made"), [({"work"}, 1, 0), ({"other"}, 1, 1), ({"work"}, 200, 1)]
+)
+def test_a_tick_is_made_up_unless_it_passed_while_a_host_had_only_its_subsystem(
+    database, subsystems, began, made
+):
+    def deploy(schedules, subsystems, *hours):
+        upkeep = Upkeep(10**12, lambda: now / SECOND, None, None)
+        upkeep.schedules, upkeep.subsystems = schedules, subsystems
+        nonlocal now
+        for hour in hours:
+            now = at(2030, 1, 2) + hour * HOUR
+            with store.transaction(writes=False):
+                upkeep.poll(store, set(), now / SECOND)
+            list(upkeep.write(store))
+
+    now, weekly = 0, [schedule("0 0 * * 0")]
+    with closing(store_maker(database)()) as store:
+        store._clock = lambda: now
+        deploy(weekly, {"work"}, 0)
+        deploy([], subsystems, began, 201)
+        deploy(weekly, {"work"}, 202)
+        with store.transaction(writes=False):
+            assert store.count("waiting", 10) == made

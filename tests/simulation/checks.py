@@ -3,7 +3,7 @@
 from collections import Counter
 from math import inf
 
-from yatta._core.worker import READY, RETIRING
+from yatta._core.worker import QUARANTINED, READY, RETIRING
 from yatta._errors import MountError, QueueFullError, WorkPausedError
 
 
@@ -59,12 +59,20 @@ class Checks:
 
     def on_send(self, worker, tasks):
         world = self.world
+        held = [call for task in worker.tasks.values() for call in task.calls()]
+        if limits := [call.queue.max_company for call in held if call.queue.max_company]:
+            is_apart = len(limits) == len(held) <= min(limits)
+            assert is_apart, "suspects share a worker only with a few like them"
+            if worker.multitask:
+                assert len(tasks) == len(worker.tasks), "a worker with suspects takes nothing else"
+                return
         rivals = [
             task
             for task in world.waiting_tasks()
             if task.route.subsystem.pool is worker.pool
             and task.queue.slot in (None, worker.slot)
             and task.route.subsystem.capacity
+            and not _is_isolated(task)
         ]
         for index, task in enumerate(tasks):
             if (batching := task.route.batching) and task.members[0].membership.is_suspect:
@@ -170,22 +178,30 @@ class Checks:
             own = sum(task.route.subsystem is subsystem for task in waiting)
             assert subsystem.waiting == own, "each subsystem's waiting count matches"
             assert subsystem.capacity >= 0, "max_concurrency holds"
+        isolated = sum(each.is_isolated and bool(each.tasks) for each in pool.workers)
+        assert isolated <= 2 * len(pool.slots), "few workers have suspects"
+        stuck = [w for w in pool.workers if w.state is QUARANTINED and _has_ended_calls(w)]
+        assert len(stuck) <= 2, "a pool keeps two stuck workers at most"
         for slot in pool.slots:
             held_by_retirees = sum(
                 len(each.tasks) for each in slot.retirees if each.state is RETIRING
             )
+            suspects = sum(len(each.tasks) for each in slot.retirees if each.is_isolated)
             worker = slot.worker
             if worker is None:
                 continue
             if pool.multitask:
-                assert len(worker.tasks) + held_by_retirees <= pool.concurrency, (
-                    "no worker holds too much"
-                )
+                assert (
+                    worker.is_isolated
+                    or len(worker.tasks) + held_by_retirees - suspects <= pool.concurrency
+                ), "no worker holds too much"
             else:
                 assert len(worker.tasks) <= 257, "no worker holds too much"
             if _is_idle(worker, held_by_retirees) and not self.world.deferred:
                 for task in waiting:
                     could_take = task.queue.slot in (None, slot) and task.route.subsystem.capacity
+                    if _is_isolated(task) and isolated >= 2 * len(pool.slots):
+                        continue
                     if could_take and task.queue in self.world.core._timers.alarms:
                         assert self.world.wakes_at <= self.world.now + 0.005, "a linger ends"
                     else:
@@ -197,6 +213,11 @@ class Checks:
         for run in ended:
             policy, deadline = run.task.route.subsystem.policy, run.task.deadline
             is_due = deadline is not None and deadline <= self.world.grace_began_at
+            worker = run.process.worker
+            if worker.state is QUARANTINED and any(
+                t.future and t.deadline for t in worker.tasks.values()
+            ):
+                continue  # its other tasks have until their own deadlines
             if policy.on_timeout != "abandon" and (policy.on_cancel != "abandon" or is_due):
                 assert run not in run.process.running.values(), "the work of an ended call stops"
 
@@ -212,6 +233,14 @@ class Checks:
                 assert worker.link.mounted == set(pool.subsystems), "workers host what they should"
         living = {each for each in world.processes if each.exit is None}
         assert living == {w.link for p in world.core.pools for w in p.workers}, "nothing is left"
+
+
+def _is_isolated(task):
+    return task.queue.max_company and task.route.subsystem.pool.multitask
+
+
+def _has_ended_calls(worker):
+    return any(task.future is None for task in worker.tasks.values())
 
 
 def _is_past_queue_timeout(task, now):

@@ -112,7 +112,7 @@ class World:
         self.max_queue, self.producer = random.choice([5, 1000]), None
         self.max_queue_bytes = random.choice([None, None, 300])
         self.priorities = random.choice([[0], [0, 0, 5, -5]])
-        self.has_batches = random.random() < 0.5
+        self.has_batches, self.has_suspects = random.random() < 0.5, random.random() < 0.3
         self.core = Core(
             self,
             max_queue=self.max_queue,
@@ -197,7 +197,7 @@ class World:
         self.checks.on_window(producer)
 
     def _submit(self, route, timing):
-        random = self.random
+        random, pool = self.random, route.subsystem.pool
         (behaviour,) = random.choices(BEHAVIOURS, self.behaviours)
         if route.batching and behaviour in ("stream", "importing"):
             behaviour = "raises"
@@ -215,6 +215,9 @@ class World:
             slots, call.task.key = route.subsystem.pool.slots, random.randrange(4)
             slot = slots[call.task.key % len(slots)]
         call.task.queue = route.subsystem.queue(slot, priority, route.batching)
+        if self.has_suspects and timing is FROM_SEND and (route.batching or pool.multitask):
+            most = random.choice([1, 2])
+            call.task.queue = route.subsystem.queue(None, None, route.batching, True, most)
         waiting = self.waiting_tasks()
         self.open_calls.append(call)
         try:

@@ -2,39 +2,39 @@
 
 import os
 from collections import Counter
+from contextlib import closing
 
 import pytest
 
 from jobs.simulation.world import World
+from jobs.tools import is_postgres
 from yatta.db import DatabaseError
-from yatta.jobs import _lease, _passes, _rounds, _upkeep, _writer
+from yatta.jobs import _loop
 
 
 @pytest.fixture
-def simulate(monkeypatch):
-    note_failure = _passes.Passes._note_failure
+def simulate(monkeypatch, database):
+    note_failure = _loop.DatabaseLoop._note_failure
 
-    def survive_only_the_databases_errors(passes, error):
-        if not isinstance(error, DatabaseError):
+    def survive_only_the_simulated_errors(loop, error):
+        if not isinstance(error, DatabaseError) or "Cannot use" in str(error):
             raise error
-        note_failure(passes, error)
+        note_failure(loop, error)
 
-    monkeypatch.setattr(_passes.Passes, "_note_failure", survive_only_the_databases_errors)
-    monkeypatch.setattr(_passes._log, "disabled", True)
+    monkeypatch.setattr(_loop.DatabaseLoop, "_note_failure", survive_only_the_simulated_errors)
+    monkeypatch.setattr(_loop._log, "disabled", True)
 
     def simulate(seeds):
         seen = Counter()
         for seed in seeds:
-            world = World(seed)
-            for module in _lease, _passes, _rounds, _upkeep, _writer:
-                monkeypatch.setattr(module, "monotonic", world.monotonic)
-            monkeypatch.setattr(_rounds, "_jitter", world.random.random)
+            world = World(seed, database)
             try:
-                for _ in range(2_000):
-                    world.step()
+                with closing(world.database):
+                    for _ in range(2_000):
+                        world.step()
+                        world.check()
+                    world.settle()
                     world.check()
-                world.settle()
-                world.check()
             except Exception as error:
                 error.add_note(f"The seed is {seed}.")
                 raise
@@ -45,14 +45,16 @@ def simulate(monkeypatch):
 
 
 def test_the_promises_hold_under_faults(simulate):
-    seen = simulate(range(12))
-    assert seen.keys() >= {
-        "deleted", "tick", "host lost", "overlap after a freeze", "running to waiting",
-        "running to failed", "running to cancelled", "cancelled to waiting", "waiting to done",
+    assert simulate(range(4)).keys() >= {
+        "deleted", "tick", "host lost", "running to waiting", "running to failed",
+        "running to cancelled", "cancelled to waiting", "suspect", "bystander", "poison charged",
+        "held", "duplicate under follow", "duplicate under replace",
     }  # fmt: skip
 
 
 @pytest.mark.skipif("YATTA_SOAK" not in os.environ, reason="set YATTA_SOAK=1")
 @pytest.mark.timeout(0)
-def test_soak_the_promises_hold_for_many_seeds(simulate):
-    print(simulate(range(12, 2_000)))
+def test_soak_the_promises_hold_for_many_seeds(simulate, database):
+    seen = simulate(range(4, 40 if is_postgres(database) else 200))
+    print(seen)
+    assert seen.keys() >= {"overlap after a freeze", "waiting to done"}

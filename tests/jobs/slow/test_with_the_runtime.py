@@ -28,16 +28,31 @@ async def test_jobs_form_batches_and_each_has_its_own_outcome(host, client, ledg
         await client.wait(wrong.id)
 
 
-async def test_a_batch_that_crashes_costs_each_job_one_attempt(host, client, ledger):
+async def test_a_batch_that_crashes_costs_only_the_job_at_fault(host, client, ledger):
     once = await client.options(max_attempts=1).enqueue(BATCHED, [ledger.path, "once"])
     items = [[ledger.path, what] for what in ("a", "crash", "b")]
     made = await client.options(max_attempts=2, backoff_ms=0).enqueue_many(BATCHED, items)
     await host()
     once, a, crash, b = [await until_job(client, j, lambda j: j.ended_at) for j in (once, *made)]
     assert (errors(once), errors(crash)) == (["WorkerCrashError"], ["WorkerCrashError"] * 2)
-    assert errors(a) == errors(b) == ["WorkerCrashError", None]
-    assert (a.result, b.result) == (["a", 1], ["b", 1])  # a retry runs alone
-    assert len(ledger.entries("began")) == 4
+    assert errors(a) == errors(b) == [None]
+
+
+@pytest.mark.parametrize("fault", ["raise", "crash"])
+async def test_split_on_failure_reruns_even_jobs_with_one_attempt(host, client, fault):
+    once, picky = client.options(max_attempts=1), yatta.ref("work", "picky")
+    *innocent, bad = await once.enqueue_many(picky, ["good"] * 31 + [fault])
+    await host()
+    assert {await client.wait(job.id) for job in innocent} == {"good"}
+    with pytest.raises(JobFailedError):
+        await client.wait(bad.id)
+
+
+async def test_a_lingering_job_keeps_no_worker_from_other_jobs(host, client):
+    await host()
+    lingering = await client.enqueue(yatta.ref("work", "lingering"), 0)
+    await until_job(client, lingering, lambda job: job.state == "running")
+    await client.wait((await client.enqueue(ECHO)).id)
 
 
 async def test_cancelling_a_job_leaves_the_rest_of_its_batch(host, client, ledger):

@@ -3,6 +3,8 @@
     _connect.py       `connect`: opens a database, and explains why when it cannot
     _transaction.py   `transaction`: commits or rolls back, even when interrupted
     _locks.py         waits for a locked database; writers wait in order of arrival
+    _checkpoints.py   keeps checkpoints apart from writes, where SQLite has the WAL-reset bug
+    _pragmas.py       reads a connection's settings, whatever its row and text factories
     _migrate.py       applies each migration exactly once
     _find.py          finds migrations, in a list or by the names of files and folders
     _undo.py          leaves out the part of a script that undoes the rest

@@ -9,6 +9,7 @@ from contextlib import AbstractContextManager, ExitStack, closing, contextmanage
 from functools import partial
 from pathlib import Path
 
+from yatta.db._checkpoints import AUTOCHECKPOINT_PAGES, HAS_WAL_RESET_BUG
 from yatta.db._errors import DatabaseError, SelfDeadlockError
 from yatta.db._file_format import format_if_empty
 from yatta.db._find import Found, Migrations, find
@@ -61,6 +62,8 @@ def _set_up(db: sqlite3.Connection, busy_timeout_ms: float) -> sqlite3.Connectio
         retry_while_locked(lambda: db.execute("PRAGMA synchronous = FULL"))
         db.execute("PRAGMA foreign_keys = ON")
         db.execute(f"PRAGMA busy_timeout = {int(busy_timeout_ms)}").fetchall()
+        if HAS_WAL_RESET_BUG:
+            db.execute(f"PRAGMA wal_autocheckpoint = {AUTOCHECKPOINT_PAGES}").fetchall()
         on_failure.pop_all()
     return db
 

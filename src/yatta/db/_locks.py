@@ -11,6 +11,7 @@ from __future__ import annotations
 import fcntl
 import os
 import random
+import re
 import sqlite3
 import threading
 import time
@@ -19,9 +20,13 @@ from collections.abc import Callable
 from contextlib import closing, suppress
 from functools import lru_cache, partial
 from operator import itemgetter
-from typing import Any, TypeVar
+from pathlib import Path
+from typing import TypeVar
 
+from yatta._platform import has_linux_extras
 from yatta._task_context import raise_if_interrupted
+from yatta.db._checkpoints import due_checkpoints
+from yatta.db._pragmas import files_of, pragma
 
 T = TypeVar("T")
 
@@ -36,6 +41,9 @@ _BUSY = (sqlite3.SQLITE_BUSY, sqlite3.SQLITE_PROTOCOL)
 # The jitter has its own generator. The program may have seeded the shared one, and processes would
 # then retry in step.
 _jitter = random.SystemRandom()
+# SQLite's write lock is byte 120 of the -shm file. In /proc/locks, its range may take in the locks
+# on the next bytes. The groups are the pid, the device and the inode.
+_WRITE_LOCK = re.compile(r"(?m)^\d+: POSIX +ADVISORY +WRITE +(\d+) (\w+:\w+):(\d+) 120 12\d$")
 
 
 def primary_code(error: sqlite3.Error) -> int:
@@ -58,44 +66,47 @@ def retry_while_locked(attempt: Callable[[], T]) -> T:
 
 def file_of(db: sqlite3.Connection) -> bytes:
     """The database's full path, with links resolved. It is empty for a database in memory."""
-    text_factory = db.text_factory
-    try:
-        db.text_factory = bytes  # a path need not be UTF-8
-        file: bytes = _pragma(db, "database_list")[0][2]
-    finally:
-        db.text_factory = text_factory
-    return file
+    return files_of(db)["main"]
 
 
-def begin_immediate(db: sqlite3.Connection, file: bytes, arrived_at: float) -> None:
-    """Begin a write transaction, after the writers that were already waiting at `arrived_at`."""
-    if not file:
+def begin_immediate(
+    db: sqlite3.Connection, files: dict[str, bytes], arrived_at: float, checkpoint_pages: int
+) -> None:
+    """Begin a write transaction, after the writers that were already waiting at `arrived_at`.
+
+    Unless `checkpoint_pages` is 0, it first checkpoints each WAL that has grown too long.
+    """
+    if not (file := files["main"]):
         db.execute("BEGIN IMMEDIATE")
         return
-    [(timeout_ms,)] = _pragma(db, "busy_timeout")
+    try_lock = partial(_try_to_begin, db, files, checkpoint_pages)
+    [(timeout_ms,)] = pragma(db, "busy_timeout")
     try:
-        _pragma(db, "busy_timeout = 0")
-        if not _queue_for(file).wait(partial(_try_to_begin, db), arrived_at, timeout_ms / 1000):
+        pragma(db, "busy_timeout = 0")
+        if not _queue_for(file).wait(try_lock, arrived_at, timeout_ms / 1000):
             db.execute("BEGIN IMMEDIATE")  # the last try, which raises SQLite's own error
     finally:
         db.execute(f"PRAGMA busy_timeout = {timeout_ms}").close()
 
 
-def _try_to_begin(db: sqlite3.Connection) -> bool:
+def _try_to_begin(
+    db: sqlite3.Connection, files: dict[str, bytes], checkpoint_pages: int, ticket: _Ticket
+) -> bool:
     try:
         db.execute("BEGIN IMMEDIATE")
+        if checkpoint_pages and (due := due_checkpoints(files, checkpoint_pages)):
+            # Reading the WAL closed a descriptor of it, which released the ticket.
+            ticket.renew()
+            # Only a transaction that begins after the checkpoint can start the WAL afresh.
+            db.execute("ROLLBACK")
+            for schema, wal in due.items():
+                wal.checkpoint(db, schema)
+            db.execute("BEGIN IMMEDIATE")
     except sqlite3.OperationalError as error:
         if primary_code(error) not in _BUSY:
             raise
         return False
     return True
-
-
-def _pragma(db: sqlite3.Connection, pragma: str) -> list[Any]:
-    """A pragma's rows as tuples, whatever the connection's `row_factory`."""
-    cursor = db.cursor()
-    cursor.row_factory = None
-    return cursor.execute(f"PRAGMA {pragma}").fetchall()
 
 
 class _WriterQueue:
@@ -106,7 +117,9 @@ class _WriterQueue:
         self._waiters: list[tuple[float, threading.Event]] = []
         self._advanced_at = 0.0
 
-    def wait(self, try_lock: Callable[[], bool], arrived_at: float, timeout_s: float) -> bool:
+    def wait(
+        self, try_lock: Callable[[_Ticket], bool], arrived_at: float, timeout_s: float
+    ) -> bool:
         """Call `try_lock` in turn until it succeeds, or the queue stands still for `timeout_s`."""
         began_at, wakeup = time.monotonic(), threading.Event()
         waiter = arrived_at, wakeup
@@ -127,7 +140,7 @@ class _WriterQueue:
                 raise_if_interrupted()
             with closing(_Ticket(self._file, arrived_at)) as ticket:
                 # A writer that tries again may take back the head of the queue.
-                while not ((is_first := is_head() and ticket.is_first()) and try_lock()):
+                while not ((is_first := is_head() and ticket.is_first()) and try_lock(ticket)):
                     if time_left_s() <= 0:
                         return False
                     time.sleep(_POLL_WHEN_FIRST_S if is_first else ticket.pause_s())
@@ -168,14 +181,16 @@ class _Ticket:
         with suppress(OSError):
             self._descriptor = os.open(file + b"-wal", os.O_RDWR)
 
+    def renew(self) -> None:
+        if self._descriptor is not None:
+            offset = self._ranges()[0] + self._number
+            with suppress(OSError):  # another process arrived in the same microsecond
+                fcntl.lockf(self._descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB, 1, offset)
+
     def is_first(self) -> bool:
         """Renew the ticket, and say whether no other process has an earlier one."""
-        if self._descriptor is None:
-            return True
-        current, _ = self._ranges()
-        with suppress(OSError):  # another process arrived in the same microsecond
-            fcntl.lockf(self._descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB, 1, current + self._number)
-        return self._is_none_before(self._number)
+        self.renew()
+        return self._descriptor is None or self._is_none_before(self._number)
 
     def pause_s(self) -> float:
         """How long to sleep when it is not first."""
@@ -204,4 +219,31 @@ class _Ticket:
 
 def describe_writer(path: str) -> str:
     """Who holds the database's write lock, as the subject of a sentence."""
-    return "Another connection"
+    pid = _writer_pid(path) if has_linux_extras() else None
+    if not pid:
+        return "Another connection"
+    if pid == os.getpid():
+        return "Another connection of this process"
+    try:
+        # This has the program's name without its arguments, which may hold secrets.
+        stat = Path(f"/proc/{pid}/stat").read_bytes().decode(errors="replace")
+    except OSError:
+        return f"Process {pid}"
+    name, _, rest = stat.partition("(")[2].rpartition(") ")
+    name = "".join(each if each.isprintable() else "?" for each in name)
+    return f"Process {pid} ({name}{', stopped' if rest.startswith(('T', 't')) else ''})"
+
+
+def _writer_pid(path: str) -> int | None:
+    # Asking with F_GETLK would need a descriptor of the -shm file, and closing that would release
+    # the locks that SQLite holds for this process.
+    try:
+        shm = os.stat(os.path.realpath(path) + "-shm")
+        locks = _WRITE_LOCK.findall(Path("/proc/locks").read_text())
+    except OSError:
+        return None
+    pids = {device: int(pid) for pid, device, inode in locks if int(inode) == shm.st_ino}
+    # On btrfs and overlayfs, `stat` may give another device than /proc/locks does.
+    if len(pids) == 1:
+        return pids.popitem()[1]
+    return pids.get(f"{os.major(shm.st_dev):02x}:{os.minor(shm.st_dev):02x}")

@@ -5,19 +5,25 @@ from __future__ import annotations
 import asyncio
 import logging
 import os
+import sys
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from functools import partial
+from importlib import import_module
 from math import inf
-from typing import TYPE_CHECKING, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from yatta._errors import HandlerNotFoundError, RuntimeClosedError
 from yatta.jobs import _calls as calls
+from yatta.jobs import _rules as rules
 from yatta.jobs._host import HostSettings, JobHost
-from yatta.jobs._job import Job
-from yatta.jobs._options import check_name
+from yatta.jobs._job import Job, stored_result
+from yatta.jobs._options import JobOptions, check_name
 from yatta.jobs._rows import NewJob
 from yatta.jobs._schedules import Schedule
 from yatta.jobs._status import COUNT_LIMIT, QueueSummary, summarise
+from yatta.jobs._stores import location
 from yatta.jobs._stores.store import Store
 from yatta.jobs._thread import DatabaseThread
 from yatta.jobs._waiting import block_for
@@ -27,7 +33,14 @@ from yatta.runtime._control import Ref, RuntimeControl, control_of
 if TYPE_CHECKING:
     from yatta.jobs._queue import JobQueue
 
-__all__ = ["COUNT_LIMIT", "QueueControl", "QueueSummary", "queue_control_of"]
+__all__ = [
+    "COUNT_LIMIT",
+    "JobOptions",
+    "QueueControl",
+    "QueueSummary",
+    "queue_control_of",
+    "stored_result",
+]
 
 T = TypeVar("T")
 
@@ -43,17 +56,87 @@ def queue_control_of(queue: JobQueue) -> QueueControl:
 
 class QueueControl:
     def __init__(
-        self, make_store: Callable[[], Store], runtime: Runtime | None, settings: HostSettings
+        self, database: str | os.PathLike[str], runtime: Runtime | None, settings: HostSettings
     ) -> None:
         self.runtime = runtime
-        self.thread = DatabaseThread(make_store)
+        self._own_thread = DatabaseThread(location.store_maker(database))
+        self._django_tests_thread = DatabaseThread(location.ScratchStore)
+        self._scratch_thread: DatabaseThread | None = None
+        self._file = location.sqlite_file(database)
+        self._postgres_place: str | None = None
         self._settings = settings
         self._schedules: tuple[Schedule, ...] = ()
         self._refs: dict[object, Ref] = {}
         self._host: JobHost | None = None
         self._host_pid = 0
         self._logged: set[str] = set()
-        weakref.finalize(self, self.thread.close)
+        for thread in self._own_thread, self._django_tests_thread:
+            weakref.finalize(self, thread.close)
+
+    @property
+    def thread(self) -> DatabaseThread:
+        """The way to the store that is in use now: the queue's own, or a scratch one."""
+        if self._scratch_thread is not None:
+            return self._scratch_thread
+        # Django's test runner has no hook, and a test may use its project's queue before anything
+        # has imported `yatta.django`. So the queue has to ask, though that package is above it.
+        runner = "django.test.utils" in sys.modules and import_module("yatta.django._test_runner")
+        if runner and runner.needs_scratch_store(self):
+            return self._django_tests_thread
+        return self._own_thread
+
+    # For tests.
+
+    @contextmanager
+    def scratch(self, clock: Callable[[], int] | None = None) -> Iterator[None]:
+        """Use an empty store in memory for the block. `clock` gives microseconds since 1970."""
+        if self._entered() is not None:
+            raise RuntimeError("This queue is running jobs, so its store cannot be replaced.")
+        outer = self._scratch_thread
+        self._scratch_thread = thread = DatabaseThread(partial(location.ScratchStore, clock))
+        try:
+            yield
+        finally:
+            self._scratch_thread = outer
+            thread.close()
+
+    def is_scratch(self) -> bool:
+        return self.thread is not self._own_thread
+
+    # For a framework that has transactions of its own. These block.
+
+    def is_in_file(self, path: str) -> bool:
+        return self._file is not None and location.is_same_file(self._file, path)
+
+    def can_enqueue_through(self, connection: Any) -> bool:
+        """Whether a connection reaches this queue's own tables. Its transaction is unharmed."""
+        if self.is_scratch():
+            return False
+        store = self.thread.loop().store
+        try:
+            store.check_connection(connection)
+        except TypeError:  # it is of another kind of database, or another driver
+            return False
+        if self._file is not None:
+            return location.is_connected_to_file(connection, self._file)
+        # The store is asked first, because that makes the tables. It is asked again after a
+        # mismatch, because its server may have restarted since.
+        ask_store = partial(self._run, location.postgres_place_of_store, writes=False)
+        self._postgres_place = self._postgres_place or ask_store()
+        place = location.postgres_place_of_connection(connection)
+        if place not in (None, self._postgres_place):
+            self._postgres_place = ask_store()
+        return place == self._postgres_place
+
+    def reserve(self, job: NewJob) -> tuple[Job, Callable[[], object]]:
+        """Give a job with no unique key its id. Returns how it will look, and what stores it."""
+        job_id, now = self._run(lambda store: (store.reserve_id(), store.time), writes=True)
+        reserved, thread = job._replace(reserved_id=job_id), self.thread
+        snapshot = Job(rules.enqueue(reserved, job_id, now))
+        return snapshot, lambda: block_for(thread.submit(calls.enqueue([reserved])))
+
+    def _run(self, work: Callable[[Store], T], *, writes: bool) -> T:
+        return block_for(self.thread.submit(calls.run(work, writes=writes)))
 
     # For a server. `async with jobs` is `start`, then `stop`.
 
@@ -140,7 +223,7 @@ class QueueControl:
         return ref
 
     def checked(self, connection: object) -> object:
-        if connection is not None:
+        if connection is not None and not self.is_scratch():
             self.thread.loop().store.check_connection(connection)
         return connection
 
@@ -154,7 +237,7 @@ class QueueControl:
                 await self.thread.call(each) if may_suspend else block_for(self.thread.submit(each))
             )
 
-        if connection is None:
+        if connection is None or self.is_scratch():  # no connection reaches a scratch store
             return await call(calls.enqueue(jobs))
         chars = sum(len(job.arguments) for job in jobs)
         if len(jobs) > _MAX_JOINED_JOBS or chars > _MAX_JOINED_CHARS:

@@ -161,6 +161,11 @@ def result_of(row: Row) -> Any:
     raise error_of(row)
 
 
+def stored_result(job: Job) -> Any:
+    """The same, for a snapshot. Unlike `job.result`, it raises for a result that was dropped."""
+    return result_of(job._row)
+
+
 def error_of(row: Row) -> Exception:
     """Why a job that has ended has no result."""
     job = Job(row)

@@ -20,7 +20,6 @@ from yatta.jobs._job import Job
 from yatta.jobs._options import OPTIONS, JobOptions, OnDuplicate, check_name
 from yatta.jobs._rows import NewJob
 from yatta.jobs._schedules import Schedule
-from yatta.jobs._stores.location import store_maker
 from yatta.jobs._stores.store import Store
 from yatta.jobs._waiting import await_job
 from yatta.runtime import Runtime
@@ -126,7 +125,7 @@ class JobQueue(Enqueuer):
             raise ValueError(f"lease_ms must be {_MIN_LEASE_MS} or more, not {lease_ms!r}")
         chosen = None if names is None else frozenset(names)
         settings = HostSettings(chosen, max_running, timeout_ms, lease_ms, keep_ms)
-        super().__init__(QueueControl(store_maker(database), runtime, settings), JobOptions())
+        super().__init__(QueueControl(database, runtime, settings), JobOptions())
         self.blocking = BlockingJobQueue(self._shared)  # the same methods, for code with no loop
 
     async def __aenter__(self) -> Self:

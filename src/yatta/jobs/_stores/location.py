@@ -1,12 +1,21 @@
-"""Checks where a queue is kept. No message quotes a URL, since it may hold a password."""
+"""Where a queue is kept: in a SQLite file, in PostgreSQL or, for a test, in memory.
+
+No message quotes a URL, since it may hold a password.
+"""
 
 from __future__ import annotations
 
 import os
 import re
+import sqlite3
 from collections.abc import Callable
 from functools import partial
+from typing import Any
 
+from yatta.db._locks import file_of
+from yatta.jobs._stores.enqueue import run_at_once
+from yatta.jobs._stores.leases import Handlers
+from yatta.jobs._stores.lock_files import LockFiles
 from yatta.jobs._stores.sqlite import SqliteStore
 from yatta.jobs._stores.store import Store
 
@@ -20,6 +29,16 @@ _OTHER_URL_OR_KEYWORDS = re.compile(
 _HOST = r"(\[[^]@]*]|[^@/?:,]*)(:\d*)?"
 _USER = r"(?![^@/]*\?\w+=)[^@/]*@"
 _UNAMBIGUOUS = re.compile(rf"\w+://({_USER})?{_HOST}(,{_HOST})*(/[^@?]*(\?.*)?|\?[^@]*)?")
+
+# Names and addresses prove nothing: one server has many, and a copy of it has the same databases,
+# tables and system identifier. The microsecond at which a server started tells it from any other.
+# A missing table or privilege makes neither of these fail, which would abort a transaction.
+_POSTGRES_PLACE = """concat_ws(' ', extract(epoch FROM pg_postmaster_start_time()),
+    current_database(), to_regclass('yatta_job_format')::oid)"""
+_MAY_ENQUEUE = """NOT current_setting('transaction_read_only')::bool
+    AND has_table_privilege(to_regclass('yatta_job_format'), 'SELECT')
+    AND has_table_privilege(to_regclass('yatta_jobs'), 'SELECT')
+    AND has_table_privilege(to_regclass('yatta_jobs'), 'INSERT')"""
 
 
 def store_maker(database: str | os.PathLike[str]) -> Callable[[], Store]:
@@ -39,6 +58,81 @@ def store_maker(database: str | os.PathLike[str]) -> Callable[[], Store]:
     if text in ("", ":memory:"):
         raise ValueError(f"{_EXPECTED}. A database in memory would lose its jobs.")
     return partial(SqliteStore, os.path.abspath(text))
+
+
+def sqlite_file(database: str | os.PathLike[str]) -> str | None:
+    text = os.fsdecode(database)
+    return None if _POSTGRES.match(text) else os.path.abspath(text)
+
+
+def is_same_file(one: str, other: str) -> bool:
+    """Through any link, and whether or not the file has been made yet."""
+    try:
+        return os.path.samefile(one, other)
+    except OSError:
+        return os.path.realpath(one) == os.path.realpath(other)
+
+
+def is_connected_to_file(connection: sqlite3.Connection, file: str) -> bool:
+    own = os.fsdecode(file_of(connection))
+    return bool(own) and is_same_file(own, file)
+
+
+def postgres_place_of_store(store: Store) -> str:
+    """What identifies the server, the database and the tables, until that server restarts."""
+    return str(store._select((_POSTGRES_PLACE,), "")[0][0])
+
+
+def postgres_place_of_connection(connection: Any) -> str | None:
+    """The same, for an application's connection. None if no job could be written through it."""
+    from yatta.jobs._stores.postgres_enqueue import PostgresInserter
+
+    asking = PostgresInserter(connection).select((_POSTGRES_PLACE, _MAY_ENQUEUE), "")
+    [(place, may_enqueue)] = run_at_once(asking)
+    return place if may_enqueue else None
+
+
+class ScratchStore(SqliteStore):
+    """Jobs in this process's memory, so that even a test that is killed leaves no file."""
+
+    def __init__(self, clock: Callable[[], int] | None = None) -> None:
+        self._hosts = _HostsInMemory()
+        super().__init__(":memory:", clock)
+        # The database thread ends when it is idle, and the next one carries on with this.
+        self._memory = sqlite3.connect(":memory:", isolation_level=None, check_same_thread=False)
+        self._migrate(self._memory)
+
+    def __del__(self) -> None:
+        self._memory.close()
+
+    def open_leases(self) -> LockFiles:
+        return self._hosts
+
+    def _connection(self) -> sqlite3.Connection:
+        return self._memory  # `close` does not know of it, and so does not lose the jobs
+
+
+class _HostsInMemory(LockFiles):
+    """The hosts of a scratch store. They are all in this process, so none can die unnoticed."""
+
+    def __init__(self) -> None:
+        self._live: dict[str, Handlers | None] = {}
+
+    def register(self, host: str, lease_ms: float, handlers: Handlers) -> None:
+        self._live[host] = handlers
+
+    def renew(self, host: str, lease_ms: float, handlers: Handlers) -> bool:
+        self._live[host] = handlers
+        return True
+
+    def unregister(self, host: str) -> None:
+        self.remove(host)
+
+    def hosts(self) -> tuple[dict[str, Handlers | None], set[str]]:
+        return self._live.copy(), set()
+
+    def remove(self, host: str) -> None:
+        self._live.pop(host, None)
 
 
 def _postgres_store(url: str) -> Store:

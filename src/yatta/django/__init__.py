@@ -4,10 +4,13 @@
 and installs `_connections`, which treats each task as Django treats a request.
 
 For `django.tasks`, which needs Django 6:
-    _backend.py   `Backend`, which stores each task as a job
-    tasks.py      the entrypoint of the subsystems that run them; _handlers.py runs one
-    _declared.py  finds the tasks that the project has declared
-    _results.py   turns a job into a `TaskResult`
+    _backend.py       `Backend`, which stores each task as a job
+    _transactions.py  ties that job to the caller's transaction
+    _checks.py        what `manage.py check` reports
+    _test_runner.py   says when the project's queue is a scratch one
+    tasks.py          the entrypoint of the subsystems that run them; _handlers.py runs one
+    _declared.py      finds the tasks that the project has declared
+    _results.py       turns a job into a `TaskResult`
 """
 
 import typing as _typing

@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
 from functools import cache, cached_property
 from typing import Any
 
+from asgiref.sync import sync_to_async
 from django.core import checks
 from django.db import connections
 from django.tasks import Task, TaskResult
@@ -16,12 +16,13 @@ from django.tasks.signals import task_enqueued
 from django.utils import timezone
 from django.utils.module_loading import import_string
 
+from yatta.django._checks import check_subsystems, check_transaction_modes
 from yatta.django._declared import find_tasks
 from yatta.django._results import as_stored, result_of
+from yatta.django._transactions import PendingJob, enqueue_in_transaction
 from yatta.jobs import Job, JobNotFoundError, JobQueue
 from yatta.jobs._control import queue_control_of
 from yatta.runtime import ref
-from yatta.runtime._control import control_of
 
 _JOB_OPTIONS = ("max_attempts", "backoff_ms", "timeout_ms")
 _OPTIONS = ("jobs", "modules", "database", *_JOB_OPTIONS)
@@ -64,21 +65,18 @@ class Backend(BaseTaskBackend):  # type: ignore[misc]
         return jobs
 
     def enqueue(self, task: Task, args: Sequence[Any], kwargs: Mapping[str, Any]) -> TaskResult:
-        options, args, kwargs = self._options_for(task), as_stored(args), as_stored(kwargs)
-        with self._connection() as connection:
-            view = self._jobs.blocking.options(connection=connection, **options)
-            job = view.enqueue(ref(task.queue_name, task.module_path), *args, **kwargs)
+        pending = self._pending(task, args, kwargs)
+        job = enqueue_in_transaction(pending, self._database) or pending.enqueue()
         task_enqueued.send(type(self), task_result=(result := result_of(job, task)))
         return result
 
     async def aenqueue(
         self, task: Task, args: Sequence[Any], kwargs: Mapping[str, Any]
     ) -> TaskResult:
-        if self._database is not None:  # Django's connection belongs to a thread
-            return await super().aenqueue(task, args, kwargs)
-        view = self._jobs.options(**self._options_for(task))
-        handler = ref(task.queue_name, task.module_path)
-        job = await view.enqueue(handler, *as_stored(args), **as_stored(kwargs))
+        pending = self._pending(task, args, kwargs)
+        # Django's connections, and so any transaction, belong to the thread that runs the queries.
+        job = await sync_to_async(enqueue_in_transaction)(pending, self._database)
+        job = job or await pending.aenqueue()
         await task_enqueued.asend(type(self), task_result=(result := result_of(job, task)))
         return result
 
@@ -100,16 +98,17 @@ class Backend(BaseTaskBackend):  # type: ignore[misc]
         except (InvalidTaskBackend, TypeError, ValueError) as error:
             yield checks.Error(str(error), id="yatta.E001")
             return
-        if (runtime := queue_control_of(self._jobs).runtime) is not None:
-            names = {each.name for each in control_of(runtime).settings.subsystems}
-            for name in sorted(self.queues - names):
-                yield checks.Warning(
-                    f"The runtime has no subsystem to run the tasks of the queue {name!r}.",
-                    hint=f"Give it define_subsystem({name!r}, 'yatta.django.tasks').",
-                    id="yatta.W001",
-                )
+        queue = queue_control_of(self._jobs)
+        # With no QUEUES, Django allows any name, so those that the tasks declare are checked.
+        names = self.queues or {
+            task.queue_name
+            for task in _cached_tasks(self._modules).values()
+            if task.backend == self.alias
+        }
+        yield from check_subsystems(queue, names)
+        yield from check_transaction_modes(queue)
 
-    def _options_for(self, task: Task) -> dict[str, Any]:
+    def _pending(self, task: Task, args: Sequence[Any], kwargs: Mapping[str, Any]) -> PendingJob:
         self.validate_task(task)
         declared = self._declared(task.module_path)
         if declared is None or declared.func is not task.func:
@@ -119,22 +118,12 @@ class Backend(BaseTaskBackend):  # type: ignore[misc]
             )
         if (run_at := task.run_after) is not None and timezone.is_naive(run_at):
             run_at = timezone.make_aware(run_at, timezone.get_default_timezone())
-        return {"priority": int(task.priority), "run_at": run_at, **self._job_options()}
+        options = {"priority": int(task.priority), "run_at": run_at, **self._job_options()}
+        handler = ref(task.queue_name, task.module_path)
+        return PendingJob(self._jobs, options, handler, as_stored(args), as_stored(kwargs))
 
     def _job_options(self) -> dict[str, Any]:
         return {name: self.options.get(name) for name in _JOB_OPTIONS}
-
-    @contextmanager
-    def _connection(self) -> Iterator[object]:
-        """The driver's connection under Django's, if jobs are to join the project's transaction."""
-        if self._database is None:
-            yield None
-            return
-        database = connections[self._database]
-        database.validate_no_broken_transaction()
-        # Opening a cursor is how Django connects, checks the thread, and replaces a dead socket.
-        with database.cursor(), database.wrap_database_errors:
-            yield database.connection
 
     def _declared(self, path: str) -> Task | None:
         if path not in _cached_tasks(self._modules):

@@ -7,8 +7,10 @@ from collections.abc import Callable, Sequence
 from inspect import iscoroutinefunction
 from typing import Any
 
+from asgiref.sync import sync_to_async
 from django.apps import apps
 from django.core.exceptions import ImproperlyConfigured
+from django.db import connections
 from django.tasks import Task, TaskContext, TaskResult, TaskResultStatus, task_backends
 from django.tasks.base import TaskError
 from django.tasks.exceptions import TaskResultDoesNotExist
@@ -16,6 +18,7 @@ from django.tasks.signals import task_finished, task_started
 from django.utils import timezone
 
 from yatta._task_context import current_task
+from yatta._worker import hooks
 from yatta._worker.calls import invoke
 from yatta.django._backend import Backend
 from yatta.django._declared import find_tasks
@@ -40,48 +43,66 @@ def _handler(task: Task, backends: Sequence[Backend]) -> Callable[..., Any]:
     backends = sorted(backends, key=lambda each: each.alias != task.backend)
 
     def run(*args: Any, **kwargs: Any) -> Any:
-        result = _begin(_find_result(task, backends))
-        task_started.send_robust(Backend, task_result=result)
+        sender, result = _find_result(task, backends)
+        _begin(result)
+        task_started.send_robust(sender, task_result=result)
         try:
             # Through `invoke`, or a deadline would take the task for Yatta's own code and spare it.
             value = _succeed(result, invoke(task.func, _arguments(result, args), kwargs))
         except BaseException as error:
             _fail(result, error)
-            task_finished.send_robust(Backend, task_result=result)
+            task_finished.send_robust(sender, task_result=result)
             raise
-        task_finished.send_robust(Backend, task_result=result)
+        task_finished.send_robust(sender, task_result=result)
         return value
 
     async def run_async(*args: Any, **kwargs: Any) -> Any:
-        result = _begin(await _find_result_async(task, backends))
-        await task_started.asend_robust(Backend, task_result=result)
+        sender, result = await _find_result_async(task, backends)
+        _begin(result)
+        await task_started.asend_robust(sender, task_result=result)
         try:
             value = _succeed(result, await task.func(*_arguments(result, args), **kwargs))
         except BaseException as error:
             _fail(result, error)
-            await task_finished.asend_robust(Backend, task_result=result)
+            await task_finished.asend_robust(sender, task_result=result)
             raise
-        await task_finished.asend_robust(Backend, task_result=result)
+        await task_finished.asend_robust(sender, task_result=result)
         return value
 
-    return run_async if iscoroutinefunction(task.func) else run
+    # An inline worker has no hooks to close its connections. One that was left open would keep
+    # Django from dropping the test database.
+    def run_inline(*args: Any, **kwargs: Any) -> Any:
+        try:
+            return run(*args, **kwargs)
+        finally:
+            connections.close_all()
+
+    async def run_inline_async(*args: Any, **kwargs: Any) -> Any:
+        try:
+            return await run_async(*args, **kwargs)
+        finally:
+            await sync_to_async(connections.close_all)()
+
+    if iscoroutinefunction(task.func):
+        return run_async if hooks.installed else run_inline_async
+    return run if hooks.installed else run_inline
 
 
-def _find_result(task: Task, backends: Sequence[Backend]) -> TaskResult:
+def _find_result(task: Task, backends: Sequence[Backend]) -> tuple[type, TaskResult]:
     for backend in backends:
         try:
             if _is_this_job(result := backend.get_result(_job_id(task)), task):
-                return result
+                return type(backend), result
         except TaskResultDoesNotExist:
             continue
     raise _not_found(task)
 
 
-async def _find_result_async(task: Task, backends: Sequence[Backend]) -> TaskResult:
+async def _find_result_async(task: Task, backends: Sequence[Backend]) -> tuple[type, TaskResult]:
     for backend in backends:
         try:
             if _is_this_job(result := await backend.aget_result(_job_id(task)), task):
-                return result
+                return type(backend), result
         except TaskResultDoesNotExist:
             continue
     raise _not_found(task)
@@ -104,13 +125,12 @@ def _not_found(task: Task) -> Exception:
     )
 
 
-def _begin(result: TaskResult) -> TaskResult:
+def _begin(result: TaskResult) -> None:
     """The host has yet to store this attempt's worker, and a job keeps only its last attempts."""
     this = current_task()
     earlier = result.worker_ids[:-1]
     forgotten = [""] * (this.attempt - 1 - len(earlier))
     change(result, worker_ids=[*forgotten, *earlier, this.worker_id])
-    return result
 
 
 def _arguments(result: TaskResult, args: tuple[Any, ...]) -> tuple[Any, ...]:

@@ -6,6 +6,7 @@ import builtins
 import json
 import re
 import sys
+from copy import copy
 from datetime import datetime
 from typing import Any
 
@@ -17,6 +18,7 @@ from django.utils.json import normalize_json
 
 from yatta import _errors
 from yatta.jobs import Job
+from yatta.jobs._control import stored_result
 
 _STATUSES = {
     "running": TaskResultStatus.RUNNING,
@@ -47,6 +49,18 @@ class StoredTaskError(TaskError):  # type: ignore[misc]
         return found
 
 
+class StoredTaskResult(TaskResult):  # type: ignore[misc]
+    """For a value that was too large to store, it holds the error, which `refresh` also copies."""
+
+    __slots__ = ()
+
+    @property
+    def return_value(self) -> Any:
+        if isinstance(value := super().return_value, _errors.PayloadError):
+            raise copy(value)
+        return value
+
+
 def as_stored(value: object) -> Any:
     """As a `JSONField` would store it: a `TextChoices` becomes its text, and so does a key."""
     return json.loads(json.dumps(normalize_json(value), allow_nan=False))
@@ -65,7 +79,7 @@ def result_of(job: Job, task: Task) -> TaskResult:
     if job.state == "cancelled" and not (errors and errors[-1].exception_class_path == _CANCELLED):
         why = "JobCancelledError: The job was cancelled.\n"
         errors.append(StoredTaskError(exception_class_path=_CANCELLED, traceback=why))
-    result = TaskResult(
+    result = StoredTaskResult(
         task=task,
         id=job.id,
         status=_STATUSES.get(job.state, TaskResultStatus.READY),
@@ -79,7 +93,11 @@ def result_of(job: Job, task: Task) -> TaskResult:
         errors=errors,
         worker_ids=[each.worker_id or "" for each in attempts],
     )
-    change(result, _return_value=job.result)
+    if job.state == "done":
+        try:
+            change(result, _return_value=stored_result(job))
+        except _errors.PayloadError as dropped:
+            change(result, _return_value=dropped.with_traceback(None))
     return result
 
 

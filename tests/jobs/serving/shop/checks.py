@@ -32,7 +32,7 @@ def unknown_to_workers():
 
 
 def ended(result):
-    with suppress(yatta.jobs.JobFailedError, yatta.jobs.JobCancelledError):
+    with suppress(yatta.jobs.JobFailedError, yatta.jobs.JobCancelledError, yatta.PayloadError):
         jobs.blocking.wait(result.id, timeout_ms=30_000)
     result.refresh()
     return result
@@ -149,6 +149,24 @@ class Checks(TestCase):
         job = jobs.blocking.enqueue(yatta.ref("default", "shop.tasks.total"), "nobody")
         assert jobs.blocking.wait(job.id) == 0
         assert ended(more.elsewhere.using(backend="default").enqueue()).return_value == "found"
+
+    def test_a_task_s_own_transactions_decide_what_it_enqueues(self):
+        dropped, kept = ended(tasks.enqueue_in_transactions.enqueue()).return_value
+        assert ended(tasks.echo.get_result(kept)).return_value == [["kept"], {}]
+        with raises(TaskResultDoesNotExist, dropped):
+            tasks.echo.get_result(dropped)
+
+    def test_a_result_that_was_not_stored_raises(self):
+        refreshed = ended(tasks.repeat.enqueue("x", 2 << 20))
+        for result in refreshed, tasks.repeat.get_result(refreshed.id):
+            assert result.status == "SUCCESSFUL"
+            with raises(yatta.PayloadError, "could not be stored"):
+                _ = result.return_value
+        assert ended(tasks.repeat.enqueue(None, 1)).return_value is None
+
+    def test_signals_name_the_backend_s_own_class(self):
+        for each in tasks.audited, tasks.audited_async:
+            assert signals(ended(each.enqueue())) == ["Audited RUNNING 0", "Audited SUCCESSFUL 0"]
 
     def test_only_declared_tasks_run_and_no_row_imports_anything(self):
         with raises(InvalidTask, "Workers would not find shop.checks.unknown_to_workers"):

@@ -11,4 +11,4 @@ runtime = yatta.create_runtime(
         yatta.define_subsystem("io", "yatta.django.tasks", workload="io"),
     ],
 )
-jobs = yatta.jobs.JobQueue(settings.DATABASE, runtime=runtime)
+jobs = yatta.jobs.JobQueue(settings.QUEUE, runtime=runtime)

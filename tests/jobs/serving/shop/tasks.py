@@ -3,6 +3,7 @@ import os
 import signal
 import time
 
+from django.db import transaction
 from django.dispatch import receiver
 from django.tasks import task
 from django.tasks.signals import task_finished, task_started
@@ -65,6 +66,31 @@ async def hold_async(file):
 @task
 def enqueue_another():
     return echo.enqueue("from a worker").id
+
+
+@task
+def enqueue_in_transactions():
+    with transaction.atomic():
+        dropped = echo.enqueue("dropped")
+        transaction.set_rollback(True)
+    with transaction.atomic():
+        kept = echo.enqueue("kept")
+    return dropped.id, kept.id
+
+
+@task
+def repeat(text, times):
+    return text and text * times
+
+
+@task(backend="audited")
+def audited():
+    pass
+
+
+@task(backend="audited")
+async def audited_async():
+    pass
 
 
 def undeclared():

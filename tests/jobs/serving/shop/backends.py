@@ -1,0 +1,5 @@
+from yatta.django import Backend
+
+
+class Audited(Backend):
+    pass

@@ -194,6 +194,6 @@ async def test_a_job_that_cannot_be_deleted_holds_up_no_takeover(host, client, d
     sql(database, f"UPDATE yatta_jobs SET {held} WHERE id = {lost.id}")
     await host(keep_ms=10_000)
     assert await client.wait(lost.id, timeout_ms=10_000) == [[2], {}]
-    [message] = [each.getMessage() for each in caplog.records if each.name == "yatta"]
+    [message] = [each.getMessage() for each in caplog.records if each.levelname == "ERROR"]
     assert "Old jobs cannot be deleted" in message
     assert "foreign key" in message.lower()

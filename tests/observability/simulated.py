@@ -22,7 +22,7 @@ def task(handler, age_s, remaining_s=None):
     }
 
 
-def queue_reading(now, failures=(), oldest_wait_s=0, error=None, **counts):
+def queue_reading(now, failures=(), oldest_wait_s=0, error=None, unhandled=None, **counts):
     return {
         "name": "jobs",
         "read_at": now,
@@ -30,6 +30,7 @@ def queue_reading(now, failures=(), oldest_wait_s=0, error=None, **counts):
         "counts": {"waiting": 0, "running": 0, "failed": len(failures)} | counts,
         "count_limit": 100_000,
         "oldest_wait_ms": oldest_wait_s * 1000,
+        "unhandled": unhandled,
         "failures": [
             {"id": "7", "name": "shop.mail", "type": "OSError", "time": t} for t in failures
         ],

@@ -203,7 +203,7 @@ def test_a_queue_is_judged_once_however_many_members_read_it(service):
     assert findings(status) == [
         ("warning", code, "jobs") for code in ("jobs_behind", "jobs_failing")
     ]
-    assert "a host has its handler" in finding(status, "jobs_behind")["text"]
+    assert "None is running" in finding(status, "jobs_behind")["text"]
     failing = finding(status, "jobs_failing")
     assert failing["text"] == "1 job failed for good, most recently shop.mail with OSError."
 
@@ -213,6 +213,16 @@ def test_a_queue_is_judged_once_however_many_members_read_it(service):
     assert (status["jobs"][0]["level"], status["jobs"][0]["counts"]["failed"]) == ("critical", 2)
     other.silent_s = 1  # then the fault is its loop's
     assert not finding(service.after(1), "database_away")
+
+
+@pytest.mark.parametrize(
+    ("unhandled", "cause"),
+    [(None, "behind, with 3 running"), ("shop.old", "No host has the handler shop.old")],
+)
+def test_late_jobs_are_explained_while_others_run(service, unhandled, cause):
+    reading = queue_reading(service.now, oldest_wait_s=90, unhandled=unhandled, running=3)
+    service.member.jobs = [reading]
+    assert cause in finding(service.after(1), "jobs_behind")["text"]
 
 
 def test_failed_jobs_are_counted_beyond_those_that_are_listed(service):

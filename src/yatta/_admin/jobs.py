@@ -105,7 +105,7 @@ class Queues:
                 self._noted_until.setdefault(name, self._began)
                 if (queue["read_at"] or 0) > (self._latest[name]["read_at"] or 0):
                     self._note_failures(queue)
-                    self._latest[name] = queue
+                    self._latest[name] = _UNREAD | queue  # an older release has fewer fields
                 # A blocked loop also leaves a reading unanswered, and one that drains makes none.
                 is_reading = member["state"] == "serving" and not member["stale"]
                 errors[name] = errors.get(name) or (queue["error"] if is_reading else None)

@@ -1,5 +1,9 @@
 """A service with jobs, for `yatta serve` and `yatta work`."""
 
+import asyncio
+import json
+from urllib.request import ProxyHandler, build_opener
+
 from support.server import launched
 
 MAIN = """
@@ -34,8 +38,21 @@ app.add_middleware(yatta.asgi.RuntimeMiddleware, runtime=runtime, jobs=jobs)
 STARTED = r"(?:Serving|Running the jobs of) main"
 
 
-def write_main(folder, release=""):
-    (folder / "main.py").write_text(MAIN.format(release=release))
+def write_main(folder, release="", ending=""):
+    (folder / "main.py").write_text(MAIN.format(release=release) + ending)
+
+
+async def admin_page(server, path):
+    def get():
+        with build_opener(ProxyHandler({})).open(url + path) as response:
+            return response.read().decode()
+
+    url = await server.logged(r"is at (http://[\d.:]+)/")
+    return await asyncio.to_thread(get)
+
+
+async def status_of(server):
+    return json.loads(await admin_page(server, "/status"))
 
 
 def launch(command, folder, database, *arguments):

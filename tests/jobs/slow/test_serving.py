@@ -4,12 +4,12 @@ import asyncio
 import json
 import os
 import signal
-from urllib.request import ProxyHandler, build_opener
+from datetime import UTC, datetime, timedelta
 
 import pytest
 
 import yatta
-from jobs.serving.service import STARTED, launch, write_main
+from jobs.serving.service import STARTED, admin_page, launch, status_of, write_main
 from jobs.tools import ECHO, errors, until, until_job
 
 HOLD = yatta.ref("work", "hold")
@@ -149,21 +149,35 @@ async def test_an_exclusive_member_exits_before_its_successor_boots(
 
 
 async def test_the_admin_port_shows_a_running_job(tmp_path, database, client, ledger):
-    def get(path):
-        with build_opener(ProxyHandler({})).open(url + path) as response:
-            return response.read().decode()
-
     write_main(tmp_path)
     options = "--admin-port", 0, "--log-format", "json"
     async with launch("work", tmp_path, database, *options) as server:
-        url = await server.logged(r"is at (http://[\d.:]+)/")
         job = await client.enqueue(HOLD, ledger.path)
         await until_job(client, job, lambda job: job.progress)
-        status = json.loads(await asyncio.to_thread(get, "/status"))
+        status = await status_of(server)
         assert (status["app"], status["state"], status["active"]) == ("main:jobs", "serving", 1)
-        assert "yatta_tasks" in await asyncio.to_thread(get, "/metrics")
+        assert "yatta_tasks" in await admin_page(server, "/metrics")
         ledger.release()
     assert "stopped" in [json.loads(line).get("event") for line in server.log.splitlines()]
+
+
+async def test_the_verdict_names_a_handler_that_no_host_has_while_other_jobs_run(
+    tmp_path, database, client, ledger
+):
+    async def status_with_a_running_job():
+        status = await status_of(server)
+        return any(queue["counts"].get("running") for queue in status["jobs"]) and status
+
+    write_main(tmp_path)
+    long_ago = datetime.now(UTC) - timedelta(minutes=5)
+    await client.options(run_at=long_ago).enqueue(yatta.ref("work", "old_report"))
+    await client.enqueue(HOLD, ledger.path)
+    async with launch("work", tmp_path, database, "--admin-port", 0) as server:
+        status = await until(status_with_a_running_job)
+        ledger.release()
+    [finding] = [each for each in status["verdict"]["findings"] if each["code"] == "jobs_behind"]
+    assert "No host has the handler work.old_report" in finding["text"]
+    assert status["jobs"][0]["unhandled"] == "work.old_report"
 
 
 @pytest.mark.parametrize(

@@ -77,6 +77,11 @@ _admin_host = click.option(
     "--admin-host", default="127.0.0.1", help="The admin port asks for no password."
 )
 _log_format = click.option("--log-format", default="text", type=click.Choice(["text", "json"]))
+_log_level = click.option(
+    "--log-level",
+    type=click.Choice(["debug", "info", "warning", "error", "critical"], case_sensitive=False),
+    help="The least severe records to log. By default, info for Yatta and warning for the rest.",
+)
 
 
 @main.command(context_settings={"show_default": True})
@@ -98,6 +103,7 @@ _log_format = click.option("--log-format", default="text", type=click.Choice(["t
 @_admin_port
 @_admin_host
 @_log_format
+@_log_level
 @click.option("--access-log/--no-access-log", default=False, help="Log each request.")
 @click.option(
     "--max-header-bytes",
@@ -171,6 +177,7 @@ def serve(**options: object) -> None:
 @_admin_port
 @_admin_host
 @_log_format
+@_log_level
 def work(**options: object) -> None:
     """Run the jobs and schedules of the JobQueue QUEUE (default: main:jobs), with no HTTP.
 

@@ -18,6 +18,7 @@ In a member's process:
     member.py          the entry point: loads the app, and follows the supervisor's commands
     http.py            runs uvicorn, and drains its connections
     jobs_only.py       takes the place of `http.py` under `yatta work`
+    handover.py        lets running jobs end, after a rolling restart has replaced the member
     loading.py         imports the app or the queue
     reporter.py        answers `report_client.py`
 

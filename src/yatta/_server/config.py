@@ -8,6 +8,8 @@ from dataclasses import dataclass
 APP_SHUTDOWN_S = 1.0
 # The time allowed after that for the runtime to end its workers.
 RUNTIME_SHUTDOWN_S = 5.0
+# How often a replaced member that is waiting for its jobs shows that its event loop still runs.
+HEARTBEAT_S = 1.0
 # A member's event loop that takes longer than this to run a callback is reported as blocked.
 LOOP_PING_TIMEOUT_S = 0.5
 # A member that takes longer than this to send a report is shown by its last one, marked stale.
@@ -27,6 +29,7 @@ class ServeConfig:
     admin_host: str
     admin_port: int | None
     log_format: str
+    log_level: str | None = None
     # `work` leaves the rest as they are here. Its admin port still obeys the limits.
     host: str = "127.0.0.1"
     port: int | None = None
@@ -55,7 +58,7 @@ class ServeConfig:
         """How long a member may take to exit once it is told to.
 
         This covers every step of a stop, so a member that outlives it has a blocked event loop, and
-        is killed.
+        is killed. For one that is waiting for its jobs, it counts from the last heartbeat.
         """
         waiting_s = (self.pre_stop_ms + self.drain_timeout_ms) / 1000
         return waiting_s + APP_SHUTDOWN_S + RUNTIME_SHUTDOWN_S

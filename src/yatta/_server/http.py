@@ -17,7 +17,7 @@ from yatta._server.acceptor import Acceptor
 from yatta._server.config import APP_SHUTDOWN_S, ServeConfig
 from yatta._server.connection import HttpConnection
 from yatta.asgi._lifespan import is_broken
-from yatta.asgi._service import STATE_KEY, Service
+from yatta.asgi._service import STATE_KEY, Service, active_handlers
 from yatta.asgi._types import Receive, Scope, Send
 
 _log = logging.getLogger("yatta.serve")
@@ -117,6 +117,7 @@ class HttpServer:
     async def stop_app(self, until: float) -> None:
         """Run the app's lifespan shutdown, then shut its runtimes down even if that hangs."""
         shutdown = asyncio.create_task(self._lifespan.shutdown())
+        await self._service.wait_for_jobs()
         await asyncio.wait([shutdown], timeout=max(until - monotonic(), 0) + APP_SHUTDOWN_S)
         await asyncio.gather(*(runtime.shutdown() for runtime in self._service.runtimes))
         await asyncio.gather(*(queue.leave() for queue in self._service.served_queues))
@@ -136,16 +137,7 @@ class HttpServer:
     async def _force_close(self) -> None:
         """End a drain that timed out: answer 503, close connections and cancel requests."""
         requests = list(self._state.tasks)
-        tasks = sum(runtime.get_active_task_count() for runtime in self._service.runtimes)
-        if requests:
-            _log.warning(
-                "The drain timed out with %d task(s) still in flight, and %d request(s). "
-                "Forcing.%s",
-                tasks,
-                len(requests),
-                self._service.note_cut_short(self._service.runtimes),
-                extra={"event": "drain_timeout"},
-            )
+        cut_short = active_handlers(self._service.runtimes)
         for connection in self._acceptor.connections:
             if isinstance(connection, HttpConnection):
                 connection.cut_off()
@@ -154,8 +146,18 @@ class HttpServer:
         logging.getLogger("uvicorn.error").addFilter(_is_not_a_cancellation)
         for request in requests:
             request.cancel()
-        if requests:
-            await asyncio.wait(requests, timeout=10 * _POLL_S)
+        if not requests:
+            return
+        await asyncio.wait(requests, timeout=10 * _POLL_S)
+        if (finishing := self._service.finishing_jobs) and not finishing.done():
+            cut_short -= active_handlers(self._service.runtimes)  # the jobs go on
+        _log.warning(
+            "The drain timed out with %d task(s) still in flight, and %d request(s). Forcing.%s",
+            cut_short.total(),
+            len(requests),
+            self._service.note_cut_short(cut_short),
+            extra={"event": "drain_timeout"},
+        )
 
     async def _run_lifespan(self, scope: Scope, receive: Receive, send: Send) -> None:
         """Run the app's lifespan, and fail the start-up if the app turns out to be broken.

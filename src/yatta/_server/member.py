@@ -20,6 +20,7 @@ import uvloop
 from yatta._platform import exit_without_waiting
 from yatta._server import protocol
 from yatta._server.config import CONFIG_VARIABLE, ServeConfig, ServeError
+from yatta._server.handover import Handover
 from yatta._server.http import HttpServer
 from yatta._server.jobs_only import JobsOnlyServer, app_of
 from yatta._server.loading import load_object
@@ -44,6 +45,7 @@ class Member:
         self._listener: asyncio.Future[socket.socket | None] = self._loop.create_future()
         self._stop_command: asyncio.Future[tuple[bytes, float]] = self._loop.create_future()
         self._has_successor = False
+        self._handover = Handover(self._service, lambda: self._send_event(protocol.HEARTBEAT))
         self._reporter = Reporter(reports, self._service, self._loop)
 
     def run(self) -> int:
@@ -72,7 +74,7 @@ class Member:
         except Exception as error:
             self._log_import_failure(error)
             return BOOT_FAILED
-        configure_logging(self._config.log_format)
+        configure_logging(self._config)
         asyncio.set_event_loop(self._loop)  # again, because `asyncio.run` in the app unsets it
         return self._loop.run_until_complete(self._serve(app, tls))
 
@@ -141,7 +143,7 @@ class Member:
         await server.stop_app(until)
 
     def _log_import_failure(self, error: Exception) -> None:
-        configure_logging(self._config.log_format)
+        configure_logging(self._config)
         event = {"event": "failed_boot"}
         if not isinstance(error, ServeError):
             _log.error("The app could not be imported.", exc_info=error, extra=event)
@@ -177,17 +179,22 @@ class Member:
         os.killpg(0, signal.SIGKILL)
 
     def _forward_stop(self, command: bytes) -> None:
-        """Pass RETIRE or STOP from the command thread to the event loop."""
+        """Pass HAND_OVER, RETIRE or STOP from the command thread to the event loop."""
         # This is set here, and not on the loop, because STOP can arrive before a blocked loop has
         # acted on RETIRE. The successor is then stopping too, so this member must answer the queued
         # connections.
-        self._has_successor = command == protocol.RETIRE
+        self._has_successor = command != protocol.STOP
         self._loop.call_soon_threadsafe(self._on_stop, command, time.monotonic())
 
     def _on_stop(self, command: bytes, received_at: float) -> None:
         self._service.stopping |= command == protocol.STOP
         for queue in self._service.served_queues:
             queue.stop_claiming()
+        until = received_at + self._config.drain_timeout_ms / 1000
+        if command != protocol.HAND_OVER:
+            self._handover.limit(until)
+        elif not self._stop_command.done():
+            self._handover.begin(until)
         if not self._stop_command.done():
             self._stop_command.set_result((command, received_at))
 

@@ -18,7 +18,17 @@ from yatta._admin.ledger import Ledger
 from yatta._cores import MEMBERS_VARIABLE, STACKS_VARIABLE
 from yatta._server.config import CONFIG_VARIABLE, ServeConfig
 from yatta._server.logs import log_event
-from yatta._server.protocol import BOOTED, DRAINED, EXCLUSIVE, RETIRE, SERVE, SIGNALLED, SIGNALS
+from yatta._server.protocol import (
+    BOOTED,
+    DRAINED,
+    EXCLUSIVE,
+    HAND_OVER,
+    HEARTBEAT,
+    SERVE,
+    SIGNALLED,
+    SIGNALS,
+    STOP,
+)
 from yatta._server.report_client import ReportClient
 
 # A member is started with `-c`, because `-m` would put the app's folder first on `sys.path`, where
@@ -30,7 +40,8 @@ class MemberProcess:
     """Starts a member, sends it commands, and tracks its events and its exit.
 
     `booted` resolves to whether the app started, and `exited` to the exit code. `serving` is true
-    from the moment that the member is told to serve.
+    from the moment that the member is told to serve. `may_finish_jobs` is true from HAND_OVER until
+    the next command.
     """
 
     def __init__(
@@ -50,6 +61,8 @@ class MemberProcess:
         self.started_at = loop.time()
         self.serving = False
         self.is_exclusive = False
+        self.was_signalled = False
+        self.may_finish_jobs = False
         self.booted: asyncio.Future[bool] = loop.create_future()
         self.exited: asyncio.Future[int] = loop.create_future()
         self._control, theirs = socket.socketpair()
@@ -96,7 +109,7 @@ class MemberProcess:
                 socket.send_fds(self._control, [SERVE], [listener.fileno()])
 
     def stop(self, command: bytes) -> None:
-        """Send RETIRE or STOP, and kill the member if it has not exited in time."""
+        """Send HAND_OVER, RETIRE or STOP, and kill the member if it has not exited in time."""
         if not self.serving:
             # A member that is still booting is killed at once: it has no request or job to lose,
             # and it may be stuck in an import.
@@ -104,12 +117,12 @@ class MemberProcess:
         elif not self.exited.done():
             with suppress(OSError):
                 self._control.send(command)
-            if self._kill_timer is None:
-                self._kill_timer = self._loop.call_later(
-                    self._config.stop_timeout_s, self._on_stop_timeout
-                )
+            if self._stop_sent_at is None or self.may_finish_jobs:
+                self._restart_kill_timer()
+            self.may_finish_jobs = command == HAND_OVER
+            if self._stop_sent_at is None:
                 self._stop_sent_at = self._loop.time()
-                why = "it is being replaced" if command == RETIRE else "the service is stopping"
+                why = "the service is stopping" if command == STOP else "it is being replaced"
                 log_event("drain_begun", f"Member {self.pid} is draining: {why}.", member=self.pid)
 
     def kill(self) -> None:
@@ -140,6 +153,11 @@ class MemberProcess:
         how = f"exited with code {code}" if code >= 0 else f"died: {signal.strsignal(-code)}"
         return f"Member {self.pid} {how}"
 
+    def _restart_kill_timer(self) -> None:
+        if self._kill_timer is not None:
+            self._kill_timer.cancel()
+        self._kill_timer = self._loop.call_later(self._config.stop_timeout_s, self._on_stop_timeout)
+
     def _on_stop_timeout(self) -> None:
         message = f"Member {self.pid} did not stop in time. Is its loop blocked? Killing it."
         log_event("member_kill", message, level=logging.ERROR, member=self.pid)
@@ -152,7 +170,10 @@ class MemberProcess:
         self.is_exclusive |= EXCLUSIVE in events
         if BOOTED in events and not self.booted.done():
             self.booted.set_result(True)
+        if HEARTBEAT in events and self.may_finish_jobs:
+            self._restart_kill_timer()
         if SIGNALLED in events:
+            self.was_signalled = True
             self._on_signalled(self)
 
     def _receive_events(self) -> bytes:

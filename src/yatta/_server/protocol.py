@@ -5,12 +5,14 @@ import signal
 # Commands, from the supervisor to a member.
 SERVE = b"S"  # start claiming jobs, and accepting on the listening socket if one is attached
 RETIRE = b"R"  # drain and exit, because a successor now accepts on the socket
+HAND_OVER = b"H"  # as RETIRE, but running jobs have until their deadlines, or the next command
 STOP = b"T"  # drain and exit, because the whole service is stopping
 
 # Events, from a member to the supervisor.
 BOOTED = b"b"  # the app has started, and the member is waiting for SERVE
 EXCLUSIVE = b"x"  # it has an exclusive subsystem, so its successor must wait for its exit
 SIGNALLED = b"s"  # it got SIGINT or SIGTERM; the supervisor decides what to do about that
+HEARTBEAT = b"h"  # after HAND_OVER: it is waiting for its jobs, and its loop is not blocked
 DRAINED = b"d"  # it has finished its drain and the app's shutdown, and is about to exit
 
 # The signals that stop or restart the service. A member is started with them blocked.

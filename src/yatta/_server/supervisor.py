@@ -21,7 +21,7 @@ from yatta._server.descriptors import raise_descriptor_limit
 from yatta._server.logs import configure_logging, log_event
 from yatta._server.member_process import MemberProcess
 from yatta._server.port import SharedPort, address_of, open_admin_port, url_of
-from yatta._server.protocol import BOOT_FAILED, RETIRE, SIGNALS, STOP
+from yatta._server.protocol import BOOT_FAILED, HAND_OVER, RETIRE, SIGNALS, STOP
 from yatta._server.status import Status
 from yatta._server.tls import load_tls
 
@@ -67,7 +67,7 @@ class MemberSlot:
 
 def serve(config: ServeConfig) -> int:
     """Run the service until it is told to stop. Returns the exit code."""
-    configure_logging(config.log_format)
+    configure_logging(config)
     raise_descriptor_limit()
     return asyncio.run(MemberSupervisor(config).run())
 
@@ -224,7 +224,7 @@ class MemberSupervisor:
                 member.serve(slot.listener)
                 log_event("member_serving", f"Member {member.pid} is serving.", member=member.pid)
                 if old is not None:
-                    old.stop(RETIRE)
+                    self._retire(old, successor=member)
         except OSError as error:
             _log.error("The port could not be opened again: %s", error)
             return False
@@ -232,6 +232,19 @@ class MemberSupervisor:
             if not member.serving:
                 member.kill()
         return True
+
+    def _retire(self, old: MemberProcess, successor: MemberProcess) -> None:
+        """Have a replaced member drain. After a rolling restart, it may also finish its jobs."""
+        if old.was_signalled:
+            old.stop(RETIRE)
+            return
+        # Only one member of a slot may stay for its jobs. Otherwise each restart could leave
+        # another behind, with all its workers.
+        for member in self._members.values():
+            if member.slot == old.slot and member.may_finish_jobs:
+                member.stop(RETIRE)
+        must_hurry = self._config.reload or old.is_exclusive or successor.is_exclusive
+        old.stop(RETIRE if must_hurry else HAND_OVER)
 
     async def _respawn(self, slot: MemberSlot) -> None:
         """Boot members for an empty slot, with exponential backoff, until it has one."""
@@ -252,6 +265,8 @@ class MemberSupervisor:
 
     def _on_signalled(self, member: MemberProcess) -> None:
         """Replace a member that got SIGINT or SIGTERM. It serves until its successor is ready."""
+        if member.may_finish_jobs:  # it has been replaced already, so it only has to hurry
+            member.stop(RETIRE)
         slot = self._slots[member.slot]
         under_way = slot.replacement is not None and not slot.replacement.done()
         if slot.member is member and not (under_way or self._stop.is_set()):

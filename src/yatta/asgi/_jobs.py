@@ -62,6 +62,11 @@ class ServedQueue:
         if self._is_ours:
             self._control.stop_claiming()
 
+    async def let_jobs_end(self, until: float) -> None:
+        """Wait for each running job until its own deadline. One with none stops at `until`."""
+        if self._is_ours:
+            await self._control.let_jobs_end(until)
+
     async def leave(self) -> None:
         """Write the last outcomes. The runtime's drain has already given the jobs their time."""
         self.stop_claiming()

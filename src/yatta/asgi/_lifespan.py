@@ -7,7 +7,7 @@ import traceback
 from time import monotonic
 from typing import TYPE_CHECKING
 
-from yatta.asgi._service import Service
+from yatta.asgi._service import Service, active_handlers
 from yatta.asgi._types import App, Message, Receive, Scope, Send
 from yatta.runtime import Runtime
 
@@ -150,11 +150,13 @@ class Lifespan:
         """Wait for tasks until the deadline of `yatta serve`, or else the runtime's own timeout."""
         until = self._service.drain_until
         timeout_ms = None if until is None else max(0.0, until - monotonic()) * 1000
-        if not await self._runtime.drain(timeout_ms):
-            count = self._runtime.get_active_task_count()
+        if await self._runtime.drain(timeout_ms):
+            return
+        await self._service.wait_for_jobs()
+        if count := self._runtime.get_active_task_count():
             _log.warning(
                 "The drain timed out with %d task(s) still in flight.%s",
                 count,
-                self._service.note_cut_short([self._runtime]),
+                self._service.note_cut_short(active_handlers([self._runtime])),
                 extra={"event": "drain_timeout"},
             )

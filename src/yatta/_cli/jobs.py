@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import json
+import re
 import sys
 import traceback
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, redirect_stdout
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, cast
 
 import click
 
@@ -18,6 +19,8 @@ from yatta._server.config import ServeError
 
 if TYPE_CHECKING:
     from yatta.jobs import Job, JobQueue
+    from yatta.jobs._stores.postgres import PostgresStore
+    from yatta.jobs._stores.sqlite import SqliteStore
 
 _app = click.option(
     "--app", default="main:jobs", metavar="MODULE:NAME", help="Where the JobQueue is."
@@ -28,7 +31,7 @@ _id = click.argument("job_id", metavar="ID")
 
 @click.group(context_settings={"show_default": True})
 def jobs() -> None:
-    """List, show, retry and cancel durable jobs."""
+    """List, show, retry and cancel durable jobs, and migrate their tables."""
 
 
 @jobs.command("list")
@@ -84,6 +87,33 @@ def cancel(job_id: str, app: str, as_json: bool) -> None:
     _print(job, as_json, job_views.sentence)
 
 
+# Extra arguments are refused below, since click would quote them, and one may be a URL.
+@jobs.command(context_settings={"allow_extra_args": True})
+@click.option(
+    "--database",
+    metavar="URL",
+    envvar="YATTA_MIGRATE_DATABASE",
+    show_envvar=True,
+    help="Use this URL or SQLite file, and do not load --app. It can name the tables' owner.",
+)
+@_app
+def migrate(database: str | None, app: str) -> None:
+    """Make a queue's tables, or bring them up to this release's format."""
+    from yatta.jobs import JobQueue
+    from yatta.jobs._control import queue_control_of
+
+    if click.get_current_context().args:
+        raise click.UsageError("This command takes no arguments. Give a URL with --database.")
+    # Without its scheme, a URL would be taken for a file's name, and shown.
+    if database and "://" not in database and re.search(":.*@", database):
+        raise _error("A URL for --database must begin with postgresql://")
+    with _explained():
+        queue = _load_queue(app) if database is None else JobQueue(database)
+        queue.blocking.list(limit=1)  # a queue's first use migrates it
+    store = cast("PostgresStore | SqliteStore", queue_control_of(queue).thread.loop().store)
+    click.echo(printable(store.migration.describe()))
+
+
 def _print(job: Job, as_json: bool, as_text: Callable[[Job], str]) -> None:
     click.echo(json.dumps(job_views.as_data(job), indent=2) if as_json else as_text(job))
 
@@ -91,9 +121,15 @@ def _print(job: Job, as_json: bool, as_text: Callable[[Job], str]) -> None:
 @contextmanager
 def _opened(name: str) -> Iterator[JobQueue]:
     queue = _load_queue(name)
-    try:
+    with _explained():
         yield queue
-    # The others are a unique key that is taken, and a missing psycopg.
+
+
+@contextmanager
+def _explained() -> Iterator[None]:
+    try:
+        yield
+    # The others are a unique key that is taken or a bad URL, and a missing psycopg.
     except (YattaError, ValueError, ImportError) as error:
         raise _error(str(error)) from None
 

@@ -8,6 +8,8 @@ import pytest
 from click.testing import CliRunner
 
 import yatta
+from jobs.fixtures.tables import restore, version_of
+from jobs.postgres import free_port
 from jobs.tools import ECHO, WORK, sql
 from yatta._cli import main
 from yatta.jobs import JobFailedError, JobQueue
@@ -79,6 +81,37 @@ async def test_a_retry_is_refused_while_another_job_has_its_key(run, client):
     await client.cancel(first.id)
     await client.options(unique="a").enqueue(ECHO)
     assert "same unique key" in run("retry", first.id, exit_code=1)
+
+
+def test_migrate_says_what_it_did(run, database):
+    restore(database, 1)
+    assert run("migrate").endswith(" from format 1 to format 2.\n")
+    assert "already in format 2" in run("migrate", "--database", database)
+    sql(database, "UPDATE yatta_job_format SET version = 3")
+    assert "Upgrade Yatta" in run("migrate", "--database", database, exit_code=1)
+
+
+def test_migrate_needs_no_app_when_it_is_given_a_database(run, database, monkeypatch):
+    monkeypatch.setenv("YATTA_MIGRATE_DATABASE", database)
+    assert "There was no queue in " in run("migrate", "--app", "nowhere:jobs")
+    assert version_of(database) == 2
+
+
+@pytest.mark.parametrize("database", ["sqlite"], indirect=True)
+def test_migrate_never_shows_a_password(run, monkeypatch):
+    rest = f"me:s3cret@127.0.0.1:{free_port()}/shop"
+    url = f"postgresql://{rest}"
+    for arguments, exit_code in (
+        (["--database", url], 1),
+        (["--database", f"{url}?nonsense=1"], 1),
+        (["--database", f"mysql://{rest}"], 1),
+        (["--database", rest], 1),
+        ([f"--databse={url}"], 2),
+        ([url], 2),
+    ):
+        assert "s3cret" not in run("migrate", *arguments, exit_code=exit_code)
+    monkeypatch.setenv("YATTA_MIGRATE_DATABASE", url)
+    assert "s3cret" not in run("migrate", "--help") + run("migrate", exit_code=1)
 
 
 def test_mistakes_get_one_line(run, tmp_path):

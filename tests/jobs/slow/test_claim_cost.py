@@ -8,17 +8,19 @@ from contextlib import closing, contextmanager
 import pytest
 
 from jobs.tools import ECHO, connect, is_postgres, sql
-from yatta.jobs import _rules as rules
 from yatta.jobs._options import JobOptions
+from yatta.jobs._rows import AttemptReport, Verdict, head_of
 from yatta.jobs._stores.location import store_maker
 
 FEW, MANY = 1_000, 100_000
+DAY_MS = 86_400_000
 CROWDS = {
     "waiting behind": {},
     "waiting, all due at once": {"run_at": 10},
     "waiting for another handler": {"handler": "'a'", "run_at": 0},
     "waiting with a lower priority": {"priority": -1, "run_at": 0},
     "delayed with a higher priority": {"priority": 1, "run_at": 2**61},
+    "held behind their keys": {"run_at": 0, "hold": "'unique'", "unique_key": "'key ' || n"},
     "done": {"state": "'done'", "run_at": 0, "ended_at": 2**61},
     "failed": {"state": "'failed'", "run_at": 0, "ended_at": 2**61},
 }
@@ -36,7 +38,7 @@ def store(database):
         yield store
 
 
-def add(database, count, **changes):
+def add(database, count, first=1, **changes):
     values = {
         "state": "'waiting'", "claims": 0, "attempt": 0, "attempts_left": 4, "run_at": "10 + n",
         "graph_id": "'work'", "handler": "'echo'", "priority": 0, "max_attempts": 4,
@@ -45,7 +47,7 @@ def add(database, count, **changes):
     sql(
         database,
         f"INSERT INTO yatta_jobs ({', '.join(values)}) WITH RECURSIVE numbers (n) AS "
-        f"(SELECT 1 UNION ALL SELECT n + 1 FROM numbers WHERE n < {count}) "
+        f"(SELECT {first} UNION ALL SELECT n + 1 FROM numbers WHERE n < {first + count - 1}) "
         f"SELECT {', '.join(map(str, values.values()))} FROM numbers",
     )
 
@@ -66,21 +68,31 @@ def counted(store, database, costs, name):
 
 def costs_of_a_round(store, database):
     costs = {}
-    with store.transaction(writes=True) as now:
+    with store.transaction(writes=True):
         with counted(store, database, costs, "poll"):
             [head] = (each for each in store.heads() if each[:3] == (*ECHO, 0))
         with counted(store, database, costs, "claim"):
-            claimed = [rules.claim(row, "host", now) for row in store.lock_due(head, now, 10)]
-            store.save(claimed)
+            claimed, _ = store.claim(head, "host", 10, 10)
         assert len(claimed) == 10
         with counted(store, database, costs, "upkeep"):
-            assert (store.holders(), len(store.held_by("host"))) == ({"host"}, 10)
-            assert not any(store.expired(state, now - 1, 1000) for state in ("done", "failed"))
-        with counted(store, database, costs, "outcome"):
-            rows = store.lock([row.id for row in claimed])
-            store.save([row._replace(state="done", host=None, ended_at=2**61) for row in rows])
+            assert (store.survey()[0], len(store.held_by("host"))) == ({"host"}, 10)
+            assert store.expired(DAY_MS, 1000) == []
+        for name, verdict, jobs in (
+            ("success", Verdict.SUCCEEDED, claimed[:5]),
+            ("failure", Verdict.GAVE_UP, claimed[5:]),
+        ):
+            with counted(store, database, costs, name):
+                store.settle([AttemptReport(*job[:2], verdict) for job in jobs], lambda: 0)
+        assert store.held_by("host") == {}
+        unique = JobOptions().overridden(unique=str(store.time)).new_job(ECHO, [], {})
         with counted(store, database, costs, "enqueue"):
-            store.insert([JobOptions().overridden(unique=str(now)).new_job(ECHO, [], {})], now)
+            [front] = store.insert([unique]).rows
+        store.claim(head_of(front), "other", 1, 1)
+        [behind] = store.insert([unique]).rows
+        with counted(store, database, costs, "release"):
+            store.settle([AttemptReport(front.id, 1, Verdict.SUCCEEDED)], lambda: 0)
+            store.admit()
+        assert (behind.hold, store.get([behind.id])[behind.id].hold) == ("unique", None)
         with counted(store, database, costs, "list"):
             assert store.newest("cancelled", 2**62, 50) == []
     return costs
@@ -91,7 +103,7 @@ def test_a_round_costs_the_same_among_many_jobs(store, database, crowd):
     add(database, 100, run_at=10)
     add(database, FEW, **CROWDS[crowd])
     few = costs_of_a_round(store, database)
-    add(database, MANY - FEW, **CROWDS[crowd])
+    add(database, MANY - FEW, first=FEW + 1, **CROWDS[crowd])
     for _ in "without statistics", "with them":
         many = costs_of_a_round(store, database)
         print(crowd, few, many)
@@ -112,8 +124,8 @@ def test_an_old_snapshot_does_not_slow_claims(postgres):
         elsewhere.execute("SELECT 1")
         for name, ended in ("few", 10), ("many", MANY // 2 - 100):
             sql(postgres, f"UPDATE yatta_jobs SET state = 'done' WHERE id <= {ended}")
-            with store.transaction(writes=True) as now:
+            with store.transaction(writes=True):
                 [head] = store.heads()
                 with counted(store, postgres, costs, name):
-                    assert len(store.lock_due(head, now, 10)) == 10
+                    assert len(store.claim(head, "host", 10, 10)[0]) == 10
     assert costs["many"] <= 2 * costs["few"]

@@ -2,7 +2,6 @@
 
 import asyncio
 import re
-import shutil
 from datetime import UTC, date, datetime
 from pathlib import Path
 
@@ -10,30 +9,10 @@ import pytest
 
 import yatta
 from jobs.fixtures.make import FAR_AHEAD, FOLDER, LEDGER, SCHEDULE, VALUES
+from jobs.fixtures.tables import columns_of, restore, rows_of, schema_of
 from jobs.tools import ECHO, WORK, Ledger, connect, errors, is_postgres, sql, until, until_job
 from yatta.db import DatabaseError
 from yatta.jobs import JobQueue
-from yatta.jobs._stores.migrations import FORMAT_VERSION
-
-
-def restore(database, version):
-    if is_postgres(database):
-        dump = (FOLDER / f"format-{version}.sql").read_text()
-        # Into the test's own schema.
-        sql(database, re.sub(r"public\.|SELECT pg_catalog\.set_config.*", "", dump))
-    else:
-        shutil.copy(FOLDER / f"format-{version}.sqlite", database)
-
-
-def schema_of(database):
-    if not is_postgres(database):
-        return sql(database, "SELECT name, sql FROM sqlite_master ORDER BY name")
-    return sql(
-        database,
-        "SELECT table_name || ' ' || column_name, concat(data_type, is_nullable, collation_name) "
-        "FROM information_schema.columns WHERE table_schema = current_schema UNION ALL "
-        "SELECT indexname, indexdef FROM pg_indexes WHERE schemaname = current_schema ORDER BY 1",
-    )
 
 
 async def test_format_1_opens_whole_and_its_jobs_go_on(database, start, tmp_path, monkeypatch):
@@ -77,17 +56,12 @@ async def test_format_1_opens_whole_and_its_jobs_go_on(database, start, tmp_path
         assert await jobs.get(delayed.id) == delayed
 
 
-async def test_new_tables_are_those_of_the_latest_fixture(database, client):
+async def test_the_page_names_every_table_and_index(database, client):
     await client.list()
-    made = schema_of(database)
-    client._shared.thread.close()
-    if is_postgres(database):
-        sql(
-            database,
-            "DROP TABLE yatta_jobs, yatta_job_schedules, yatta_job_hosts, yatta_job_format",
-        )
-    restore(database, FORMAT_VERSION)
-    assert schema_of(database) == made
+    page = (FOLDER.parents[2] / "docs" / "job-format.md").read_text()
+    names = {name for name, _ in schema_of(database) if re.fullmatch(r"yatta_\w+", name)}
+    names |= set(rows_of(database)) | set(columns_of(database, "yatta_jobs"))
+    assert [name for name in names if f"`{name}`" not in page and "_pkey" not in name] == []
 
 
 async def test_a_column_or_a_state_from_a_later_release_is_left_alone(database, client, host):

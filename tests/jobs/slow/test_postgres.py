@@ -6,6 +6,7 @@ from contextlib import contextmanager
 
 import pytest
 
+from jobs.fixtures.tables import tables_of
 from jobs.postgres import find_program, free_port
 from jobs.slow.load import Load
 from jobs.slow.proxy import Link, Proxy
@@ -83,7 +84,7 @@ async def test_cut_connections_under_load(server, proxy, client, ledger, spawn):
 async def test_a_commit_whose_answer_is_lost(proxy, client, ledger, spawn, state):
     await spawn(proxy.url)
     ledger.release()
-    proxy.on_sending = f'"{state}"'.encode(), Link.lose_next_commits_answer
+    proxy.on_sending = f"state = '{state}', host =".encode(), Link.lose_next_commits_answer
     job = await client.options(max_attempts=1).enqueue(HOLD, ledger.path)
     assert await client.wait(job.id) == 1
     await client.wait((await client.enqueue(ECHO)).id)
@@ -192,11 +193,11 @@ async def test_once_the_tables_exist_a_role_needs_only_their_rows(server, client
     sql(server.url, f"CREATE ROLE app LOGIN PASSWORD '{server.password}'")
     sql(server.url, "REVOKE CREATE ON SCHEMA public FROM PUBLIC")
     url = server.url.replace("//yatta:", "//app:")
-    with pytest.raises(DatabaseError, match="permission denied for schema public"):
+    with pytest.raises(DatabaseError, match=r"denied for schema public.*yatta jobs migrate"):
         await JobQueue(url).list()
     await client.list()
     sql(server.url, "GRANT SELECT ON yatta_job_format TO app")
-    tables = "yatta_jobs, yatta_job_hosts, yatta_job_schedules"
+    tables = ", ".join(set(tables_of(server.url)) - {"yatta_job_format"})
     sql(server.url, f"GRANT SELECT, INSERT, UPDATE, DELETE ON {tables} TO app")
     host, jobs = await spawn(url, cron="0 0 1 1 *"), JobQueue(url)
     assert await jobs.wait((await jobs.enqueue(ECHO, 1)).id) == [[1], {}]

@@ -68,6 +68,23 @@ class LockFiles:
         }
         return live, leases.keys() - live.keys()
 
+    def describe_hosts(self) -> list[str]:
+        """Each host whose process has not ended, in words by which an operator can find it."""
+        import psutil  # imported late, because workers import this package
+
+        live, lapsed = self.hosts()
+        paths = {self._path(host): host for host in sorted({*live, *lapsed})}
+        # A file does not say whose it is. Another user's or container's process cannot be seen.
+        pids = {
+            file.path: process.pid
+            for process in (psutil.process_iter(["open_files"]) if paths else ())
+            for file in process.info["open_files"] or ()
+        }
+        return [
+            f"{host} (pid {pids[path]})" if path in pids else f"{host} (which has locked {path!r})"
+            for path, host in paths.items()
+        ]
+
     def remove(self, host: str) -> None:
         if _HOST_ID.fullmatch(host):  # it may come from a corrupt row, and name any file
             with suppress(OSError):

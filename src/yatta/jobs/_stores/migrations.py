@@ -6,7 +6,8 @@ transaction, so one that is killed leaves the format whole.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple
 
 from yatta.db import DatabaseError
 from yatta.jobs._rules import BEHIND_KEY, HOST_LOST
@@ -18,30 +19,57 @@ CLAIMABLE = "state = 'waiting' AND host IS NULL AND hold IS NULL"
 HAS_KEY = "unique_key IS NOT NULL AND (state IN ('waiting', 'running') OR host IS NOT NULL)"
 
 
+class Migration(NamedTuple):
+    """What a store did to its tables when it connected."""
+
+    place: str
+    from_version: int | None = FORMAT_VERSION  # None if there were no tables
+
+    def describe(self) -> str:
+        now = f"format {FORMAT_VERSION}"
+        if self.from_version is None:
+            return f"There was no queue in {self.place}. Made an empty one, in {now}."
+        if self.from_version == FORMAT_VERSION:
+            return f"The jobs in {self.place} are already in {now}. Nothing was changed."
+        return f"Migrated the jobs in {self.place} from format {self.from_version} to {now}."
+
+
 def steps_from(
     version: int | None, place: str, live_hosts: Callable[[], list[str]], *, is_sqlite: bool
 ) -> Iterator[str]:
     """The statements that bring a queue up to date, from a format or from nothing."""
-    if version not in (None, *range(1, FORMAT_VERSION)):
+    if version is not None and not is_older(version):
         check_format(version, place)
         return
-    if version and (hosts := live_hosts()):
-        raise DatabaseError(
-            f"The jobs in {place} are in format {version}, and cannot move to format "
-            f"{FORMAT_VERSION} while hosts of an older Yatta are running them: {', '.join(hosts)}. "
-            "Nothing was changed. Stop those hosts, and try again."
-        )
+    if version:
+        refuse_beside(live_hosts(), version, place)
     for step in (_format_1, _format_2)[version or 0 :]:
         yield from step(is_sqlite)
     yield "DELETE FROM yatta_job_format"
     yield f"INSERT INTO yatta_job_format (version) VALUES ({FORMAT_VERSION})"
 
 
+def is_older(version: object) -> bool:
+    return version in range(1, FORMAT_VERSION)
+
+
+def refuse_beside(hosts: Sequence[str], version: int, place: str) -> None:
+    """Such a host could not store the outcomes of the jobs that it is running."""
+    if hosts:
+        raise DatabaseError(
+            f"The jobs in {place} are in format {version}, and cannot move to format "
+            f"{FORMAT_VERSION} while hosts of an older Yatta are running them: {', '.join(hosts)}. "
+            "Nothing was changed. Stop those hosts, and try again."
+        )
+
+
 def check_format(version: object, place: str) -> None:
     if version != FORMAT_VERSION:
+        # An older format gets here only if a backup is restored under an open connection.
+        advice = "Run `yatta jobs migrate`" if is_older(version) else "Upgrade Yatta"
         raise DatabaseError(
             f"The jobs in {place} are in format {version!r}, and this release of Yatta works in "
-            f"format {FORMAT_VERSION}. Nothing was changed. Upgrade Yatta."
+            f"format {FORMAT_VERSION}. Nothing was changed. {advice}."
         )
 
 
@@ -137,18 +165,24 @@ def _format_2(is_sqlite: bool) -> Iterator[str]:
     for table, declared in tables.items():
         yield f"CREATE TABLE {table} ({declared})"
     if not is_sqlite:
-        yield _COPY_GRANTS.format(tables=", ".join(tables))
+        yield from (_COPY_ACCESS.format(table=table) for table in tables)
 
 
-# So that a role which could use the queue before a migration still can.
-_COPY_GRANTS = """
+# Whoever could use or alter the queue before a migration still can, whichever role has run it.
+_COPY_ACCESS = """
 DO $$ DECLARE given record; BEGIN
+    BEGIN
+        EXECUTE 'ALTER TABLE {table} OWNER TO '
+            || (SELECT relowner::regrole::text FROM pg_class WHERE oid = 'yatta_jobs'::regclass);
+    EXCEPTION WHEN insufficient_privilege THEN
+        NULL;  -- That role may no longer create tables here. The grants are enough to run jobs.
+    END;
     FOR given IN
         SELECT privilege_type, coalesce(nullif(grantee, 0)::regrole::text, 'PUBLIC') AS who
         FROM pg_class, aclexplode(coalesce(relacl, acldefault('r', relowner)))
         WHERE oid = 'yatta_jobs'::regclass
     LOOP
-        EXECUTE 'GRANT ' || given.privilege_type || ' ON {tables} TO ' || given.who;
+        EXECUTE 'GRANT ' || given.privilege_type || ' ON {table} TO ' || given.who;
     END LOOP;
 END $$"""
 

@@ -13,12 +13,21 @@ from time import monotonic, monotonic_ns, time_ns
 from typing import Any
 
 import psycopg
+from psycopg import errors
 
 from yatta.db import DatabaseError
-from yatta.jobs._rows import Head, NewJob
+from yatta.jobs._rows import SECOND, Head, NewJob
 from yatta.jobs._stores.enqueue import Inserted, enqueue, run_at_once
 from yatta.jobs._stores.leases import Handlers, handlers_from_json
-from yatta.jobs._stores.migrations import CLAIMABLE, FORMAT_VERSION, check_format, steps_from
+from yatta.jobs._stores.migrations import (
+    CLAIMABLE,
+    FORMAT_VERSION,
+    Migration,
+    check_format,
+    is_older,
+    refuse_beside,
+    steps_from,
+)
 from yatta.jobs._stores.postgres_connection import (
     CHANNEL,
     NOW,
@@ -31,11 +40,19 @@ from yatta.jobs._stores.postgres_connection import (
 )
 from yatta.jobs._stores.postgres_enqueue import PostgresInserter, on_a_thread
 from yatta.jobs._stores.postgres_hosts import HostRows, is_known_dead
-from yatta.jobs._stores.store import DUE_COLUMNS, SKIP_LOCKED, Changes, Store, as_json
+from yatta.jobs._stores.store import (
+    DUE_COLUMNS,
+    SKIP_LOCKED,
+    Changes,
+    Store,
+    StoreLockedError,
+    as_json,
+)
 
 _POLL_S = 0.5
 _WAIT_POLL_S = 0.05  # the end of a job is not notified, since notifying commits take turns
 _WATCH_S = 5.0  # a caller's transaction that takes longer is left for the hosts' polls to find
+_READ_ONLY_S = 5.0  # how long a connection that cannot write is kept for reads
 _MIGRATION_LOCK = int.from_bytes(b"yattajob")
 
 _LOCAL_SETTINGS = {
@@ -51,6 +68,12 @@ _BEGIN = "BEGIN ISOLATION LEVEL READ COMMITTED; SELECT {}, {}, {}; {}".format(
     "current_setting('transaction_read_only')::bool",
     ", ".join(f"set_config('{name}', '{value}', true)" for name, value in _LOCAL_SETTINGS.items()),
     "SELECT max(version) FROM yatta_job_format",
+)
+# Its waits are short, because everyone else who wants a table waits behind them. If its process
+# freezes, the server ends it, and so frees the tables.
+_BEGIN_MIGRATION = (
+    "BEGIN ISOLATION LEVEL READ COMMITTED; SET LOCAL lock_timeout = '1s'; "
+    "SET LOCAL statement_timeout = 0; SET LOCAL idle_in_transaction_session_timeout = '10s'"
 )
 _IDENTITY = ("current_database()", "to_regclass('yatta_job_format')::oid::bigint")
 # The first queue on the search_path, and whether it is this one. Nobody chose the default path's
@@ -90,8 +113,10 @@ class PostgresStore(Store):
     def __init__(self, url: str, clock: Callable[[], int] | None = None) -> None:
         super().__init__()
         self._server = PostgresServer(url)
+        self.migration = Migration(self._server.place)
         self._clock = clock  # in place of the server's
         self._connection: Connection | None = None
+        self._connected_at = 0.0
         self._identity: list[Any] | None = None
         self._payload = secrets.token_hex(8)  # tells this store's notifications from others'
         self._clock_offset = (time_ns() - monotonic_ns()) // 1000
@@ -242,7 +267,9 @@ class PostgresStore(Store):
             )
         columns = "max(version)", "txid_current()"
         [(version, number)] = await db.select(columns, "FROM yatta_job_format")
-        check_format(version, self._server.place)
+        # The store has seen to the tables. An older format is what an older snapshot shows.
+        if version is not None and not is_older(version):
+            check_format(version, self._server.place)
         inserted = await enqueue(db, jobs, self._clock() if self._clock else now)
         self._watched[number] = monotonic() + _WATCH_S
         return inserted
@@ -250,13 +277,15 @@ class PostgresStore(Store):
     def _begin(self, writes: bool) -> tuple[Connection, int]:
         """Also returns the format, which a later release may change at any time."""
         if self._connection is not None and self._identity is not None:
-            # The server may have closed it, or a failover may have left it on a standby.
+            # The server may have closed it, or a failover may have left it on a standby. That one
+            # may have stopped replicating, and then a host would never see a reason to write.
             with suppress(psycopg.Error):
                 version, is_read_only = self._begin_on(self._connection)
-                if not (writes and is_read_only):
+                is_old = monotonic() >= self._connected_at + _READ_ONLY_S
+                if not (is_read_only and (writes or is_old)):
                     return self._connection, version
         self.close()
-        self._connection = self._server.connect()
+        self._connection, self._connected_at = self._server.connect(), monotonic()
         try:
             self._prepare(self._connection)
         except BaseException:
@@ -281,10 +310,21 @@ class PostgresStore(Store):
                 f"Jobs need a database whose encoding is UTF8, and that of {self._server.place} "
                 f"is {encoding}."
             )
-        connection.execute("BEGIN ISOLATION LEVEL READ COMMITTED; SET LOCAL lock_timeout = '1s'")
-        if self._find_queue()[1] != FORMAT_VERSION:
-            self._migrate(connection)
-        connection.execute("COMMIT")
+        try:
+            # The first look has a transaction of its own. Otherwise a process that waits for its
+            # turn to migrate would keep a lock that the one whose turn it is has to wait for.
+            connection.execute(_BEGIN_MIGRATION)
+            schema, version = self._find_queue()
+            connection.execute("COMMIT")
+            if version is None or is_older(version):
+                self._migrate_or_advise(connection, schema, version)
+            elif self.migration.from_version == FORMAT_VERSION:
+                self.migration = Migration(self._place_of(schema))
+        except (errors.LockNotAvailable, errors.DeadlockDetected):
+            raise StoreLockedError(
+                f"Another transaction is migrating the jobs in {self._server.place}, or has a lock "
+                "on their tables."
+            ) from None
         self._identity = list(self._select(_IDENTITY, "")[0])
 
     def _find_queue(self) -> tuple[str | None, int | None]:
@@ -302,27 +342,59 @@ class PostgresStore(Store):
                 )
         return None, None
 
+    def _migrate_or_advise(
+        self, connection: Connection, schema: str | None, version: int | None
+    ) -> None:
+        try:
+            self._migrate(connection)
+        except errors.InsufficientPrivilege as error:
+            place = self._place_of(schema)
+            need = (
+                f"The jobs in {place} must be migrated from format {version} to {FORMAT_VERSION}"
+                if version
+                else f"The tables for jobs must be made in {place}"
+            )
+            raise DatabaseError(
+                f"{need}, which this role may not do: {error.diag.message_primary}. "
+                "Run `yatta jobs migrate`, with --database set to the URL of a role that may."
+            ) from None
+
     def _migrate(self, connection: Connection) -> None:
         def live_hosts() -> list[str]:
+            assert version is not None
+            # Asked before the lock too, so that a refusal holds up no job and no renewal.
+            refuse_beside(self._describe_hosts(), version, place)
             # This waits for each transaction that has read the format, and keeps new hosts out.
             self._execute("LOCK yatta_job_format, yatta_job_hosts")
-            rest = f"FROM yatta_job_hosts WHERE expires_at > {NOW} ORDER BY id"
-            return [
-                f"{host} (pid {pid} on {(machine or 'another machine').split(' ')[0]})"
-                for host, machine, pid in self._select(("id", "machine", "pid"), rest)
-                if not is_known_dead(machine, pid)
-            ]
+            return self._describe_hosts()
 
+        connection.execute(_BEGIN_MIGRATION)
         self._execute(f"SELECT pg_advisory_xact_lock({_MIGRATION_LOCK})")
         schema, version = self._find_queue()
         # With only its own schema in sight, no statement can touch a queue later on the path.
-        path = "coalesce(:schema, quote_ident(current_schema), '')"
-        self._execute(f"SELECT set_config('search_path', {path}, true)", schema=schema)
-        self._execute("SET LOCAL statement_timeout = 0")
+        path = "set_config('search_path', coalesce(:schema, quote_ident(current_schema), ''), true)"
+        place = self._place_of(self._select((path,), "", schema=schema)[0][0])
         connection.max_silence_s = inf  # a large index takes long to build
-        for statement in steps_from(version, self._server.place, live_hosts, is_sqlite=False):
+        for statement in steps_from(version, place, live_hosts, is_sqlite=False):
             connection.execute(statement.encode())
+        connection.execute("COMMIT")
         connection.max_silence_s = None
+        self.migration = Migration(place, version)
+
+    def _describe_hosts(self) -> list[str]:
+        """A host that was killed on another machine looks alive until its lease runs out."""
+        columns = "id", "machine", "pid", f"(expires_at - {NOW}) / {SECOND} + 1"
+        rest = f"FROM yatta_job_hosts WHERE expires_at > {NOW} ORDER BY id"
+        return [
+            f"{host} (pid {pid} on {machine.split(' ')[0] if machine else 'an unknown machine'}, "
+            f"with {left_s} s of its lease left)"
+            for host, machine, pid, left_s in self._select(columns, rest)
+            if not is_known_dead(machine, pid)
+        ]
+
+    def _place_of(self, schema: str | None) -> str:
+        """Two roles may have different search paths, so what concerns a migration names this."""
+        return f"the schema {schema} of {self._server.place}" if schema else self._server.place
 
     def _roll_back(self, connection: Connection) -> None:
         try:

@@ -76,13 +76,14 @@ class PostgresServer:
         self._settings: dict[str, Any] = {}
         with suppress(psycopg.Error, UnicodeError):  # its message would quote the URL
             self._settings = _DEFAULTS | conninfo_to_dict(url) | {"client_encoding": "utf8"}
-        if not self._settings:
+        host, name, user = (str(self._settings.get(key, "")) for key in ("host", "dbname", "user"))
+        # A mistyped separator leaves the password inside a setting that messages do quote.
+        if not self._settings or "password=" in f"{host} {name} {user}":
             raise ValueError(
-                "The database's URL is not valid. Check the names of its parameters, and that "
-                "each space, %, @ and / in its password is percent-encoded."
+                "The database's URL is not valid. Check the names of its parameters, that they "
+                "follow a ?, and that each space, %, @ and / in its password is percent-encoded."
             )
-        host, name = (self._settings.get(key, "") for key in ("host", "dbname"))
-        if "," in str(host):  # after a failover, the first that answers may be a standby
+        if "," in host:  # after a failover, the first that answers may be a standby
             self._settings.setdefault("target_session_attrs", "read-write")
         self.place = f"PostgreSQL ({host}/{name})"
 
@@ -96,15 +97,9 @@ class PostgresServer:
         if isinstance(error, _CONFLICTS):
             return StoreLockedError(f"Another transaction has locked the job in {self.place}.")
         why = " ".join((error.diag.message_primary or str(error)).split())
-        return DatabaseError(f"Cannot use the jobs in {self.place}: {self._masked(why)}")
-
-    def _masked(self, text: str) -> str:
-        """A password that is part of another setting stays, since masking it would give it away."""
-        password = self._settings.get("password")
-        shown = (str(value) for key, value in self._settings.items() if key != "password")
-        if not password or any(password in each for each in shown):
-            return text
-        return re.sub(rf'(?<=["\'=:]){re.escape(password)}', "***", text)
+        # Once the URL has been parsed, no message quotes the password. To mask it would only give
+        # away one that happens to be a user's name, or another word of the message.
+        return DatabaseError(f"Cannot use the jobs in {self.place}: {why}")
 
 
 class Listener:

@@ -25,7 +25,13 @@ from yatta.jobs._rows import Head, NewJob
 from yatta.jobs._stores.enqueue import INSERTED_COLUMNS, INSERTED_VALUES, Inserted, enqueue
 from yatta.jobs._stores.leases import Handlers
 from yatta.jobs._stores.lock_files import LockFiles
-from yatta.jobs._stores.migrations import CLAIMABLE, FORMAT_VERSION, check_format, steps_from
+from yatta.jobs._stores.migrations import (
+    CLAIMABLE,
+    FORMAT_VERSION,
+    Migration,
+    check_format,
+    steps_from,
+)
 from yatta.jobs._stores.store import DUE_COLUMNS, Changes, Store, StoreLockedError, as_json
 
 _POLL_S = 0.075
@@ -81,6 +87,7 @@ class SqliteStore(Store):
         super().__init__()
         self._path = path
         self._place = repr(path)
+        self.migration = Migration(self._place)
         self._clock = clock
         self._lock_files = self.open_leases()
         self._db: sqlite3.Connection | None = None
@@ -170,11 +177,12 @@ class SqliteStore(Store):
         self, sql: str, new: tuple[tuple[str, ...], Sequence[Any]] | None = None, /, **named: object
     ) -> int:
         db = self._connection()
-        if new is not None:
-            sql, named["new"] = _with_new(new[0], sql), as_json(new[1])
-        before = db.total_changes  # a cursor counts nothing for a statement that begins WITH
-        db.execute(_translated(sql), _bound(named))
-        return db.total_changes - before
+        if new is None:
+            return db.execute(_translated(sql), _bound(named)).rowcount
+        db.execute(_translated(_with_new(new[0], sql)), _bound(named) | {"new": as_json(new[1])})
+        # A cursor counts nothing for a statement that begins WITH, and `total_changes` would also
+        # count what the application's triggers write.
+        return int(db.execute("SELECT changes()").fetchall()[0][0])
 
     def _update(
         self, changes: str, ids: list[int], columns: tuple[str, ...], /, **parameters: object
@@ -185,12 +193,15 @@ class SqliteStore(Store):
     def _lock_due(self, head: Head, limit: int) -> list[Any]:
         found: list[Any] = []
         # In two spans, because SQLite cannot seek to a pair of values that ends with the row's id.
-        for span in "run_at = :run_at AND id >= :id", "run_at > :run_at":
+        # The first has no other test of `run_at`, or SQLite would search by that one, and sort.
+        for span in (
+            "run_at = :run_at AND id >= :id AND :run_at <= :now",
+            "run_at > :run_at AND run_at <= :now",
+        ):
             if wanted := limit - len(found):
                 rest = (
                     f"FROM {_CLAIMABLE_JOBS} AND graph_id = :graph_id AND handler = :handler "
-                    f"AND priority = :priority AND {span} AND run_at <= :now "
-                    "ORDER BY run_at, id LIMIT :n"
+                    f"AND priority = :priority AND {span} ORDER BY run_at, id LIMIT :n"
                 )
                 found += self._select(DUE_COLUMNS, rest, **head._asdict(), now=self.time, n=wanted)
         return found
@@ -212,18 +223,27 @@ class SqliteStore(Store):
                 on_failure.callback(db.close)
                 if _version(db) != FORMAT_VERSION:
                     with transaction(db):
-                        self._migrate(db)
+                        version = self._migrate(db)
+                    self.migration = Migration(self._place, version)
                 on_failure.pop_all()
             self._db = db
         return self._db
 
-    def _migrate(self, db: sqlite3.Connection) -> None:
-        def live_hosts() -> list[str]:
-            live, lapsed = self._lock_files.hosts()
-            return sorted({*live, *lapsed})
-
-        for statement in steps_from(_version(db), self._place, live_hosts, is_sqlite=True):
-            db.execute(statement)
+    def _migrate(self, db: sqlite3.Connection) -> int | None:
+        """Under the write lock, without which no host can claim. Returns the format it found."""
+        version: int | None = _version(db)
+        live_hosts = self._lock_files.describe_hosts
+        try:
+            for statement in steps_from(version, self._place, live_hosts, is_sqlite=True):
+                db.execute(statement)
+        except sqlite3.OperationalError as error:
+            if primary_code(error) != sqlite3.SQLITE_LOCKED:
+                raise
+            raise DatabaseError(
+                f"The jobs in {self._place} cannot be migrated through a connection that is in the "
+                "middle of a query. Fetch all its rows first, or run `yatta jobs migrate`."
+            ) from None
+        return version
 
 
 class SqliteInserter:

@@ -87,6 +87,15 @@ class Core:
         self._forget_finished_pools()
         self.dispatch(now)
 
+    def cut_short(self, tasks: Iterable[Task], now: float) -> None:
+        """Reject these tasks as a shutdown would, but let the others go on."""
+
+        def closed(_: Task) -> RuntimeClosedError:
+            return RuntimeClosedError("The drain ran out before this could finish.")
+
+        self._end_early(tasks, "cancelled", closed, now)
+        self.dispatch(now)
+
     def cancel(self, task: Task, now: float) -> None:
         if task.future is not None:
             self._end_early([task], "cancelled", lambda _: None, now, by_caller=True)

@@ -8,7 +8,9 @@ does not go on beside its successor's.
 from __future__ import annotations
 
 import asyncio
+import logging
 import os
+from collections import Counter
 from collections.abc import Callable
 from time import monotonic
 
@@ -16,6 +18,7 @@ from yatta._admin.text import duration, listing
 from yatta._server.config import APP_SHUTDOWN_S, HEARTBEAT_S
 from yatta._server.logs import log_event
 from yatta.asgi._service import Service, active_handlers
+from yatta.runtime._control import control_of
 
 
 class Handover:
@@ -64,9 +67,14 @@ class Handover:
             self._send_heartbeat()
 
     def _keep_only_jobs(self) -> None:
-        """But for its jobs, the member would be exiting now. Refuse calls, and say why it stays."""
+        """But for its jobs, the member would exit now. End its calls, and say why it stays."""
+        calls = Counter[str]()
         for runtime in self._service.runtimes:
-            runtime.pause_work()
+            calls.update(control_of(runtime).keep_only_jobs())
+        if calls:
+            message = f"The drain timed out with {calls.total()} task(s) still in flight."
+            message += self._service.note_cut_short(calls)
+            log_event("drain_timeout", message, level=logging.WARNING)
         if self._limit is None:
             running = listing(active_handlers(self._service.runtimes))
             message = (

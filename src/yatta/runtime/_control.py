@@ -161,6 +161,17 @@ class RuntimeControl:
         """It raises if the runtime or the handler has gone. Other refusals go to `on_stopped`."""
         return self._running_session().intake.admit_jobs(ref, requests, on_stopped)
 
+    def keep_only_jobs(self) -> list[str]:
+        """Refuse new calls, and cut the others short. Returns the handler of each that was cut."""
+        if (session := self._live_session()) is None:
+            return []
+        self.set_paused(True)
+        subsystems = (each for pool in session.core.pools for each in pool.subsystems)
+        calls = [t for each in subsystems for t in each.tasks() if not isinstance(t, JobRun)]
+        handlers = [str(call.route) for call in calls]
+        session.core.cut_short(calls, monotonic())
+        return handlers
+
     # The life cycle.
 
     def end_workers(self, number: signal.Signals, reason: str) -> None:

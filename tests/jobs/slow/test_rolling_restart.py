@@ -79,7 +79,11 @@ async def lifespan(app):
 async def call(request):
     await runtime.run(handlers.hold, "call")
 
-app = Starlette(routes=[Route("/call", call)], lifespan=lifespan)
+async def leave(request):
+    app.state.call = asyncio.ensure_future(runtime.run(handlers.hold, "call"))
+    return JSONResponse(None)
+
+app = Starlette(routes=[Route("/call", call), Route("/leave", leave)], lifespan=lifespan)
 app.add_middleware(yatta.asgi.RuntimeMiddleware, runtime=runtime, jobs=jobs)
 """
 
@@ -101,6 +105,20 @@ async def test_a_request_and_the_apps_shutdown_do_not_wait_for_a_job(
         assert "Cut short: 'work.hold' (1)." in server.log
         ledger.release()
         assert await client.wait(job.id) == 1
+
+
+async def test_a_call_of_no_request_gets_only_the_drain(tmp_path, database, client, ledger, hold):
+    write_main(tmp_path, "workers = 3", CALLS)
+    async with launch("serve", tmp_path, database, *SHORT_DRAIN) as server:
+        await server.ready()
+        job = await hold()
+        await server.request("/leave")
+        await until((tmp_path / "call").exists)
+        assert await server.restart() == "complete"
+        await until(lambda: "ended" in (tmp_path / "call").read_text())
+        ledger.release()
+        assert await client.wait(job.id) == 1
+    assert "Cut short: 'work.hold' (1)." in server.log
 
 
 async def test_a_job_with_no_deadline_gets_only_the_drain(tmp_path, database, client, ledger, hold):

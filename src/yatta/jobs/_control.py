@@ -24,6 +24,7 @@ from yatta.jobs._rows import NewJob
 from yatta.jobs._schedules import Schedule
 from yatta.jobs._status import COUNT_LIMIT, QueueSummary, summarise
 from yatta.jobs._stores import location
+from yatta.jobs._stores.scratch import ScratchStore
 from yatta.jobs._stores.store import Store
 from yatta.jobs._thread import DatabaseThread
 from yatta.jobs._waiting import block_for
@@ -60,7 +61,7 @@ class QueueControl:
     ) -> None:
         self.runtime = runtime
         self._own_thread = DatabaseThread(location.store_maker(database))
-        self._django_tests_thread = DatabaseThread(location.ScratchStore)
+        self._django_tests_thread = DatabaseThread(ScratchStore)
         self._scratch_thread: DatabaseThread | None = None
         self._file = location.sqlite_file(database)
         self._postgres_place: str | None = None
@@ -93,7 +94,7 @@ class QueueControl:
         if self._entered() is not None:
             raise RuntimeError("This queue is running jobs, so its store cannot be replaced.")
         outer = self._scratch_thread
-        self._scratch_thread = thread = DatabaseThread(partial(location.ScratchStore, clock))
+        self._scratch_thread = thread = DatabaseThread(partial(ScratchStore, clock))
         try:
             yield
         finally:

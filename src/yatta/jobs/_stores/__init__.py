@@ -6,6 +6,7 @@ migrations.py  the tables, as numbered steps
 leases.py      `Leases`, the record of which hosts are alive
 location.py    checks a path or a URL, and makes the store for it
 sqlite.py      SQLite; lock_files.py has its leases
+scratch.py     SQLite in memory, for an application's tests
 postgres.py    PostgreSQL; postgres_hosts.py has its leases, postgres_connection.py connects, and
                postgres_enqueue.py inserts
 """

@@ -19,7 +19,7 @@ CLAIMABLE = "state = 'waiting' AND host IS NULL AND hold IS NULL"
 HAS_KEY = "unique_key IS NOT NULL AND (state IN ('waiting', 'running') OR host IS NOT NULL)"
 
 
-class Migration(NamedTuple):
+class FormatChange(NamedTuple):
     """What a store did to its tables when it connected."""
 
     place: str

@@ -22,7 +22,7 @@ from yatta.jobs._stores.leases import Handlers, handlers_from_json
 from yatta.jobs._stores.migrations import (
     CLAIMABLE,
     FORMAT_VERSION,
-    Migration,
+    FormatChange,
     check_format,
     is_older,
     refuse_beside,
@@ -113,7 +113,7 @@ class PostgresStore(Store):
     def __init__(self, url: str, clock: Callable[[], int] | None = None) -> None:
         super().__init__()
         self._server = PostgresServer(url)
-        self.migration = Migration(self._server.place)
+        self.migration = FormatChange(self._server.place)
         self._clock = clock  # in place of the server's
         self._connection: Connection | None = None
         self._connected_at = 0.0
@@ -319,7 +319,7 @@ class PostgresStore(Store):
             if version is None or is_older(version):
                 self._migrate_or_advise(connection, schema, version)
             elif self.migration.from_version == FORMAT_VERSION:
-                self.migration = Migration(self._place_of(schema))
+                self.migration = FormatChange(self._place_of(schema))
         except (errors.LockNotAvailable, errors.DeadlockDetected):
             raise StoreLockedError(
                 f"Another transaction is migrating the jobs in {self._server.place}, or has a lock "
@@ -379,7 +379,7 @@ class PostgresStore(Store):
             connection.execute(statement.encode())
         connection.execute("COMMIT")
         connection.max_silence_s = None
-        self.migration = Migration(place, version)
+        self.migration = FormatChange(place, version)
 
     def _describe_hosts(self) -> list[str]:
         """A host that was killed on another machine looks alive until its lease runs out."""

@@ -28,7 +28,7 @@ from yatta.jobs._stores.lock_files import LockFiles
 from yatta.jobs._stores.migrations import (
     CLAIMABLE,
     FORMAT_VERSION,
-    Migration,
+    FormatChange,
     check_format,
     steps_from,
 )
@@ -87,7 +87,7 @@ class SqliteStore(Store):
         super().__init__()
         self._path = path
         self._place = repr(path)
-        self.migration = Migration(self._place)
+        self.migration = FormatChange(self._place)
         self._clock = clock
         self._lock_files = self.open_leases()
         self._db: sqlite3.Connection | None = None
@@ -224,7 +224,7 @@ class SqliteStore(Store):
                 if _version(db) != FORMAT_VERSION:
                     with transaction(db):
                         version = self._migrate(db)
-                    self.migration = Migration(self._place, version)
+                    self.migration = FormatChange(self._place, version)
                 on_failure.pop_all()
             self._db = db
         return self._db

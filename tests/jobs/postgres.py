@@ -33,8 +33,8 @@ def free_port():
 
 
 class Server:
-    def __init__(self):
-        self.port, self.password = free_port(), secrets.token_hex(12)
+    def __init__(self, password=None):
+        self.port, self.password = free_port(), password or secrets.token_hex(12)
         self.url = self.url_at(self.port)
         self.user = "nobody" if os.geteuid() == 0 else None  # PostgreSQL refuses to run as root
         self.process = None
@@ -75,8 +75,8 @@ class Server:
             )
 
     def start(self):
-        port = str(self.port)
-        self.process = self.spawn("postgres", "-D", "data", "-h", "127.0.0.1", "-p", port, "-k", "")
+        options = f"-D data -h 127.0.0.1 -p {self.port} -c max_prepared_transactions=4"
+        self.process = self.spawn("postgres", *options.split(), "-k", "")
         self.await_ready(self.process, self.port)
 
     def await_ready(self, process, port):

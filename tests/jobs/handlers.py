@@ -133,6 +133,23 @@ async def await_child(database):
     return await queue.wait((await queue.enqueue(yatta.ref("work", "same"), 42)).id)
 
 
+def wait_for_own_follower(database):
+    queue = yatta.jobs.JobQueue(database).blocking
+    return queue.wait(queue.options(unique="key").enqueue(yatta.ref("work", "same"), 42).id)
+
+
+async def await_job(database, job_id):
+    return await yatta.jobs.JobQueue(database).wait(job_id)
+
+
+async def block_the_loop(ledger):
+    while "began" not in Path(ledger).read_text():
+        await asyncio.sleep(0.01)
+    if yatta.current_task().attempt == 1 and not os.path.exists(f"{ledger}.go"):
+        Path(f"{ledger}.go").touch()
+        time.sleep(600)
+
+
 @yatta.batched(max_size=32, linger_ms=600_000)
 def lingering(items):
     return items

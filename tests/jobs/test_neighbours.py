@@ -73,6 +73,13 @@ async def test_a_job_whose_worker_is_killed_for_another_runs_again_at_no_cost(ho
     assert errors(await until_job(jobs, innocent, lambda job: job.ended_at)) == [None]
 
 
+async def test_a_job_that_times_out_behind_a_blocked_loop_is_not_charged(host, start, ledger):
+    jobs = await host(await start(IO_WORK, cpu_workers=0, io_workers=1))
+    await jobs.enqueue(handlers.block_the_loop, ledger.path)
+    innocent = await jobs.options(timeout_ms=2_000).enqueue(handlers.hold_async, ledger.path)
+    assert errors(await until_job(jobs, innocent, lambda job: job.ended_at)) == [None]
+
+
 async def test_calls_leave_a_worker_with_jobs_at_the_first_renewal_that_fails(
     host, runtime, ledger, monkeypatch
 ):

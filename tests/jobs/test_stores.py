@@ -5,8 +5,10 @@ import subprocess
 import sys
 import tomllib
 import traceback
+from collections import Counter
 from contextlib import AsyncExitStack, closing
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
@@ -14,11 +16,11 @@ import yatta
 from jobs.postgres import free_port
 from jobs.tools import ECHO, HOLD, WORK, connect, sql, until
 from yatta.jobs import JobQueue
-from yatta.jobs._rows import AttemptReport, Verdict
+from yatta.jobs._planner import ClaimPlanner
+from yatta.jobs._rows import AttemptReport, Head, Verdict
 from yatta.jobs._stores.location import store_maker
 
 LOCKS = pytest.mark.parametrize("lock", ["FOR SHARE", "FOR UPDATE"])
-TOO_STRICT = pytest.mark.xfail(reason="location.py refuses more URLs than libpq misreads")
 ONLY_POSTGRES = pytest.mark.parametrize("database", ["postgres"], indirect=True)
 
 
@@ -50,9 +52,9 @@ def test_a_url_that_puts_its_password_in_another_setting_is_refused(template):
         "postgresql://host/?user=me@corp&password=secret",
         "postgresql://host/db?user=me@corp&password=secret",
         # In each of these an earlier @ or / has settled where the user's name ends.
-        pytest.param("postgresql://me:secret@host?application_name=web@1", marks=TOO_STRICT),
-        pytest.param("postgresql://?host=/run/postgresql&user=me@corp", marks=TOO_STRICT),
-        pytest.param("postgresql://me:a?b=c@host/db", marks=TOO_STRICT),
+        "postgresql://me:secret@host?application_name=web@1",
+        "postgresql://?host=/run/postgresql&user=me@corp",
+        "postgresql://me:a?b=c@host/db",
     ],
 )
 def test_a_url_that_libpq_reads_as_it_was_meant_is_taken(url):
@@ -182,3 +184,26 @@ async def test_a_lock_on_a_job_to_be_deleted_holds_up_no_other(database, client,
         await client.enqueue(ECHO)
         await until(lambda: ids() == [locked.id])
     await until(lambda: not ids())
+
+
+def test_a_read_does_not_wait_for_the_transaction_that_keeps_a_file_out_of_wal_mode(tmp_path):
+    jobs = JobQueue(path := str(tmp_path / "shop.db")).blocking
+    with connect(path) as db:
+        job = jobs.options(connection=db).enqueue(ECHO)
+        db.commit()
+        db.execute("BEGIN IMMEDIATE")
+        assert jobs.get(job.id).state == "waiting"
+        db.commit()
+    jobs.enqueue(ECHO)
+    assert sql(path, "PRAGMA journal_mode") == [("wal",)]
+
+
+def test_a_head_that_stays_locked_is_left_for_the_next_regular_poll():
+    planner, head = ClaimPlanner(None), Head("work", "echo", 0, 0, 1, 4, 2)
+    capacity = SimpleNamespace(limits={"pool": 1}, batch_size=1, linger_ms=0, max_ahead=0)
+    polls_at_once = []
+    for _ in range(3):
+        planner.set_heads([head])
+        planner.choose({head[:2]: capacity}, Counter, 0, lambda *_: (0, None))
+        polls_at_once.append(planner.needs_heads)
+    assert polls_at_once == [True, False, False]

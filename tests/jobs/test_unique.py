@@ -1,12 +1,15 @@
 """Jobs with one `unique` key."""
 
+import asyncio
+from contextlib import closing
 from datetime import timedelta
 
 import pytest
 
 import yatta
 from jobs import handlers
-from jobs.tools import ECHO, HOLD, WORK, connect, is_postgres, until, until_job
+from jobs.tools import ECHO, HOLD, WORK, connect, is_postgres, sql, until, until_job
+from yatta.jobs._stores.location import store_maker
 
 
 async def test_a_job_follows_one_that_has_begun(host, start, client, ledger):
@@ -105,3 +108,49 @@ async def test_a_job_that_is_committed_after_the_one_in_front_has_ended_runs(pos
             await jobs.wait(first.id)
             db.commit()
         await jobs.wait(second.id)
+
+
+async def test_transactions_that_overlap_cannot_keep_a_duplicate_from_running(postgres, start):
+    jobs = yatta.jobs.JobQueue(postgres, runtime=await start(WORK))
+    first = await jobs.options(unique="key").enqueue(ECHO)
+    with connect(postgres) as one, connect(postgres) as other:
+        await jobs.options(unique="key", connection=one).enqueue(ECHO)
+        pair = [one, other]
+
+        async def hand_the_lock_on():
+            await jobs.options(unique="key", connection=pair[1]).enqueue(ECHO)
+            pair[0].commit()
+            pair.reverse()
+            return len(await jobs.list(state="done")) >= 2
+
+        async with jobs:
+            await until(hand_the_lock_on)
+    assert (await jobs.get(first.id)).state == "done"
+
+
+async def test_an_enqueue_that_meets_a_claim_follows_the_job(postgres):
+    jobs = yatta.jobs.JobQueue(postgres)
+    first = await jobs.options(unique="key").enqueue(ECHO)
+    waiters = "SELECT 1 FROM pg_locks WHERE NOT granted AND pid = {}"
+    with connect(postgres) as db, closing(store_maker(postgres)()) as store:
+        with store.transaction(writes=True):
+            store.claim(store.heads()[0], "host", 1, 1)
+            waiters = waiters.format(db.info.backend_pid)
+            second = asyncio.create_task(jobs.options(unique="key", connection=db).enqueue(ECHO))
+            await until(lambda: sql(postgres, waiters))
+        assert (await second).id != first.id
+
+
+async def test_a_key_that_cannot_be_released_holds_up_no_other(postgres, start):
+    jobs = yatta.jobs.JobQueue(postgres, runtime=await start(WORK))
+    contested, _ = [await jobs.options(unique=key).enqueue(ECHO) for key in ("a", "b")]
+    sql(postgres, "UPDATE yatta_jobs SET hold = 'unique'")
+    sql(postgres, "INSERT INTO yatta_job_hints (unique_key) SELECT unique_key FROM yatta_jobs")
+    with connect(postgres) as db:
+        rival = await jobs.options(connection=db).enqueue(ECHO)
+        key = f"(SELECT unique_key FROM yatta_jobs WHERE id = {contested.id})"
+        db.execute(f"UPDATE yatta_jobs SET unique_key = {key} WHERE id = {rival.id}")
+        async with jobs:
+            await until(lambda: jobs.list(state="done"))
+            db.rollback()
+            await jobs.wait(contested.id)

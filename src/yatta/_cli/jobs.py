@@ -3,12 +3,11 @@
 from __future__ import annotations
 
 import json
-import re
 import sys
 import traceback
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, redirect_stdout
-from typing import TYPE_CHECKING, cast
+from typing import TYPE_CHECKING
 
 import click
 
@@ -19,8 +18,6 @@ from yatta._server.config import ServeError
 
 if TYPE_CHECKING:
     from yatta.jobs import Job, JobQueue
-    from yatta.jobs._stores.postgres import PostgresStore
-    from yatta.jobs._stores.sqlite import SqliteStore
 
 _app = click.option(
     "--app", default="main:jobs", metavar="MODULE:NAME", help="Where the JobQueue is."
@@ -104,13 +101,10 @@ def migrate(database: str | None, app: str) -> None:
 
     if click.get_current_context().args:
         raise click.UsageError("This command takes no arguments. Give a URL with --database.")
-    # Without its scheme, a URL would be taken for a file's name, and shown.
-    if database and "://" not in database and re.search(":.*@", database):
-        raise _error("A URL for --database must begin with postgresql://")
     with _explained():
         queue = _load_queue(app) if database is None else JobQueue(database)
         queue.blocking.list(limit=1)  # a queue's first use migrates it
-    store = cast("PostgresStore | SqliteStore", queue_control_of(queue).thread.loop().store)
+    store = queue_control_of(queue).thread.loop().store
     click.echo(printable(store.migration.describe()))
 
 

@@ -12,7 +12,7 @@ def tell_suspects(worker: Worker, running: list[Task], exit: Exit) -> None:
     calls = [call for task in running for call in task.calls()]
     is_known = worker.life.are_tasks_innocent and not exit.memory
     for call in calls:
-        call.note_crash(0 if is_known and call.future is not None else len(calls))
+        call.note_crash(int(call.future is None) if is_known else len(calls))
 
 
 def at_fault(worker: Worker, running: list[Task], exit: Exit) -> Route | None:

@@ -149,6 +149,7 @@ class Core:
     def job_wait(self, worker: Worker, task_id: int, *, has_begun: bool) -> None:
         """A task has long been waiting for a job, or has stopped waiting."""
         worker.job_waits += Counter({task_id: 1 if has_begun else -1})
+        self.scheduler.dispatch_soon()
 
     def over_memory_limit(self, worker: Worker, now: float) -> None:
         self._supervisor.retire(worker, now)

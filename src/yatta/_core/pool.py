@@ -194,7 +194,11 @@ class Pool:
         """
         for (max_company, batching), turns in sorted(self.isolated.items(), key=lambda x: x[0][0]):
             while turns:
-                in_use = sum(each.is_isolated and bool(each.tasks) for each in self.workers)
+                # One whose tasks all wait for jobs does not count: they may be waiting for these.
+                in_use = sum(
+                    each.is_isolated and bool(each.tasks.keys() - each.job_waits.keys())
+                    for each in self.workers
+                )
                 if in_use >= _ISOLATED_PER_SLOT * len(self.slots):
                     return
                 if not self.idle:

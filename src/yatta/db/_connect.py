@@ -35,6 +35,12 @@ def connect(
     if not 0 <= busy_timeout_ms < 2**31:
         raise ValueError(f"busy_timeout_ms must be from 0 to {2**31 - 1}, not {busy_timeout_ms!r}")
     known = None if migrations is None else find(migrations)
+    return open_database(path, known, busy_timeout_ms, sets_wal=True)
+
+
+def open_database(
+    path: str | os.PathLike[str], known: Found | None, busy_timeout_ms: float, *, sets_wal: bool
+) -> sqlite3.Connection:
     file = Path(path).absolute()
     # Refuse a file that is too small to be a database. SQLite would treat a file of one byte as
     # empty, and write over it.
@@ -42,11 +48,15 @@ def connect(
         raise _cannot_open(file, _NOT_A_DATABASE)
     try:
         db = _open(path) if known is None else _open_migrated(path, known)
-        return _set_up(db, busy_timeout_ms)
+        return _set_up(db, busy_timeout_ms, sets_wal)
     except DatabaseError:
         raise
     except sqlite3.Error as error:
         raise _cannot_open(file, _diagnose(file, error)) from error
+
+
+def use_wal(db: sqlite3.Connection) -> None:
+    db.execute("PRAGMA journal_mode = WAL").fetchall()
 
 
 def _open(path: str | os.PathLike[str]) -> sqlite3.Connection:
@@ -54,11 +64,12 @@ def _open(path: str | os.PathLike[str]) -> sqlite3.Connection:
     return sqlite3.connect(path, timeout=SLICE_S, isolation_level=None)
 
 
-def _set_up(db: sqlite3.Connection, busy_timeout_ms: float) -> sqlite3.Connection:
+def _set_up(db: sqlite3.Connection, busy_timeout_ms: float, sets_wal: bool) -> sqlite3.Connection:
     """Give a connection its settings, or close it if that fails."""
     with ExitStack() as on_failure:
         on_failure.callback(db.close)
-        retry_while_locked(lambda: db.execute("PRAGMA journal_mode = WAL").fetchall())
+        if sets_wal:
+            retry_while_locked(partial(use_wal, db))
         retry_while_locked(lambda: db.execute("PRAGMA synchronous = FULL"))
         db.execute("PRAGMA foreign_keys = ON")
         db.execute(f"PRAGMA busy_timeout = {int(busy_timeout_ms)}").fetchall()
@@ -89,7 +100,7 @@ def _open_migrated(path: str | os.PathLike[str], known: Found) -> sqlite3.Connec
             return db
 
     def new_connection() -> closing[sqlite3.Connection]:
-        return closing(_set_up(_open(path), LOCK_TIMEOUT_S * 1000))
+        return closing(_set_up(_open(path), LOCK_TIMEOUT_S * 1000, sets_wal=True))
 
     # Closing a database's last connection writes out and deletes its WAL file, which is slow. So
     # one that has read from it stays open throughout.

@@ -91,11 +91,10 @@ def _failure(claim: Claim, run: JobRun) -> tuple[Verdict, str, int]:
         type_name, message, trace = _describe(error)
         is_final = isinstance(error, GiveUp | CorruptArgumentsError)
         verdict = Verdict.GAVE_UP if is_final else Verdict.RAISED
-        if is_crash:
-            suspects = min(run.suspects or 0, job.max_company or 2**62)
+        # One that had timed out by then is a suspect too: another may have blocked their loop.
+        if run.suspects is not None:
+            suspects = min(run.suspects, job.max_company or 2**62)
             verdict = Verdict.RAISED if suspects == 1 else Verdict.CUT_SHORT
-        elif run.suspects:
-            suspects = 1  # it passed its deadline, and its worker died before it had stopped
     if stopped_for is not CANCELLED:
         # Quoted, because the message may hold a stranger's text.
         _log_failure(claim, verdict, f"{type_name}: {message[:_MAX_LOGGED_CHARS]!r}", error)

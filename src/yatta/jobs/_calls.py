@@ -118,14 +118,20 @@ def newest(state: str | None, limit: int, after: str | None) -> DatabaseCall[lis
     return run(lambda store: list(map(Job, store.newest(state, before_id, limit))), writes=False)
 
 
-def is_deadlocked(job_id: str) -> DatabaseCall[bool]:
-    """Whether the job has not begun, and every place that could run it is waiting for a job."""
+def is_deadlocked(job_id: str, waiter_id: str | None) -> DatabaseCall[bool]:
+    """Whether the job has not begun, and every place that could run it is waiting for a job.
+
+    For a job that is held behind the waiter, which has its unique key, that is the only place.
+    """
     number = parse_id(job_id)
 
     def work(store: Store) -> bool:
         row = store.get([number]).get(number)
         if row is None or row.ended_at is not None or (row.state == RUNNING and row.worker_id):
             return False
+        waiters = store.get([parse_id(waiter_id)] if row.hold and waiter_id else []).values()
+        if any(each and each.unique_key == row.unique_key for each in waiters):
+            return True
         name, hosts = (row.graph_id, row.handler), store.hosts()[0].values()
         blocked = [each[name] for each in hosts if each and name in each]
         return bool(blocked) and all(blocked) and None not in hosts

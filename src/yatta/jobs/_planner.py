@@ -56,6 +56,7 @@ class ClaimPlanner:
         # wade through the dead index entries that PostgreSQL keeps for an old transaction.
         self.heads: dict[tuple[str, str, int], Head] = {}
         self.needs_heads = True  # whether the store may have heads that are not known here
+        self._fruitless: set[Head] = set()  # those from which the last claim got nothing
         # When each handler's latest quick jobs ended.
         self.quick_ends: defaultdict[Name, deque[int]] = defaultdict(
             lambda: deque(maxlen=_MAX_AHEAD)
@@ -63,6 +64,7 @@ class ClaimPlanner:
 
     def set_heads(self, heads: Iterable[Head]) -> None:
         self.heads = {head[:3]: head for head in heads}
+        self._fruitless.intersection_update(self.heads.values())
         self.needs_heads = False
 
     def note_claimable(self, rows: Iterable[Row]) -> None:
@@ -95,7 +97,11 @@ class ClaimPlanner:
             held[head[:2]] += count
             if next_head is None:
                 del self.heads[head[:3]]
-                self.needs_heads = True  # delayed jobs may come next
+                # Delayed jobs may come next. But a head that a poll has found again is locked, and
+                # to poll for it at once would be to spin.
+                self.needs_heads |= count > 0 or head not in self._fruitless
+                if not count:
+                    self._fruitless.add(head)
             else:
                 self.heads[head[:3]] = next_head
                 # The jobs of a later head must not overtake those that are left.

@@ -62,13 +62,18 @@ def duplicate_of(new: NewJob, rivals: Sequence[Row]) -> Row | None:
     live = sorted((row for row in rivals if row.ended_at is None), key=lambda row: -row.id)
     if new.on_duplicate == "skip":
         return live[0] if live else None
-    found = next((row for row in live if row.hold or not row.claims), None)
+    found = next((row for row in live if not has_begun(row)), None)
     if found and new.on_duplicate == "replace" and (found.graph_id, found.handler) != new[:2]:
         raise ValueError(
             f"Job {found.id} has this unique key, and is for {found.graph_id}.{found.handler}. "
             f"It cannot be replaced by a job for {new.graph_id}.{new.handler}."
         )
     return found
+
+
+def has_begun(row: Row) -> bool:
+    """For a job with a unique key. One that was retried behind another starts afresh."""
+    return row.claims > 0 and row.hold is None
 
 
 def is_claimable(row: Row) -> bool:

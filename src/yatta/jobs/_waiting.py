@@ -12,7 +12,7 @@ from typing import Any, TypeVar
 
 from yatta import _checks as check
 from yatta._errors import YattaError
-from yatta._task_context import in_a_handler, note_job_wait, raise_if_interrupted
+from yatta._task_context import current_task, in_a_handler, note_job_wait, raise_if_interrupted
 from yatta.db import DatabaseError
 from yatta.jobs import _calls as calls
 from yatta.jobs._job import result_of
@@ -87,8 +87,9 @@ def _pauses(thread: DatabaseThread, job_id: str, timeout_ms: float) -> Pauses:
 
 
 def _pauses_until_deadlock(thread: DatabaseThread, job_id: str, until: float) -> Iterator[float]:
+    own_id = current_task().job_id
     while True:
-        answer, is_answered = thread.submit(calls.is_deadlocked(job_id)), False
+        answer, is_answered = thread.submit(calls.is_deadlocked(job_id, own_id)), False
         while not is_answered:
             if (left_s := until - monotonic()) <= 0:
                 return

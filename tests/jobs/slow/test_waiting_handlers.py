@@ -6,7 +6,7 @@ import pytest
 
 import yatta
 from jobs import handlers
-from jobs.tools import ECHO, WORK, errors, until_job
+from jobs.tools import ECHO, WORK, errors, sql, until_job
 from yatta.jobs import JobFailedError
 from yatta.jobs._waiting import _DEADLOCK_S
 
@@ -61,3 +61,23 @@ async def test_it_is_no_deadlock_while_another_host_has_a_place(host, start, dat
     busy.resume_work()
     assert (await jobs.wait(job.id), errors(await jobs.get(job.id))) == (42, [None])
     await jobs.wait((await jobs.enqueue(ECHO)).id)
+
+
+async def test_a_wait_for_ones_own_follower_is_a_deadlock(host, start, database):
+    jobs = await host(await start(WORK, cpu_workers=2))
+    keyed = jobs.options(unique="key", max_attempts=1)
+    job = await keyed.enqueue(handlers.wait_for_own_follower, database)
+    with pytest.raises(JobFailedError, match="deadlock"):
+        await jobs.wait(job.id)
+
+
+async def test_suspects_that_wait_for_another_suspect_leave_it_a_worker(
+    host, start, client, database
+):
+    awaited = await client.options(delay_ms=1_000).enqueue(yatta.ref("work", "same"), 42)
+    waiter = yatta.ref("work", "await_job")
+    waiters = [await client.enqueue(waiter, database, awaited.id) for _ in range(2)]
+    sql(database, "UPDATE yatta_jobs SET max_company = 1")
+    work = yatta.define_subsystem("work", "jobs.handlers", workload="io")
+    await host(await start(work, cpu_workers=0, io_workers=1))
+    assert [await client.wait(job.id) for job in waiters] == [42, 42]

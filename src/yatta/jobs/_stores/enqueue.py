@@ -10,7 +10,7 @@ from collections.abc import Coroutine, Sequence
 from typing import Any, NamedTuple, Protocol, TypeVar
 
 from yatta.jobs import _rules as rules
-from yatta.jobs._rows import WAITING, NewJob, Row
+from yatta.jobs._rows import NewJob, Row
 from yatta.jobs._stores.migrations import HAS_KEY
 
 T = TypeVar("T")
@@ -60,14 +60,18 @@ async def enqueue(db: Inserter, jobs: Sequence[NewJob], now: int) -> Inserted:
 
 
 async def _keep_waiting(db: Inserter, found: Row, new: NewJob, now: int) -> Row | None:
-    """Lock a duplicate, so that it cannot begin before the caller's other writes are visible."""
-    if found.state != WAITING:
+    """Lock a duplicate, so that it cannot begin before the caller's other writes are visible.
+
+    The lock is the weakest, which lets a host mark the job as claimed. Otherwise transactions that
+    overlap could keep it locked for ever.
+    """
+    if rules.has_begun(found):
         return found
     unchanged = "WHERE id = :id AND claims = :claims AND ended_at IS NULL"
     which = {"id": found.id, "claims": found.claims}
     if new.on_duplicate != "replace":
-        is_locked = await db.select(("id",), f"FROM yatta_jobs {unchanged} FOR SHARE", **which)
-        return found if is_locked else None
+        rest = f"FROM yatta_jobs {unchanged} FOR KEY SHARE"
+        return found if await db.select(("id",), rest, **which) else None
     run_at = rules.enqueue(new, found.id, now).run_at
     sql = f"UPDATE yatta_jobs SET arguments = :arguments, run_at = :run_at {unchanged}"
     if await db.change(sql, arguments=new.arguments, run_at=run_at, **which):

@@ -20,13 +20,13 @@ from yatta.jobs._stores.store import Store
 _EXPECTED = "database must be the path of a SQLite file, or a URL that begins with postgresql://"
 _POSTGRES = re.compile(r"postgres(ql)?://")
 _OTHER_URL_OR_KEYWORDS = re.compile(
-    r".*://|postgres(ql)?:|(.*\s)?(host|dbname|password)\s*=", re.DOTALL
+    r".*://|postgres(ql)?:|[^/]*:.*@|(.*\s)?(host|dbname|password)\s*=", re.DOTALL
 )
 # libpq would take what follows a stray @ or / in a password for the host, and quote it in errors.
 # With no path it does the same at an @ in the query, where a password may follow.
 _HOST = r"(\[[^]@]*]|[^@/?:,]*)(:\d*)?"
-_USER = r"(?![^@/]*\?\w+=)[^@/]*@"
-_UNAMBIGUOUS = re.compile(rf"\w+://({_USER})?{_HOST}(,{_HOST})*(/[^@?]*(\?.*)?|\?[^@]*)?")
+_HOSTS = rf"{_HOST}(,{_HOST})*"
+_UNAMBIGUOUS = re.compile(rf"\w+://(?!{_HOSTS}\?\w+=[^/]*@)([^@/]*@)?{_HOSTS}(/[^@?]*)?(\?.*)?")
 
 # Names and addresses prove nothing: one server has many, and a copy of it has the same databases,
 # tables and system identifier. The microsecond at which a server started tells it from any other.

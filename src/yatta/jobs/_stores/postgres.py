@@ -16,7 +16,7 @@ import psycopg
 from psycopg import errors
 
 from yatta.db import DatabaseError
-from yatta.jobs._rows import SECOND, Head, NewJob
+from yatta.jobs._rows import SECOND, Head, NewJob, Row
 from yatta.jobs._stores.enqueue import Inserted, enqueue, run_at_once
 from yatta.jobs._stores.leases import Handlers, handlers_from_json
 from yatta.jobs._stores.migrations import (
@@ -101,19 +101,25 @@ FROM (
         SELECT next.* FROM heads, LATERAL ({_FIRST.format(_PAST_HEAD)}) AS next
     ) SELECT * FROM heads
 ) AS found"""
+_ITSELF = "SELECT 1 FROM yatta_jobs AS free WHERE free.id = yatta_jobs.id"
+# Only FOR UPDATE yields to the lock of a transaction that was given this job as a duplicate.
 _DUE = f"""
 FROM yatta_jobs WHERE {CLAIMABLE} AND graph_id = :graph_id AND handler = :handler
     AND priority = :priority AND (run_at, id) >= (:run_at, :id) AND run_at <= :now
+    AND (unique_key IS NULL OR EXISTS ({_ITSELF} FOR UPDATE SKIP LOCKED))
 ORDER BY run_at, id LIMIT :limit {SKIP_LOCKED}"""
+# A duplicate that such locks have kept for a second counts as begun, and so gets no more of them.
+_MARK_CLAIMED = f"""
+UPDATE yatta_jobs SET claims = 1 WHERE id = :id AND claims = 0 AND unique_key || '' IS NOT NULL
+    AND run_at + {SECOND} < :now AND EXISTS ({_ITSELF} {SKIP_LOCKED})"""
 
 
 class PostgresStore(Store):
     SURVIVES_FORK = True
 
     def __init__(self, url: str, clock: Callable[[], int] | None = None) -> None:
-        super().__init__()
         self._server = PostgresServer(url)
-        self.migration = FormatChange(self._server.place)
+        super().__init__(self._server.place)
         self._clock = clock  # in place of the server's
         self._connection: Connection | None = None
         self._connected_at = 0.0
@@ -235,7 +241,21 @@ class PostgresStore(Store):
         return self._run(sql, {"ids": ids, **parameters}).fetchall()
 
     def _lock_due(self, head: Head, limit: int) -> list[Any]:
-        return self._select(DUE_COLUMNS, _DUE, **head._asdict(), now=self.time, limit=limit)
+        due = self._select(DUE_COLUMNS, _DUE, **head._asdict(), now=self.time, limit=limit)
+        if not due or due[0][1] != head.id:
+            self._execute(_MARK_CLAIMED, id=head.id, now=self.time)
+        return due
+
+    def _release(self, row: Row) -> bool:
+        """The unique index makes this wait for a transaction that has inserted the same key."""
+        self._execute("SAVEPOINT releasing")
+        try:
+            super()._release(row)
+        except errors.LockNotAvailable:
+            self._execute("ROLLBACK TO releasing")
+            return False
+        self._execute("RELEASE releasing")
+        return True
 
     def _newest_in_state(self) -> str:
         # Written as a range of states, so that the planner cannot walk the ids and filter them.

@@ -13,12 +13,13 @@ import re
 import sqlite3
 import time
 from collections.abc import Callable, Collection, Iterator, Sequence
-from contextlib import ExitStack, closing, contextmanager
+from contextlib import ExitStack, closing, contextmanager, suppress
 from functools import lru_cache
 from math import inf
 from typing import Any
 
-from yatta.db import DatabaseError, connect, transaction
+from yatta.db import DatabaseError, transaction
+from yatta.db._connect import open_database, use_wal
 from yatta.db._locks import describe_writer, file_of, primary_code
 from yatta.db._transaction import retried_transaction
 from yatta.jobs._rows import Head, NewJob
@@ -84,13 +85,12 @@ class SqliteStore(Store):
     SURVIVES_FORK = False
 
     def __init__(self, path: str, clock: Callable[[], int] | None = None) -> None:
-        super().__init__()
-        self._path = path
-        self._place = repr(path)
-        self.migration = FormatChange(self._place)
+        self._path, self._place = path, repr(path)
+        super().__init__(self._place)
         self._clock = clock
         self._lock_files = self.open_leases()
         self._db: sqlite3.Connection | None = None
+        self._is_in_wal_mode = False
         self._data_version: int | None = None
         self._waiting_since: float | None = None  # for the write lock, over several tries
 
@@ -100,6 +100,7 @@ class SqliteStore(Store):
         try:
             db = self._connection()
             if writes:
+                self._try_wal(db)
                 self._waiting_since = self._waiting_since or time.monotonic()
                 with retried_transaction(db, self._waiting_since):
                     self._waiting_since, self.time = None, self.now()
@@ -219,8 +220,10 @@ class SqliteStore(Store):
     def _connection(self) -> sqlite3.Connection:
         if self._db is None:
             with ExitStack() as on_failure:
-                db = connect(self._path, busy_timeout_ms=_LOCK_TIMEOUT_MS)
+                db = open_database(self._path, None, _LOCK_TIMEOUT_MS, sets_wal=False)
                 on_failure.callback(db.close)
+                self._is_in_wal_mode = False
+                self._try_wal(db)
                 if _version(db) != FORMAT_VERSION:
                     with transaction(db):
                         version = self._migrate(db)
@@ -228,6 +231,13 @@ class SqliteStore(Store):
                 on_failure.pop_all()
             self._db = db
         return self._db
+
+    def _try_wal(self, db: sqlite3.Connection) -> None:
+        """The change needs the whole file, and a caller may be waiting with a transaction open."""
+        if not self._is_in_wal_mode:
+            with suppress(sqlite3.OperationalError):
+                use_wal(db)
+                self._is_in_wal_mode = True
 
     def _migrate(self, db: sqlite3.Connection) -> int | None:
         """Under the write lock, without which no host can claim. Returns the format it found."""
@@ -321,7 +331,7 @@ def _bound(parameters: dict[str, object]) -> dict[str, object]:
 
 @lru_cache(maxsize=256)
 def _translated(sql: str) -> str:
-    sql = re.sub(r"FOR (SHARE|(NO KEY )?UPDATE)( SKIP LOCKED)?", "", sql)
+    sql = re.sub(r"FOR ((KEY )?SHARE|(NO KEY )?UPDATE)( SKIP LOCKED)?", "", sql)
     sql = re.sub(r"octet_length\((\w+)\)", r"length(CAST(\1 AS BLOB))", sql)
     return re.sub(r"IN (:\w+)", r"IN (SELECT value FROM json_each(\1))", sql)
 

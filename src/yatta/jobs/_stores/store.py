@@ -31,7 +31,7 @@ from yatta.jobs._rows import (
 from yatta.jobs._schedules import Schedule
 from yatta.jobs._stores.enqueue import Inserted, Inserter, enqueue, run_at_once
 from yatta.jobs._stores.leases import Handlers, Leases
-from yatta.jobs._stores.migrations import HAS_KEY
+from yatta.jobs._stores.migrations import HAS_KEY, FormatChange
 
 T = TypeVar("T")
 
@@ -96,7 +96,8 @@ class Store(ABC):
 
     SURVIVES_FORK: ClassVar[bool]  # whether a connection may be open when the process forks
 
-    def __init__(self) -> None:
+    def __init__(self, place: str) -> None:
+        self.migration = FormatChange(place)
         self.changes = Changes()  # of the current or the last transaction
         self.time = 0  # when that began
 
@@ -292,11 +293,14 @@ class Store(ABC):
             if (key := keys.pop(row.id)) and (row.ended_at is None or row.host):
                 by_key[key].append(row)
         locked = set(keys.values())
-        alone = (rows[0] for key, rows in by_key.items() if len(rows) == 1 and key not in locked)
-        self._save([row._replace(hold=None) for row in alone if row.hold == rules.BEHIND_KEY])
-        used = [hint for hint, key in hints if key not in locked]
-        self._execute("DELETE FROM yatta_job_hints WHERE id IN :ids", ids=used)
-        self.changes.has_hints = len(used) == MAX_ROWS
+        for key, (row, *others) in by_key.items():
+            may_go = row.hold == rules.BEHIND_KEY and not others and key not in locked
+            if may_go and not self._release(row):
+                locked.add(key)
+        self._execute("DELETE FROM yatta_job_hints WHERE id IN :ids", ids=[n for n, _ in hints])
+        if locked:  # their hints go to the back, so that they hold up no others
+            self._hint(list(locked))
+        self.changes.has_hints = len(hints) == MAX_ROWS and not locked
 
     def expired(self, keep_ms: float, limit: int) -> list[int]:
         """Up to `limit` jobs in each state that are old enough to be deleted."""
@@ -376,14 +380,18 @@ class Store(ABC):
         changes.ended += (row.id for row in ended)
         changes.has_cancelled |= any(row.state == CANCELLED and row.host for row in ended)
         if keys := [row.unique_key for row in ended if row.unique_key and not row.host]:
-            changes.has_hints |= (
-                self._execute(
-                    "INSERT INTO yatta_job_hints (unique_key) SELECT unique_key FROM yatta_jobs "
-                    f"WHERE unique_key IN :keys AND {HAS_KEY}",
-                    keys=keys,
-                )
-                > 0
-            )
+            changes.has_hints |= self._hint(keys)
+
+    def _hint(self, keys: list[str]) -> bool:
+        """Have `admit` look at those of these keys that a job still has. Says if there are any."""
+        jobs = f"FROM yatta_jobs WHERE unique_key IN :keys AND {HAS_KEY} GROUP BY unique_key"
+        sql = f"INSERT INTO yatta_job_hints (unique_key) SELECT unique_key {jobs}"
+        return self._execute(sql, keys=keys) > 0
+
+    def _release(self, row: Row) -> bool:
+        """Make a held job claimable. False if another transaction is in the way."""
+        self._save([row._replace(hold=None)])
+        return True
 
     def _lock_schedule(self, name: str) -> ScheduleRow | None:
         rest = f"FROM yatta_job_schedules WHERE name = :name {SKIP_LOCKED}"

@@ -118,7 +118,8 @@ async def test_transactions_that_overlap_cannot_keep_a_duplicate_from_running(po
         pair = [one, other]
 
         async def hand_the_lock_on():
-            await jobs.options(unique="key", connection=pair[1]).enqueue(ECHO)
+            if not (await jobs.options(unique="key", connection=pair[1]).enqueue(ECHO)).duplicate:
+                pair[1].commit()  # or the next enqueue would wait for it
             pair[0].commit()
             pair.reverse()
             return len(await jobs.list(state="done")) >= 2

@@ -49,6 +49,7 @@ _log = logging.getLogger("yatta")
 
 # Through an application's connection, jobs go in one statement, which must stay of a sane size.
 _MAX_JOINED_JOBS, _MAX_JOINED_CHARS = 100_000, 50 << 20
+_MAX_REFS = 1_000  # a program can make names up as it runs
 
 
 def queue_control_of(queue: JobQueue) -> QueueControl:
@@ -205,14 +206,16 @@ class QueueControl:
             host.set_schedules(self._schedules)
 
     def ref_of(self, function: object) -> Ref:
-        if isinstance(function, Ref):
-            check_name("graph_id", function.graph_id, "a subsystem's name")
-            check_name("handler", function.handler, "a handler's name")
-            return function
         try:
             return self._refs[function]
         except (KeyError, TypeError):
             pass
+        if isinstance(function, Ref):
+            check_name("graph_id", function.graph_id, "a subsystem's name")
+            check_name("handler", function.handler, "a handler's name")
+            if len(self._refs) < _MAX_REFS:
+                self._refs[function] = function
+            return function
         if not callable(function):
             raise TypeError(f"Expected a handler, or ref(graph_id, name), not {function!r}")
         if self.runtime is None:
@@ -232,12 +235,7 @@ class QueueControl:
         self, jobs: Sequence[NewJob], connection: object, *, may_suspend: bool
     ) -> list[Job]:
         """Without `may_suspend` it blocks instead, and needs no loop."""
-
-        async def call(each: calls.DatabaseCall[T]) -> T:
-            return (
-                await self.thread.call(each) if may_suspend else block_for(self.thread.submit(each))
-            )
-
+        call = self.thread.call if may_suspend else self._block_for
         if connection is None or self.is_scratch():  # no connection reaches a scratch store
             return await call(calls.enqueue(jobs))
         chars = sum(len(job.arguments) for job in jobs)
@@ -253,6 +251,9 @@ class QueueControl:
         if store.poll_interval_s(is_hosting=False, is_waiting=False) < inf:
             self.thread.keep_running()  # the store is watching for that transaction's end
         return calls.snapshots(made)
+
+    async def _block_for(self, call: calls.DatabaseCall[T]) -> T:
+        return block_for(self.thread.submit(call))
 
     def is_hosted_on_this_loop(self) -> bool:
         host = self._entered()

@@ -80,7 +80,8 @@ class DatabaseLoop:
             self._serve(self._reads, len(self._reads), writes=False)
             if self._clock() >= self._poll_at():
                 self._poll(host)
-            has_work = host and host.producer.has_work(self.store.now())
+            # A job that is enqueued here can be claimed in the same commit.
+            has_work = host and (host.producer.has_work(self.store.now()) or self._writes)
             self._serve(self._writes, _MAX_CALLS, host.producer if host and has_work else None)
             self._serve(self._alone, 1)
             if host:

@@ -6,7 +6,7 @@ import asyncio
 import builtins
 import os
 import time
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
 from datetime import datetime
 from itertools import islice
 from typing import Any, Never, ParamSpec, Self, TypeVar, overload
@@ -90,8 +90,8 @@ class Enqueuer:
             await asyncio.sleep(0)
         return await self._insert(jobs) if jobs else []
 
-    async def _insert(self, jobs: Sequence[NewJob]) -> list[Job]:
-        return await self._shared.insert(jobs, self._job_options.connection, may_suspend=True)
+    def _insert(self, jobs: Sequence[NewJob]) -> Awaitable[list[Job]]:
+        return self._shared.insert(jobs, self._job_options.connection, may_suspend=True)
 
 
 class JobQueue(Enqueuer):

@@ -50,11 +50,11 @@ _ATTEMPT_START = '{"began_at": '  # no JSON string holds this, since its quotes 
 
 def enqueue(new: NewJob, job_id: int, now: int, hold: str | None = None) -> Row:
     graph_id, handler, priority, attempts, backoff_ms, timeout_ms, key, delay, at, args, _, _ = new
-    return Row(
+    return Row._make((
         job_id, WAITING, None, 0, 0, attempts, now + delay if at is None else at, None,
         hold, None, None, None, None, None, None, None, None,
         graph_id, handler, priority, attempts, backoff_ms, timeout_ms, key, now, None, args,
-    )  # fmt: skip
+    ))  # fmt: skip
 
 
 def duplicate_of(new: NewJob, rivals: Sequence[Row]) -> Row | None:

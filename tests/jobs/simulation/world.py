@@ -202,7 +202,8 @@ class World:
         assert 0 <= row.attempts_left <= row.max_attempts
         assert row.state != "waiting" or row.attempts_left
         assert 0 <= row.attempt <= row.claims
-        assert len(attempts := attempts_of(row)) == row.attempt
+        attempts = attempts_of(row)
+        assert len(attempts) == row.attempt
         if row.state == "done":
             assert (row.id, row.claims) in self.successes
             assert json.loads(row.result) == row.claims

@@ -54,7 +54,7 @@ _NEXT_ID = """max(
     :now, (SELECT coalesce(max(id) + 1, 0) FROM yatta_jobs),
     (SELECT coalesce(max(reserved_id) + 1, 0) FROM yatta_job_format))"""
 _INSERT = f"""
-INSERT INTO yatta_jobs (id, {INSERTED_COLUMNS})
+INSERT INTO yatta_jobs (id, {INSERTED_COLUMNS}) {{}}
 SELECT coalesce(reserved_id, (SELECT {_NEXT_ID}) + key), {INSERTED_VALUES} FROM new"""
 
 _CLAIMABLE_JOBS = f"yatta_jobs INDEXED BY yatta_jobs_claimable WHERE {CLAIMABLE}"
@@ -180,7 +180,8 @@ class SqliteStore(Store):
         db = self._connection()
         if new is None:
             return db.execute(_translated(sql), _bound(named)).rowcount
-        db.execute(_translated(_with_new(new[0], sql)), _bound(named) | {"new": as_json(new[1])})
+        table, parameters = _new_table(*new)
+        db.execute(_translated(f"{table} {sql}"), _bound(named) | parameters)
         # A cursor counts nothing for a statement that begins WITH, and `total_changes` would also
         # count what the application's triggers write.
         return int(db.execute("SELECT changes()").fetchall()[0][0])
@@ -269,9 +270,9 @@ class SqliteInserter:
         return self._db.execute(sql, parameters).rowcount
 
     async def insert(self, jobs: Sequence[NewJob], now: int, hold: str | None) -> Sequence[int]:
-        parameters = {"new": as_json(jobs), "now": now, "hold": hold}
-        self._db.execute(_with_new(NewJob._fields, _INSERT), parameters)
-        [(last_id,)] = _select(self._db, ("last_insert_rowid()",), "", {})
+        table, parameters = _new_table(NewJob._fields, jobs)
+        parameters |= {"now": now, "hold": hold}
+        last_id = self._db.execute(_INSERT.format(table), parameters).lastrowid or 0
         return range(last_id - len(jobs) + 1, last_id + 1)
 
 
@@ -349,7 +350,15 @@ def _as_one_value(columns: tuple[str, ...], rest: str) -> str:
     )
 
 
-@lru_cache
-def _with_new(columns: tuple[str, ...], sql: str) -> str:
-    values = (f"json_extract(value, '$[{i}]') AS {name}" for i, name in enumerate(columns))
-    return f"WITH new AS (SELECT key, {', '.join(values)} FROM json_each(:new)) {sql}"
+def _new_table(names: tuple[str, ...], rows: Sequence[Any]) -> tuple[str, dict[str, object]]:
+    """A table named `new`, and its parameters. Only the columns that vary cross as JSON."""
+    selected, varying, parameters = ["key"], list[Any](), dict[str, object]()
+    for name, values in zip(names, zip(*rows, strict=True), strict=True):
+        if values.count(values[0]) == len(values):
+            parameters[f"new_{name}"] = values[0]
+            selected.append(f":new_{name} AS {name}")
+        else:
+            selected.append(f"json_extract(value, '$[{len(varying)}]') AS {name}")
+            varying.append(values)
+    parameters["new"] = as_json(list(zip(*varying, strict=True)) or [0] * len(rows))
+    return f"WITH new AS (SELECT {', '.join(selected)} FROM json_each(:new))", parameters

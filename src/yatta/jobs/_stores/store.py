@@ -134,7 +134,8 @@ class Store(ABC):
 
     def insert(self, jobs: Sequence[NewJob]) -> Inserted:
         inserted = run_at_once(enqueue(self._inserter(), jobs, self.time))
-        self.changes.claimable += filter(rules.is_claimable, inserted.rows)
+        if rules.is_claimable(inserted.rows[0]):  # those that come together are alike in that
+            self.changes.claimable += inserted.rows
         return inserted
 
     @abstractmethod

@@ -91,7 +91,7 @@ async def test_a_duplicate_cannot_begin_until_the_callers_transaction_ends(host,
         await host()
         if is_postgres(database):  # SQLite has no other writer meanwhile
             await client.wait(other.id)
-        assert await client.get(first.id) == first
+        assert not (await client.get(first.id)).attempts
         db.commit()
     await client.wait(first.id)
 

@@ -107,9 +107,10 @@ def test_a_round_costs_the_same_among_many_jobs(store, database, crowd):
     for _ in "without statistics", "with them":
         many = costs_of_a_round(store, database)
         print(crowd, few, many)
-        # An index that is a level deeper costs PostgreSQL one page more for each search.
-        allowed = 2 if is_postgres(database) else 1.1
-        assert {name for name in few if not 0 < many[name] <= allowed * few[name]} == set()
+        # An index that is a level deeper costs PostgreSQL one page more for each search, and with
+        # statistics its planner reads a few at the ends of one. A scan would read thousands.
+        factor, extra = (2, 30) if is_postgres(database) else (1.1, 0)
+        assert {n for n in few if not 0 < many[n] <= factor * few[n] + extra} == set()
         sql(database, "ANALYZE yatta_jobs")
 
 

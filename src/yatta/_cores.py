@@ -1,9 +1,10 @@
-"""How many cores this process may really use. `os.cpu_count` ignores affinity and quotas."""
+"""The cores and memory that this process may really use, given its affinity, cgroups and limits."""
 
 from __future__ import annotations
 
 import math
 import os
+import resource
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path, PurePosixPath
@@ -20,6 +21,11 @@ def our_cores() -> int:
     return max(1, usable_cores() // member_count())
 
 
+def our_memory_bytes() -> int:
+    """This process's share of the usable memory."""
+    return usable_memory_bytes() // member_count()
+
+
 def member_count() -> int:
     return int(os.environ.get(MEMBERS_VARIABLE, "1"))
 
@@ -33,8 +39,28 @@ def usable_cores(root: Path = Path("/")) -> int:
     return max(1, min([allowed, *map(math.ceil, _quotas(root))]))
 
 
+def usable_memory_bytes(root: Path = Path("/")) -> int:
+    """The least of the machine's memory, the cgroups' limits, and the limit on address space."""
+    limits = [os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")]
+    limits += resource.getrlimit(resource.RLIMIT_AS)[:1]
+    for v2_file in "memory.max", "memory.high":
+        found = _cgroup_settings(root, "memory", [v2_file], ["memory.limit_in_bytes"])
+        limits += (limit for numbers in found for limit in numbers)
+    return min(each for each in limits if each > 0)
+
+
 def _quotas(root: Path) -> Iterator[float]:
-    """The limit of our cgroup and of each above it, in cores, under cgroup v1 and v2."""
+    """In cores."""
+    v1_files = ["cpu.cfs_quota_us", "cpu.cfs_period_us"]
+    for numbers in _cgroup_settings(root, "cpu", ["cpu.max"], v1_files):
+        if len(numbers) == 2 and min(numbers) > 0:
+            yield numbers[0] / numbers[1]
+
+
+def _cgroup_settings(
+    root: Path, controller: str, v2_files: list[str], v1_files: list[str]
+) -> Iterator[list[int]]:
+    """The numbers in these files, for our cgroup and for each above it that sets a limit."""
     try:
         memberships = os.fsdecode((root / "proc/self/cgroup").read_bytes()).splitlines()
     except OSError:
@@ -44,9 +70,9 @@ def _quotas(root: Path) -> Iterator[float]:
             continue
         _, controllers, name = membership.split(":", 2)
         if not controllers:
-            mount, files = "sys/fs/cgroup", ["cpu.max"]
-        elif "cpu" in controllers.split(","):
-            mount, files = "sys/fs/cgroup/cpu", ["cpu.cfs_quota_us", "cpu.cfs_period_us"]
+            mount, files = "sys/fs/cgroup", v2_files
+        elif controller in controllers.split(","):
+            mount, files = f"sys/fs/cgroup/{controller}", v1_files
         else:
             continue
         group = PurePosixPath(name.lstrip("/"))
@@ -55,7 +81,4 @@ def _quotas(root: Path) -> Iterator[float]:
         for folder in (root / mount / each for each in (group, *group.parents)):
             # Skip a cgroup that sets no limit: its file is absent, or holds "max".
             with suppress(OSError, ValueError):
-                words = " ".join((folder / file).read_text() for file in files).split()
-                quota, period = map(int, words)
-                if quota > 0 and period > 0:
-                    yield quota / period
+                yield [int(n) for file in files for n in (folder / file).read_text().split()]

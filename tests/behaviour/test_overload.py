@@ -9,6 +9,7 @@ import pytest
 import yatta
 from support import jobs
 from support.door import until
+from yatta import _cores
 
 
 def mounted(**options):
@@ -58,6 +59,21 @@ async def test_waiting_arguments_are_bounded_and_a_full_queue_pickles_nothing(st
     visitor.release()
     await asyncio.gather(*calls)
     assert len(await runtime.run(jobs.echo, bytes(3 * 2**20))) == 3 * 2**20
+
+
+async def test_by_default_waiting_arguments_get_half_of_the_memory(start, door, monkeypatch):
+    monkeypatch.setattr(_cores, "usable_memory_bytes", lambda: 400 * 2**20)
+    runtime = await start(mounted())
+    runtime.submit(jobs.hold, door.path)
+    visitor = await door.arrival()
+    large = bytes(90 * 2**20)
+    calls = [runtime.submit(len, large) for _ in range(2)]
+    with pytest.raises(yatta.QueueFullError, match=r"pass 200 MB.*max_queue_mb"):
+        runtime.submit(len, large)
+    with pytest.raises(yatta.QueueFullError, match="max_queue_mb"):
+        await asyncio.to_thread(runtime.blocking.submit, len, large)
+    visitor.release()
+    assert await asyncio.gather(*calls) == [len(large)] * 2
 
 
 @pytest.mark.parametrize("bound", [{"max_queue": 2}, {"max_queue_mb": 0.0001}])

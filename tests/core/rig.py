@@ -50,7 +50,7 @@ class FakeLink:
 class Rig:
     """One pool with one subsystem, booted. It is also the core's host."""
 
-    def __init__(self, size=1, concurrency=1, max_queue=1000, max_queue_bytes=None, **policy):
+    def __init__(self, size=1, concurrency=1, max_queue=1000, max_queue_bytes=inf, **policy):
         self.now = 0.0
         self.wakes_at = inf
         self.spawned = []

@@ -136,9 +136,11 @@ class Checks:
             is_full = own > 0 and (
                 len(waiting) >= world.max_queue
                 or own >= (subsystem.policy.max_queue or inf)
-                or size_bytes > (world.max_queue_bytes or inf)
+                or size_bytes > world.max_queue_bytes
             )
-            assert isinstance(error, QueueFullError) == is_full, "only a full queue refuses a call"
+            is_exempt = error is None and not task.size_bytes and size_bytes > world.max_queue_bytes
+            is_refused = isinstance(error, QueueFullError)
+            assert is_refused == is_full or is_exempt, "only a full queue refuses a call"
 
     def on_window(self, producer):
         pool, in_flight = producer.route.subsystem.pool, len(producer.calls)
@@ -170,7 +172,7 @@ class Checks:
 
     def _check_pool(self, pool, waiting):
         assert pool.waiting == len(waiting), "the waiting count matches"
-        assert pool.waiting_bytes in (None, sum(t.size_bytes for t in waiting)), "the bytes match"
+        assert pool.waiting_bytes == sum(t.size_bytes for t in waiting), "the bytes match"
         held = Counter(t.route.subsystem for worker in pool.workers for t in worker.tasks.values())
         for subsystem in pool.subsystems:
             most = subsystem.policy.max_concurrency

@@ -110,7 +110,7 @@ class World:
             },
         }  # fmt: skip
         self.max_queue, self.producer = random.choice([5, 1000]), None
-        self.max_queue_bytes = random.choice([None, None, 300])
+        self.max_queue_bytes = random.choice([2**40, 2**40, 300])
         self.priorities = random.choice([[0], [0, 0, 5, -5]])
         self.has_batches, self.has_suspects = random.random() < 0.5, random.random() < 0.3
         self.core = Core(

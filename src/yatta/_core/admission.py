@@ -19,18 +19,20 @@ _MAX_UNREAD_WINDOWS = 4
 class Admission:
     """Refuses a call, by raising, if work is paused, its pool is down or a queue is full."""
 
-    def __init__(self, pools: list[Pool], max_queue: int, max_queue_bytes: int | None) -> None:
+    def __init__(self, pools: list[Pool], max_queue: int, max_queue_bytes: float) -> None:
         self._pools = pools
         self._max_queue = max_queue
-        self.max_queue_bytes = max_queue_bytes
+        self._max_queue_bytes = max_queue_bytes
+        # Even a full queue of calls of this size would take only half of `max_queue_bytes`.
+        self.small_bytes = max_queue_bytes / max_queue / 2
         self.waiters: deque[Future] = deque()  # of producers, such as maps, that found no room
         self.set_paused(False)
 
     def set_paused(self, paused: bool) -> None:
         self.paused = paused
-        # With fewer active tasks than this, only an outage or a subsystem's own bound can refuse a
-        # call. So most calls make one comparison, and never come here.
-        self.check_from = 0 if paused or self.max_queue_bytes else self._max_queue
+        # With fewer active tasks than this, only an outage, a subsystem's own bound or its size can
+        # refuse a call. So most calls make one comparison, and never come here.
+        self.check_from = 0 if paused else self._max_queue
 
     def check(self, task: Task, *, is_counted: bool = False) -> None:
         """`is_counted` says that the call has been found room already."""
@@ -39,7 +41,7 @@ class Admission:
         if outage := (task.queue.slot or route.subsystem.pool).outage:
             raise messages.outage(route, outage)
         if not is_counted:
-            self.check_room(route, task.size_bytes if self.max_queue_bytes else 0)
+            self.check_room(route, task.size_bytes)
 
     def check_not_paused(self) -> None:
         if self.paused:
@@ -57,11 +59,16 @@ class Admission:
             what = f"{subsystem.waiting} tasks of {subsystem.name} are already waiting"
             raise messages.queue_full(route, what, "the subsystem's max_queue")
         self.check_queue_length(route, sum(pool.waiting for pool in self._pools))
-        if self.max_queue_bytes:
-            total = size_bytes + sum(pool.waiting_bytes or 0 for pool in self._pools)
-            if total > self.max_queue_bytes:
-                what = f"the waiting arguments would pass {self.max_queue_bytes / 2**20:g} MB"
-                raise messages.queue_full(route, what, "max_queue_mb")
+        if size_bytes + self._waiting_bytes() > self._max_queue_bytes:
+            what = f"the waiting arguments would pass {self._max_queue_bytes / 2**20:g} MB"
+            raise messages.queue_full(route, what, "max_queue_mb")
+
+    def surely_fits(self, size_bytes: int) -> bool:
+        """Any thread: whether a call is within the bound, whatever small ones precede it."""
+        return size_bytes <= self.small_bytes and 2 * self._waiting_bytes() <= self._max_queue_bytes
+
+    def _waiting_bytes(self) -> int:
+        return sum([pool.waiting_bytes for pool in self._pools])
 
     def check_queue_length(self, route: Route | None, waiting: int) -> None:
         if waiting >= self._max_queue:

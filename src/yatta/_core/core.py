@@ -33,7 +33,7 @@ class Core:
         max_queue: int,
         mount_timeout_s: float,
         drain_timeout_s: float,
-        max_queue_bytes: int | None = None,
+        max_queue_bytes: float,
     ) -> None:
         self.pools: list[Pool] = []
         self.admission = Admission(self.pools, max_queue, max_queue_bytes)
@@ -54,7 +54,6 @@ class Core:
         pool = subsystem.pool
         if pool not in self.pools:
             self.pools.append(pool)
-            pool.waiting_bytes = 0 if self.admission.max_queue_bytes else None
             for slot in pool.slots:
                 self._supervisor.start(pool, slot, now)
         self._mounter.add(subsystem, done, now)

@@ -72,7 +72,7 @@ class Pool:
         self.outage: BaseException | None = None  # why no worker at all can be started
         self.closed = False
         self.waiting = 0  # tasks, in all of its queues
-        self.waiting_bytes: int | None = None  # of their arguments; counted only if it is bounded
+        self.waiting_bytes = 0  # of their arguments
         self.turns = Turns()  # queues with tasks for any worker
         # Queues of crash suspects, by their `max_company` and batching. See `_dispatch_suspects`.
         self.isolated: dict[tuple[int, Batching | None], Turns] = {}
@@ -262,15 +262,14 @@ class Pool:
         return len(worker.tasks) > 1 and not self.multitask
 
     def _send(self, worker: Worker, tasks: list[Task]) -> None:
-        if self.waiting_bytes is not None:
+        if self.waiting_bytes:
             self.waiting_bytes -= sum(call.size_bytes for task in tasks for call in task.calls())
         worker.link.send(tasks)
 
     def _count(self, task: Task, sign: int) -> None:
         self.waiting += sign
         task.route.subsystem.waiting += sign
-        if self.waiting_bytes is not None:
-            self.waiting_bytes += sign * task.size_bytes
+        self.waiting_bytes += sign * task.size_bytes
 
     def _withhold(self, worker: Worker) -> None:
         self.idle.pop(worker, None)

@@ -45,12 +45,12 @@ class Scheduler:
         pool = subsystem.pool
         if (
             self.active >= self._admission.check_from
+            or task.size_bytes
             or (queue.slot or pool).outage is not None
             or subsystem.policy.max_queue is not None
         ):
             self._admission.check(task, is_counted=is_counted)
-            if pool.waiting_bytes is not None:
-                pool.waiting_bytes += task.size_bytes
+            pool.waiting_bytes += task.size_bytes
         self.active += 1
         task.id = self._last_id = self._last_id + 1
         task.accepted_at = now

@@ -199,7 +199,6 @@ class Task:
     sent_at: float
     # These are set only if they are needed.
     key: int  # of a task for one slot
-    size_bytes: int  # of its arguments, under `max_queue_mb`
     membership: Membership  # of a call to a batched handler
     stop_option: Literal["on_timeout", "on_cancel"]  # which policy it is being stopped under
 
@@ -209,6 +208,7 @@ class Task:
         self.route = route
         self.queue = route.queue
         self.payload = payload
+        self.size_bytes = 0  # of its arguments, unless they are too small to matter
         self.observer: TaskObserver | None = None
         self.future: Future | None = future
         self.timeout_ms = timeout_ms

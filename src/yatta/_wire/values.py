@@ -32,7 +32,7 @@ _NUMBERS = frozenset({int, float, bool, type(None)})
 # The types that may be inline arguments. `bytes` is left out because the calls in a batch would
 # share one object, and native code does write into `bytes`.
 SCALARS = _NUMBERS | {str}
-_MAX_INLINE_BYTES = 1 << 10
+MAX_INLINE_BYTES = 1 << 10
 _ADVICE = "Pass plain data, or objects that can be pickled."
 
 
@@ -109,7 +109,7 @@ def pack_call(args: tuple[Any, ...], kwargs: dict[str, Any], max_bytes: int) -> 
             size += arg.__sizeof__()
         else:
             # The size is doubled because a string can take twice the space in UTF-8.
-            if size <= _MAX_INLINE_BYTES and 2 * size < max_bytes:
+            if size <= MAX_INLINE_BYTES and 2 * size < max_bytes:
                 return args
     return pack((args, kwargs), max_bytes, _pack_with_attachments)
 
@@ -126,7 +126,7 @@ def _inline_with_shared(args: tuple[Any, ...], max_bytes: int) -> WithAttachment
             inline.append(arg)
         else:
             return None
-    if size <= _MAX_INLINE_BYTES and 2 * size < max_bytes:
+    if size <= MAX_INLINE_BYTES and 2 * size < max_bytes:
         return WithAttachments(tuple(inline), attachments)
     return None
 

@@ -37,7 +37,7 @@ def capacities_of(
 ) -> dict[Ref, HandlerCapacity]:
     # Waiting jobs count against the bounds on queues, so they get half of each. A job's arguments
     # can take a megabyte.
-    shared = min(settings.max_queue, settings.max_queue_mb or inf) / subsystem_count
+    shared = min(settings.max_queue, settings.max_queue_mb) / subsystem_count
     max_ahead = int(min(shared, subsystem.policy.max_queue or inf) / 2)
     pool = subsystem.pool
     limits: dict[Hashable, int] = {

@@ -8,7 +8,7 @@ from typing import Any, Never, Self
 
 from yatta import _checks as check
 from yatta._core.task import OnCrash, OnTimeout, Order
-from yatta._cores import our_cores
+from yatta._cores import our_cores, our_memory_bytes
 from yatta._launch.interface import LauncherChoice
 from yatta.runtime._api.caller import Caller
 from yatta.runtime._blocking.runtime import BlockingRuntime
@@ -65,7 +65,7 @@ def create_runtime(
         order=order,
         queue_timeout_ms=queue_timeout_ms,
         max_queue=max_queue,
-        max_queue_mb=max_queue_mb,
+        max_queue_mb=our_memory_bytes() / 2 / 2**20 if max_queue_mb is None else max_queue_mb,
         hard_memory_limit_mb=hard_memory_limit_mb,
         max_payload_bytes=max_payload_bytes,
         max_tasks_per_worker=max_tasks_per_worker,

@@ -211,8 +211,7 @@ class BlockingCaller:
         if bridge.session is not session:  # pickling takes time, and the runtime has moved on
             return self._call(function, args, kwargs, options, needs_task)
         assert call.packed is not None
-        _, _, route, _, _ = call.packed
-        if not (needs_task or inbox.intake.may_refuse(route, options, len(inbox.arrivals))):
+        if not (needs_task or inbox.intake.may_refuse(call.packed, options, len(inbox.arrivals))):
             inbox.post(call)
             return call
         call.admitted = ThreadFuture(inbox.callback_thread)

@@ -29,7 +29,7 @@ class Settings:
     order: Order
     queue_timeout_ms: float | None
     max_queue: int
-    max_queue_mb: float | None
+    max_queue_mb: float
     max_payload_bytes: int
     max_tasks_per_worker: int | None
     max_worker_memory_mb: int | None
@@ -58,8 +58,7 @@ class Settings:
         if self.queue_timeout_ms is not None:
             check.duration("queue_timeout_ms", self.queue_timeout_ms)
         check.count("max_queue", self.max_queue, 1)
-        if self.max_queue_mb is not None:
-            check.megabytes("max_queue_mb", self.max_queue_mb)
+        check.megabytes("max_queue_mb", self.max_queue_mb)
         if self.hard_memory_limit_mb is not None:
             check.count("hard_memory_limit_mb", self.hard_memory_limit_mb, 1)
         check.count("max_payload_bytes", self.max_payload_bytes, 1)

@@ -44,7 +44,7 @@ class Driver:
         self.core = Core(
             self,
             max_queue=settings.max_queue,
-            max_queue_bytes=ceil(settings.max_queue_mb * 2**20) if settings.max_queue_mb else None,
+            max_queue_bytes=ceil(settings.max_queue_mb * 2**20),
             mount_timeout_s=settings.mount_timeout_ms / 1000,
             drain_timeout_s=settings.drain_timeout_ms / 1000,
         )

@@ -240,7 +240,6 @@ class LazyTask(Task):
         policy = route.subsystem.policy
         super().__init__(route, None, call, policy.timeout_ms, policy.retries)
         self.timing = FROM_SEND
-        self.size_bytes = 0
         self._is_packing = False
 
     def prepare(self) -> bool:

@@ -18,7 +18,7 @@ from yatta._task_context import NO_CALLS_FROM_HANDLERS, in_a_handler
 from yatta._wire import values
 from yatta._wire.shared_buffers import TooLargeError
 from yatta._wire.specs import Extras
-from yatta._wire.values import Payload, pack_call
+from yatta._wire.values import MAX_INLINE_BYTES, Payload, pack_call
 from yatta.runtime._config.settings import Settings
 from yatta.runtime._submit.call import DEFAULTS, AnyFuture, Args, Call, Kwargs, Options
 from yatta.runtime._submit.context import CarriedContext
@@ -47,8 +47,10 @@ class Intake:
         self._always_observed = bool(settings.context or settings.tracing)
         self._no_deadlines = settings.inline
         # A call whose options are this very object needs nothing from `_apply`.
-        is_plain = not (self._always_observed or self._no_deadlines or settings.max_queue_mb)
+        is_plain = not (self._always_observed or self._no_deadlines)
         self._plain = DEFAULTS if is_plain else None
+        # Inline arguments are not measured, unless enough of them could wait to pass the bound.
+        self._unmeasured = tuple if self._admission.small_bytes >= MAX_INLINE_BYTES else None
 
     def check_loop(self) -> None:
         if _get_running_loop() is not self._loop:
@@ -73,7 +75,11 @@ class Intake:
             self._refuse_if_paused(function)
             route, args = self._router.find(function, args)
         policy = route.subsystem.policy
-        if self._scheduler.active >= self._admission.check_from or policy.max_queue is not None:
+        if (
+            self._scheduler.active >= self._admission.check_from
+            or policy.max_queue is not None
+            or route.subsystem.pool.waiting_bytes
+        ):
             self._refuse_if_paused(function)
             self._refuse_if_full(route, options)
         try:
@@ -86,6 +92,8 @@ class Intake:
         call.core = self._core
         call.task = task = Task(route, payload, call, policy.timeout_ms, policy.retries)
         try:
+            if type(payload) is not self._unmeasured:
+                self._measure(task, options)
             if options is not self._plain or policy.queue_timeout_ms:
                 self._apply(options, task, call)
             self._accept(task, monotonic(), True)
@@ -107,9 +115,14 @@ class Intake:
         except Exception as error:
             return function, carried, None, PackingFailure(sent, kwargs, error), None
 
-    def may_refuse(self, route: Route | None, options: Options, arriving: int) -> bool:
+    def may_refuse(self, packed: PackedCall, options: Options, arriving: int) -> bool:
         """Any thread: whether a call could be refused, behind `arriving` others."""
+        _, _, route, payload, _ = packed
         if route is None or self._scheduler.active + arriving >= self._admission.check_from:
+            return True
+        assert not isinstance(payload, PackingFailure)
+        is_measured = type(payload) is not self._unmeasured
+        if is_measured and not self._admission.surely_fits(values.size_of(payload)):
             return True
         subsystem, pool = route.subsystem, route.subsystem.pool
         if options.slot is not None and pool.slots[options.slot % len(pool.slots)].outage:
@@ -122,7 +135,11 @@ class Intake:
             self._refuse_if_paused(function)
             route, _ = self._router.find(function, (), carried)
         policy = route.subsystem.policy
-        if self._scheduler.active >= self._admission.check_from or policy.max_queue is not None:
+        if (
+            self._scheduler.active >= self._admission.check_from
+            or policy.max_queue is not None
+            or route.subsystem.pool.waiting_bytes
+        ):
             self._refuse_if_paused(function)
             self._refuse_if_full(route, options)
         if isinstance(payload, PackingFailure):
@@ -130,6 +147,8 @@ class Intake:
             raise payload.explain(route, self.max_payload_bytes)
         call.task = task = Task(route, payload, call, policy.timeout_ms, policy.retries)
         try:
+            if type(payload) is not self._unmeasured:
+                self._measure(task, options)
             if captured is not None or policy.queue_timeout_ms:
                 self._apply(options, task, call, captured)
             self._accept(task, now, True)
@@ -181,6 +200,12 @@ class Intake:
                 route.stats.shed += 1
             raise
 
+    def _measure(self, task: Task, options: Options) -> None:
+        task.size_bytes = values.size_of(task.payload)
+        # A map's item may pass the bound. Otherwise a large one could wait for ever.
+        if not (options.is_counted or options.timing is IN_SERIES):
+            self._scheduler.make_room(task.route, task.size_bytes, monotonic())
+
     def _apply(
         self, options: Options, task: Task, call: AnyFuture, captured: Captured | None = None
     ) -> None:
@@ -203,11 +228,6 @@ class Intake:
             task.key = options.slot
         elif options.priority is not None:
             task.queue = subsystem.queue(None, options.priority, route.batching)
-        if self._admission.max_queue_bytes:
-            task.size_bytes = values.size_of(task.payload)
-            # A map's item may pass the bound. Otherwise a large one could wait for ever.
-            if not (options.is_counted or options.timing is IN_SERIES):
-                self._scheduler.make_room(route, task.size_bytes, monotonic())
         if options.stream is not None:
             if route.batching is not None:
                 raise TypeError(

@@ -63,7 +63,9 @@ async def core_alone(workers: int, calls: int) -> Sample:
     from yatta._wire.specs import MountSpec, WorkerNeeds
 
     quiet: Any = Quiet()
-    core = Core(quiet, max_queue=calls, mount_timeout_s=60, drain_timeout_s=10)
+    core = Core(
+        quiet, max_queue=calls, max_queue_bytes=2**40, mount_timeout_s=60, drain_timeout_s=10
+    )
     pool = Pool("cpu", "cpu-pool", WorkerNeeds(), workers)
     route = Route(SubsystemState("bench", Policy(), pool, MountSpec("bench")), "increment")
     core.add(route.subsystem, quiet, 0.0)

@@ -61,7 +61,7 @@ class Initializer:
                 ) from error
         self.hook = pickle.dumps(partial(initialize, bytes(current_process().authkey), stored))
         file = stored.number if isinstance(stored, InheritedDescriptor) else None
-        self.inheritance = partial(_inheritance, tuple(self._descriptors), file)
+        self.inheritance = Inheritance(tuple(self._descriptors), file)
 
     def duplicate_for_child(self, descriptor: int) -> int:
         """The program may close its own, and workers that start later need it all the same."""
@@ -95,19 +95,6 @@ class Initializer:
         if isinstance(stored, SharedBuffer):
             return InheritedDescriptor(self.duplicate_for_child(stored.descriptor))
         return stored
-
-
-def _inheritance(descriptors: tuple[int, ...], initializer: int | None) -> Inheritance:
-    """What a fork server that starts now is given.
-
-    That includes the host's resource tracker, if it has one. A worker would otherwise start its
-    own, which unlinks every `SharedMemory` that the worker has opened as soon as the worker exits.
-    """
-    trackers = sys.modules.get("multiprocessing.resource_tracker")
-    tracker = getattr(getattr(trackers, "_resource_tracker", None), "_fd", None)
-    if tracker is not None:
-        descriptors += (tracker,)
-    return Inheritance(descriptors, initializer, tracker)
 
 
 class _InheritingPickler(ValuePickler):

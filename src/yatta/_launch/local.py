@@ -5,7 +5,8 @@ from __future__ import annotations
 import asyncio
 import os
 import signal
-from collections.abc import Callable, Hashable, Iterable
+import sys
+from collections.abc import Hashable, Iterable
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
@@ -44,7 +45,7 @@ Env = frozenset[tuple[str, str]]  # a pool's `env` as a dict key; empty for the 
 class LocalWorkers(LauncherChoice):
     """The default launcher, for workers that inherit descriptors. The caller keeps those open."""
 
-    inheritance: Callable[[], Inheritance]  # asked each time that a fork server starts
+    inheritance: Inheritance
 
     def _open(self, origin: Origin) -> LocalLauncher:
         return LocalLauncher(origin, self.inheritance)
@@ -56,10 +57,8 @@ class LocalLauncher:
     They cannot share one, because environment variables must be set before anything is imported.
     """
 
-    def __init__(
-        self, origin: Origin, inheritance: Callable[[], Inheritance] = Inheritance
-    ) -> None:
-        self._inheritance = inheritance
+    def __init__(self, origin: Origin, inheritance: Inheritance | None = None) -> None:
+        self._inheritance = inheritance or Inheritance()
         self._loop = asyncio.get_running_loop()
         self._origin = origin
         self._environ = dict(os.environ)
@@ -170,7 +169,7 @@ class LocalLauncher:
                 self._loop,
                 interpreter,
                 self._origin,
-                self._inheritance(),
+                _with_resource_tracker(self._inheritance),
                 env,
                 self._on_fork_server_change,
             )
@@ -200,3 +199,17 @@ class LocalLauncher:
 
 def _is_any_dying(processes: Iterable[LocalProcess]) -> bool:
     return any(each.ended and each.may_be_alive() for each in processes)
+
+
+def _with_resource_tracker(inheritance: Inheritance) -> Inheritance:
+    """Add the host's resource tracker, if it has one by now.
+
+    A worker would otherwise start its own, which unlinks every `SharedMemory` that the worker has
+    opened as soon as the worker exits.
+    """
+    trackers = sys.modules.get("multiprocessing.resource_tracker")
+    tracker = getattr(getattr(trackers, "_resource_tracker", None), "_fd", None)
+    if tracker is None:
+        return inheritance
+    descriptors = (*inheritance.descriptors, tracker)
+    return inheritance._replace(descriptors=descriptors, resource_tracker=tracker)

@@ -12,6 +12,7 @@ import mmap
 import multiprocessing
 import operator
 import os
+import sys
 import time
 import weakref
 from contextlib import suppress
@@ -39,6 +40,11 @@ def descriptor_of(lock: Any, relatives: Relatives) -> int:
     if address not in _files:
         if not has_linux_extras():
             raise TypeError(f"only on Linux can a lock of the fork context be passed: {_ADVICE}")
+        if not getattr(sys, "_is_gil_enabled", lambda: True)():
+            # Only the GIL keeps other threads from using the lock while it is moved.
+            raise TypeError(
+                f"a free-threaded Python cannot pass a lock of the fork context: {_ADVICE}"
+            )
         if pid := relatives.sharer_of(address):
             raise TypeError(
                 f"a lock, queue or value of the fork context is already shared with process {pid}. "

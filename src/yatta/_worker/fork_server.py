@@ -88,7 +88,8 @@ class ForkServer:
             raise ConnectionResetError
         try:
             # The kernel drops the descriptors for which this process has no room.
-            pid = -errno.EMFILE if flags & socket.MSG_CTRUNC else os.fork()
+            is_short = flags & socket.MSG_CTRUNC
+            pid = -errno.EMFILE if is_short else identity.fork_with_resource_tracker()
         except OSError as error:
             pid = -(error.errno or 1)
         if pid == 0:

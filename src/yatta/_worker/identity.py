@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import os
+import sys
 from multiprocessing import process
 from typing import Any
 
@@ -23,3 +25,16 @@ def share_resource_tracker(descriptor: int) -> None:
     from multiprocessing import resource_tracker  # imported late, because few programs have one
 
     resource_tracker._resource_tracker._fd = descriptor  # type: ignore[attr-defined]
+
+
+def fork_with_resource_tracker() -> int:
+    """`os.fork`, after which newer Pythons close the tracker's pipe unless it is hidden."""
+    trackers = sys.modules.get("multiprocessing.resource_tracker")
+    if trackers is None:
+        return os.fork()
+    tracker = trackers._resource_tracker
+    descriptor, tracker._fd = tracker._fd, None
+    try:
+        return os.fork()
+    finally:
+        tracker._fd = descriptor

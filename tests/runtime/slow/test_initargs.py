@@ -4,6 +4,7 @@ import ctypes
 import multiprocessing
 import os
 import signal
+import sys
 import threading
 from concurrent.futures.process import BrokenProcessPool
 from types import SimpleNamespace
@@ -18,12 +19,14 @@ from yatta._platform import has_linux_extras
 
 FORK = multiprocessing.get_context("fork")
 MB = 2**20
+HAS_GIL = getattr(sys, "_is_gil_enabled", lambda: True)()
 
 needs_linux = pytest.mark.skipif(not has_linux_extras(), reason="it needs Linux")
+needs_gil = pytest.mark.skipif(not HAS_GIL, reason="it needs the GIL")
 
 
 # These are programs of their own, because `multiprocessing` keeps descriptors and a process.
-@pytest.mark.parametrize("method", [pytest.param("fork", marks=needs_linux), "spawn"])
+@pytest.mark.parametrize("method", [pytest.param("fork", marks=[needs_linux, needs_gil]), "spawn"])
 def test_shared_objects_outlive_crashes_and_retirements(tmp_path, method):
     source = """
         import gc, multiprocessing, os, sys, yatta
@@ -56,6 +59,7 @@ def test_shared_objects_outlive_crashes_and_retirements(tmp_path, method):
 
 
 @needs_linux
+@needs_gil
 def test_a_lock_keeps_its_state_its_sleepers_and_stays_held_if_its_holder_dies():
     held, semaphore = FORK.Lock(), FORK.Semaphore(0)
     held.acquire()
@@ -75,6 +79,7 @@ def test_a_lock_keeps_its_state_its_sleepers_and_stays_held_if_its_holder_dies()
 
 
 @needs_linux
+@needs_gil
 def test_a_lock_excludes_the_host_the_workers_and_later_forks(tmp_path):
     source = """
         import ctypes, multiprocessing, yatta
@@ -97,6 +102,7 @@ def test_a_lock_excludes_the_host_the_workers_and_later_forks(tmp_path):
 
 
 @needs_linux
+@needs_gil
 def test_a_lock_that_a_fork_shares_already_is_refused_and_unharmed(tmp_path):
     source = """
         import multiprocessing, yatta
@@ -118,6 +124,33 @@ def test_off_linux_a_lock_of_the_fork_context_is_refused(monkeypatch):
     monkeypatch.setenv("_YATTA_PORTABLE", "1")
     with pytest.raises(yatta.PayloadError, match="spawn"):
         yatta.Executor(1, None, print, [FORK.Lock()])
+
+
+@needs_linux
+def test_without_the_gil_a_lock_of_the_fork_context_is_refused(monkeypatch):
+    monkeypatch.setattr(sys, "_is_gil_enabled", lambda: False, raising=False)
+    with pytest.raises(yatta.PayloadError, match=r"free-threaded.*spawn"):
+        yatta.Executor(1, None, print, [FORK.Lock()])
+
+
+def test_a_runtimes_workers_report_to_the_hosts_resource_tracker(tmp_path):
+    source = """
+        import asyncio, os, yatta
+        from multiprocessing import resource_tracker
+
+        def tracker():
+            return os.fstat(resource_tracker.getfd()).st_ino
+
+        async def main():
+            ours = tracker()
+            runtime = yatta.create_runtime(cpu_workers=1, io_workers=0)
+            await runtime.start()  # and never stopped: the host must not wait for its tracker
+            print(await runtime.run(tracker) == ours)
+
+        if __name__ == "__main__":
+            asyncio.run(main())
+    """
+    assert run_script(tmp_path, source).stdout == "True\n"
 
 
 def test_shared_memory_outlives_the_workers_that_opened_it(tmp_path):
@@ -175,6 +208,7 @@ def test_large_values_are_held_once_and_are_copied_on_write():
 
 
 @needs_linux
+@needs_gil
 def test_a_new_fork_server_has_the_same_locks_and_large_values():
     lock = FORK.Lock()
     with yatta.Executor(1, None, inherited.keep, (lock, bytes(MB))) as pool:

@@ -3,13 +3,14 @@
 import asyncio
 import os
 import time
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
 
 import release
 from starlette.applications import Starlette
 from starlette.background import BackgroundTask
-from starlette.responses import JSONResponse, StreamingResponse
+from starlette.responses import JSONResponse, Response, StreamingResponse
 from starlette.routing import Route, WebSocketRoute
+from starlette.websockets import WebSocketDisconnect
 
 import yatta
 from serving import work
@@ -96,6 +97,35 @@ async def endless(request):
     return StreamingResponse(chunks())
 
 
+async def large(request):
+    return Response(bytes(int(request.query_params["size"])))
+
+
+async def events(request):
+    async def chunks():
+        yield b"first"
+        await jobs.hold_async(request.query_params["door"])
+        yield b"last"
+
+    return StreamingResponse(chunks())
+
+
+async def read_later(request):
+    await jobs.hold_async(request.query_params["door"])
+    return await describe(request)
+
+
+async def mirror(request):
+    return JSONResponse([request.headers.get("upgrade"), (await request.body()).decode()])
+
+
+async def flood(socket):
+    await socket.accept()
+    with suppress(WebSocketDisconnect):
+        await socket.send_bytes(bytes(8_000_000))
+        await socket.receive_text()
+
+
 async def echo(socket):
     await socket.accept()
     async for text in socket.iter_text():
@@ -115,12 +145,15 @@ async def lifespan(app):
 if door := os.environ.get("HOLD_IMPORT"):
     jobs.hold(door)
 
-plain = (hold, hold_later, block, answer_then_block, stall, endless)
+plain = (hold, hold_later, block, answer_then_block, stall, endless, large, events)
 routes = [Route(f"/{each.__name__}", each) for each in plain]
 routes += [
     Route("/", identify),
     Route("/request", describe, methods=["GET", "POST"]),
     Route("/write/{key}", write, methods=["POST"]),
+    Route("/read_later", read_later, methods=["GET", "POST"]),
+    Route("/mirror", mirror, methods=["GET", "POST"]),
     WebSocketRoute("/echo", echo),
+    WebSocketRoute("/flood", flood),
 ]
 app = yatta.asgi.RuntimeMiddleware(Starlette(routes=routes, lifespan=lifespan), runtime=runtime)

@@ -1,3 +1,6 @@
+import shutil
+import ssl
+import subprocess
 from contextlib import AsyncExitStack
 
 import pytest
@@ -24,3 +27,16 @@ def serve(launch):
         return await (await launch(*arguments, **options)).ready()
 
     return serve
+
+
+@pytest.fixture
+def trust(tmp_path):
+    """Writes a certificate whose key has a password. Returns a client's context for it."""
+    if not shutil.which("openssl"):
+        pytest.skip("openssl is not installed")
+    command = (
+        "openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:prime256v1 -subj /CN=test "
+        "-addext subjectAltName=IP:127.0.0.1 -passout pass:secret -keyout key.pem -out cert.pem"
+    )
+    subprocess.run(command.split(), cwd=tmp_path, check=True, capture_output=True)
+    return ssl.create_default_context(cafile=tmp_path / "cert.pem")

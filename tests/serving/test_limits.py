@@ -1,6 +1,7 @@
 """The limits on what clients may send, how slowly, and on how many connections."""
 
 import asyncio
+import json
 import os
 import re
 import signal
@@ -61,6 +62,62 @@ async def test_a_request_past_a_size_limit_is_refused_in_its_turn(serve):
         assert await statuses(server, data) == expected, name
     await use_admin_port(server)
     assert await statuses(server, head_of(65_537, b"/status")) == [431]
+
+
+async def test_a_body_is_limited_to_a_gibibyte_unless_the_limit_is_lifted(serve):
+    default, lifted = await asyncio.gather(serve(), serve("--max-body-bytes", 0))
+    for server, size, status in (
+        (default, 2**30, 100),
+        (default, 2**30 + 1, 413),
+        (lifted, 2**40, 100),
+    ):
+        client = await server.connect()
+        client.writer.write(post(size, b"expect: 100-continue\r\n"))
+        assert await client.reader.readexactly(12) == b"HTTP/1.1 %d" % status
+
+
+async def test_an_upgrade_that_is_not_taken_leaves_the_request_whole(serve):
+    server = await serve("--max-body-bytes", 200_000)
+
+    def offer(rest, protocol=b"h2c", method=b"POST", connection=b"Upgrade, HTTP2-Settings"):
+        head = b"%b /mirror HTTP/1.1\r\nhost: x\r\nconnection: %b\r\nupgrade: %b\r\n"
+        return head % (method, connection, protocol) + rest
+
+    def sized(body):
+        return b"content-length: %d\r\n\r\n%b" % (len(body), body)
+
+    async def answers(parts):
+        client = await server.connect()
+        for part in parts:
+            client.writer.write(part)
+            await server.request("/healthz")  # by its answer, the part has been read
+        return [json.loads(each) for each in re.findall(rb'\[".*?"\]', await client.reader.read())]
+
+    chunked = b"transfer-encoding: chunked\r\n\r\n"
+    chunks = chunked + b"2\r\nhe\r\n3\r\nllo\r\n0\r\n\r\n"
+    last = offer(sized(b"last"), connection=b"upgrade, close")
+    cases = [
+        (offer(sized(b"hello")), ["h2c", "hello"]),
+        (offer(chunks), ["h2c", "hello"]),
+        (offer(b"\r\n", method=b"GET"), ["h2c", ""]),
+        (offer(sized(GET)), ["h2c", GET.decode()]),
+        (offer(sized(b"hello"), b"websocket"), ["websocket", "hello"]),
+        (offer(chunks, b"websocket", b"GET"), ["websocket", "hello"]),
+        (offer(sized(b"a" * 150_000)), ["h2c", "a" * 150_000]),
+    ]
+    requests, expected = zip(*cases, (last, ["h2c", "last"]), strict=True)
+    assert await answers(requests) == await answers([b"".join(requests)]) == list(expected)
+    data = b"".join([*requests[:2], last])
+    bytewise = [data[at : at + 1] for at in range(len(data))]
+    assert await answers(bytewise) == [*expected[:2], expected[-1]]
+
+    assert await statuses(server, offer(b"\r\n") * 1200 + last) == [200] * 1201
+    assert await statuses(server, offer(b"expect: 100-continue\r\n" + sized(bytes(200_001)))) == [
+        413
+    ]
+    assert await statuses(server, offer(chunked + chunk(200_001))) == [413]
+    assert await statuses(server, offer(b"transfer-encoding: gzip\r\n\r\n")) == [400]
+    assert "Unsupported upgrade" not in server.log
 
 
 async def drip(client, byte):

@@ -114,9 +114,10 @@ _log_level = click.option(
 )
 @click.option(
     "--max-body-bytes",
+    default=ServeConfig.max_body_bytes,
     type=click.IntRange(0),
     metavar="BYTES",
-    help="A request whose body is longer gets 413. By default there is no limit.",
+    help="A request whose body is longer gets 413. 0 is no limit.",
 )
 @click.option(
     "--header-timeout-ms",
@@ -124,6 +125,20 @@ _log_level = click.option(
     type=click.IntRange(1, 10**9),
     metavar="MS",
     help="How long a client may take to send a request's line and headers.",
+)
+@click.option(
+    "--body-timeout-ms",
+    default=ServeConfig.body_timeout_ms,
+    type=_DURATION,
+    metavar="MS",
+    help="How long a client may send nothing of a body that the app waits for. 0 is no limit.",
+)
+@click.option(
+    "--send-timeout-ms",
+    default=ServeConfig.send_timeout_ms,
+    type=_DURATION,
+    metavar="MS",
+    help="How long a client may take none of the data that waits for it. 0 is no limit.",
 )
 @click.option(
     "--timeout-keep-alive-ms",

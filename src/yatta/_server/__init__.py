@@ -25,6 +25,8 @@ In a member's process:
 In both:
     acceptor.py        accepts connections, and makes room when descriptors run short
     connection.py      one HTTP connection, with the limits on a request's size and time
+    watchdog.py        times the clients that stall or trickle, in a body or a response
+    traffic.py         asks the kernel how much has crossed a connection
     descriptors.py     raises the limit on open descriptors, and says how many connections fit
     tls.py             loads the TLS files
     config.py          the command line's options, and fixed timeouts

@@ -22,18 +22,22 @@ from yatta._server.connection import HttpConnection
 from yatta._server.descriptors import connection_limit
 from yatta._server.logs import log_event
 from yatta._server.port import BACKLOG
+from yatta._server.watchdog import Watchdog
 
 _ACCEPTS_PER_TURN = 64
 _PAUSE_S = 0.05
 _WARN_EVERY_S = 60.0
+# The loop's own limit on closing a TLS connection includes the time to send what is left, so it
+# would cut a slow download short. The watchdog bounds the close instead.
+_TLS_CLOSE_S = 10**6
 
 
 class Acceptor:
     """Makes an `HttpConnection` of each client of a listening socket.
 
     When it is full and another client waits, it closes the connections that have been silent the
-    longest. If all are in use, clients wait in the kernel's queue. `loop.create_server` can do
-    neither, and hides a connection until its TLS handshake is over.
+    longest, and then those that trickle. If all are in use, clients wait in the kernel's queue.
+    `loop.create_server` can do neither, and hides a connection until its TLS handshake is over.
     """
 
     def __init__(
@@ -49,7 +53,12 @@ class Acceptor:
         self._state = state
         self._tls: dict[str, Any] = {}
         if tls is not None:
-            self._tls = {"ssl": tls, "ssl_handshake_timeout": limits.header_timeout_ms / 1000}
+            self._tls = {
+                "ssl": tls,
+                "ssl_handshake_timeout": limits.header_timeout_ms / 1000,
+                "ssl_shutdown_timeout": _TLS_CLOSE_S,
+            }
+        self._watchdog = Watchdog(state.connections, limits)
         self._connecting: dict[HttpConnection, asyncio.Task[None]] = {}
         self._keep_alive = True
         self._resume_timer: asyncio.TimerHandle | None = None
@@ -64,6 +73,8 @@ class Acceptor:
         self._listener = listener
         self._other_descriptors = psutil.Process().num_fds()
         listener.setblocking(False)
+        # It outlives `stop`, so that a stalled client cannot hold up a drain.
+        self.watching = self._loop.create_task(self._watchdog.run())
         self._resume()
 
     def stop(self, *, accept_queued: bool) -> None:
@@ -116,15 +127,18 @@ class Acceptor:
         """Close up to an eighth of the connections, and pause while their descriptors are freed."""
         now = monotonic()
         evictable = (each for each in self._http_connections() if each.evictable_at <= now)
-        for connection in nsmallest(count // 8 + 1, evictable, key=attrgetter("evictable_at")):
+        wanted = count // 8 + 1
+        silent = nsmallest(wanted, evictable, key=attrgetter("evictable_at"))
+        for connection in silent:
             connection.hang_up()
+        self._watchdog.drop_slowest(wanted - len(silent))
         self._loop.remove_reader(self._listener.fileno())
         self._resume_timer = self._loop.call_later(_PAUSE_S, self._resume)
         if now - self._warned_at >= _WARN_EVERY_S:
             self._warned_at = now
             message = (
                 f"The limit on descriptors has no room for more than {count} connections. "
-                "Silent ones are being closed. To hold more, raise `ulimit -n`."
+                "Silent and trickling ones are being closed. To hold more, raise `ulimit -n`."
             )
             log_event("connections_full", message, level=logging.WARNING)
 

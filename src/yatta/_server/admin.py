@@ -38,6 +38,7 @@ class AdminServer:
         """Close without waiting for clients, so that none can delay the service's exit."""
         self._ticker.cancel()
         self._sampler.cancel()
+        self._acceptor.watching.cancel()
         self._acceptor.stop(accept_queued=False)
         for connection in self._acceptor.connections:
             connection.cut_off()

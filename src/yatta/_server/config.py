@@ -37,8 +37,10 @@ class ServeConfig:
     pre_stop_ms: int = 0
     access_log: bool = False
     max_header_bytes: int = 65_536
-    max_body_bytes: int | None = None
+    max_body_bytes: int = 2**30
     header_timeout_ms: int = 30_000
+    body_timeout_ms: int = 60_000
+    send_timeout_ms: int = 60_000
     timeout_keep_alive_ms: int = 5_000
     proxy_headers: bool = False
     forwarded_allow_ips: str = ""

@@ -14,23 +14,26 @@ from math import inf
 from time import monotonic
 from typing import Any
 
+from httptools import HttpParserError, HttpParserUpgrade, HttpRequestParser
 from uvicorn import Config
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 from uvicorn.server import ServerState
 
 from yatta._server.config import ServeConfig
 
-# When the server is full, a connection may be closed once its client has kept it waiting this long:
-# for a request, or for more of a body.
+# When the server is full, a connection may be closed once its client has kept it waiting this long
+# for a request.
 _EVICT_IDLE_S = 0.5
-_EVICT_STALLED_S = 5.0
 # After a refusal, input is read and dropped for this long. Closing with unread input would reset
 # the connection, and the client might never see the answer.
 _LINGER_S = 2.0
 # Long enough for the event loop to read its sockets once.
 _READ_S = 0.02
 
+_INVALID = "Invalid HTTP request received."
 _CLOSE = (b"connection", b"close")
+# The headers that say where a request ends, and whether another may follow.
+_FRAMING = (b"content-length", b"transfer-encoding", b"connection")
 
 
 def _refusal(status: int, detail: str) -> bytes:
@@ -52,7 +55,6 @@ class HttpConnection(HttpToolsProtocol):
     # CPython's attribute access is slower past 30 entries in an instance's dict, and uvicorn's own
     # nearly reach that.
     __slots__ = (
-        "_body_bytes",
         "_head_bytes",
         "_head_is_counted",
         "_hung_up",
@@ -60,9 +62,11 @@ class HttpConnection(HttpToolsProtocol):
         "_keep_alive",
         "_limits",
         "_refusal",
+        "_resuming",
         "_socket",
         "_timer",
         "_waiting_since",
+        "body_bytes",
     )
 
     def __init__(
@@ -83,7 +87,8 @@ class HttpConnection(HttpToolsProtocol):
         # bounds trailers and chunk extensions too.
         self._head_bytes = 0
         self._head_is_counted = True
-        self._body_bytes = 0
+        self.body_bytes = 0
+        self._resuming = False
         self._waiting_since = monotonic()
         # Set once a request is refused, after which input is dropped. It is empty if it is too
         # late for an answer.
@@ -98,14 +103,22 @@ class HttpConnection(HttpToolsProtocol):
 
     @property
     def evictable_at(self) -> float:
-        """From when it may be closed to make room. Never, while it is the server's turn to act."""
-        if self._hung_up or (self.transport and self.transport.get_write_buffer_size()):
+        """From when it may be closed to make room. Never, while a request is being answered."""
+        if self._hung_up or self._answering:
             return inf
-        if not self._answering:
-            return self._waiting_since + _EVICT_IDLE_S
-        cycle = self.cycle
-        held_up = self.flow.read_paused or cycle.waiting_for_100_continue or cycle.response_started
-        return self._waiting_since + _EVICT_STALLED_S if cycle.more_body and not held_up else inf
+        if self.transport and self.transport.get_write_buffer_size():
+            return inf
+        return self._waiting_since + _EVICT_IDLE_S
+
+    @property
+    def awaits_body(self) -> bool:
+        """Whether the app is waiting in `receive` for more of a request's body."""
+        if not (self._answering and self.cycle.more_body) or self._refusal is not None:
+            return False
+        return bool(self.cycle.message_event._waiters)
+
+    def refuse_slow_body(self, detail: str) -> None:
+        self._refuse(408, detail)
 
     def end_keep_alive(self) -> None:
         """Make the next response that begins say `Connection: close`, and be the last."""
@@ -155,7 +168,23 @@ class HttpConnection(HttpToolsProtocol):
             self._receive_in_parts(data)
             return
         self._head_bytes += len(data)
-        HttpToolsProtocol.data_received(self, data)
+        self._unset_keepalive_if_required()
+        while True:
+            try:
+                self.parser.feed_data(data)
+                break
+            except HttpParserError:
+                if self._refusal is None:
+                    self.logger.warning(_INVALID)
+                    self.send_400_response(_INVALID)
+                return
+            except HttpParserUpgrade as upgrade:
+                if self._refusal is not None:
+                    return
+                if self._should_upgrade():
+                    self.handle_websocket_upgrade()
+                    return
+                data = self._decline_upgrade() + data[upgrade.args[0] :]
         # Any byte stops uvicorn's keep-alive timer, even one that begins no request.
         if self._timer is None and not self._answering and self in self.connections:
             self._start_head_timer()
@@ -172,14 +201,15 @@ class HttpConnection(HttpToolsProtocol):
         if self._refusal is not None:
             return
         limits = self._limits
-        if not self._head_is_counted and self._parsed_head_bytes() > limits.max_header_bytes:
+        if self._resuming:
+            self._resuming = self._in_head = False
+        elif not self._head_is_counted and self._parsed_head_bytes() > limits.max_header_bytes:
             self._refuse_head()
-        elif limits.max_body_bytes is not None and self._declared_bytes() > limits.max_body_bytes:
+        elif 0 < limits.max_body_bytes < self._declared_bytes():
             self._refuse_body()
         else:
             self._in_head = False
-            self._head_bytes = self._body_bytes = 0
-            self._waiting_since = monotonic()
+            self._head_bytes = self.body_bytes = 0
             if self._timer is not None:
                 self._cancel_timer()
             HttpToolsProtocol.on_headers_complete(self)
@@ -190,15 +220,15 @@ class HttpConnection(HttpToolsProtocol):
         if self._refusal is not None:
             return
         self._head_bytes = 0
-        self._body_bytes += len(body)
-        self._waiting_since = monotonic()
-        if (limit := self._limits.max_body_bytes) is not None and self._body_bytes > limit:
+        self.body_bytes += len(body)
+        if 0 < self._limits.max_body_bytes < self.body_bytes:
             self._refuse_body()
         else:
             HttpToolsProtocol.on_body(self, body)
 
     def on_message_complete(self) -> None:
-        if self._refusal is None:
+        # The parser ends a request that offers an upgrade at its head, even if a body follows.
+        if self._refusal is None and not self.parser.should_upgrade():
             self._head_bytes = 0
             HttpToolsProtocol.on_message_complete(self)
 
@@ -209,6 +239,28 @@ class HttpConnection(HttpToolsProtocol):
         if self._refusal is not None and was_last:
             self.cycle.disconnected = True  # it may be a request that was taken off the pipeline
             self._send_refusal(self._refusal)
+
+    # Upgrades.
+
+    def _should_upgrade(self) -> bool:
+        """Whether to take the offer. Only a GET with no body can become a WebSocket."""
+        if self.parser.get_method() != b"GET" or self._declared_bytes():
+            return False
+        is_chunked = any(name == b"transfer-encoding" for name, _ in self.headers)
+        return not is_chunked and super()._should_upgrade()
+
+    def _decline_upgrade(self) -> bytes:
+        """Go on in HTTP/1.1. Returns what the parser must be given before the rest of the input.
+
+        The app already has the request's head, but the parser has skipped its body. So a new
+        parser is given a head with the same framing and no offer, which starts no request.
+        """
+        lines = [b"POST / HTTP/%b" % self.parser.get_http_version().encode()]
+        lines += [b"%b:%b" % header for header in self.headers if header[0] in _FRAMING]
+        self.parser = HttpRequestParser(self)
+        self.parser.set_dangerous_leniencies(lenient_data_after_close=True)  # as uvicorn does
+        self._resuming = True
+        return b"\r\n".join([*lines, b"", b""])
 
     # The limits.
 

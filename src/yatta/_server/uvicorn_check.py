@@ -22,14 +22,16 @@ _TIMEOUT_S = 10.0
 
 # What the server uses of a connection only in rare cases, which one request would not show.
 _NAMES = (
+    "_should_upgrade",
+    "handle_websocket_upgrade",
+    "send_400_response",
     "shutdown",
-    "flow.read_paused",
     "flow.resume_reading",
     "headers",
     "pipeline.popleft",
     "url",
     "cycle.disconnected",
-    "cycle.message_event",
+    "cycle.message_event._waiters",
     "cycle.more_body",
     "cycle.waiting_for_100_continue",
     "cycle.response_complete",

@@ -1,26 +1,9 @@
 """TLS, proxies, keep-alive and the access log."""
 
-import shutil
-import ssl
-import subprocess
-
 import pytest
 
 FORWARDED = "x-forwarded-for: 192.0.2.7\r\nx-forwarded-proto: https\r\n"
 TLS = ("--ssl-certfile", "cert.pem", "--ssl-keyfile", "key.pem")
-
-
-@pytest.fixture
-def trust(tmp_path):
-    """Writes a certificate whose key has a password. Returns a client's context for it."""
-    if not shutil.which("openssl"):
-        pytest.skip("openssl is not installed")
-    command = (
-        "openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:prime256v1 -subj /CN=test "
-        "-addext subjectAltName=IP:127.0.0.1 -passout pass:secret -keyout key.pem -out cert.pem"
-    )
-    subprocess.run(command.split(), cwd=tmp_path, check=True, capture_output=True)
-    return ssl.create_default_context(cafile=tmp_path / "cert.pem")
 
 
 async def test_behind_a_proxy(serve):

@@ -193,4 +193,4 @@ class YattaBackend(AutoBatchingMixin, ParallelBackendBase):  # type: ignore[misc
 
 def run_batch(batch: Any) -> Any:
     register()  # for a nested `Parallel` that names this backend
-    return batch()
+    return Standalone(batch())  # a result may hold whatever an argument may

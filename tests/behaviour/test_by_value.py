@@ -1,12 +1,15 @@
 """Functions and classes that no worker can import cross by value."""
 
 import dataclasses
+import datetime
 import enum
 import functools
 import gc
 import math
+import sys
 import threading
 import traceback
+import typing
 import weakref
 
 import pytest
@@ -120,3 +123,75 @@ async def test_a_variable_that_cannot_cross_is_named(start):
         runtime.submit(lambda: math.pi and lock.locked())
     with open(__file__) as file, pytest.raises(yatta.PayloadError, match="variable 'file'"):
         runtime.submit(lambda: file.read(1))
+
+
+async def test_an_enums_members_keep_their_state_and_their_aliases(start):
+    class Priced(enum.Enum):
+        def __init__(self, months, rate):
+            self.cents = months * rate
+
+    class Plan(Priced):
+        PAID = 12, 900
+        YEARLY = 12, 900
+
+    class Status(int, enum.Enum):
+        def __new__(cls, code, word):
+            member = int.__new__(cls, code)
+            member._value_ = word
+            cls._value2member_map_[code] = member
+            return member
+
+        GONE = 410, "gone"
+
+    class Access(enum.IntFlag):
+        NONE, READ, WRITE, BOTH = 0, 1, 2, 3
+
+    class Day(datetime.date, enum.Enum):
+        FIRST = 2030, 1, 2
+
+    class Pair(tuple, enum.Enum):
+        ORIGIN = 0, 1
+
+    class Word(enum.StrEnum):
+        YES = enum.auto()
+
+    def look():
+        plans = Plan.PAID.cents, Plan["YEARLY"], list(Plan)
+        statuses = Status.GONE + 1, Status("gone"), Status(410)
+        flags = Access["BOTH"], ~Access.READ, Access(0).name, list(Access)
+        return plans, statuses, flags, Day.FIRST.day, Pair.ORIGIN[1], Word.YES.upper()
+
+    runtime = await start()
+    assert [await runtime.run(look) for _ in range(2)] == [look()] * 2
+
+
+async def test_a_class_keeps_its_annotations(start):
+    class Order:
+        cents: int
+
+    class Rush(Order):
+        pass
+
+    class Row(typing.NamedTuple):
+        order: Order
+
+    class Form(typing.TypedDict):
+        name: str
+
+    def look():
+        return [typing.get_type_hints(each) for each in (Order, Rush, Row, Form)]
+
+    assert await (await start()).run(look) == look()
+
+
+@pytest.mark.skipif(sys.version_info < (3, 14), reason="annotations are lazy from 3.14")
+async def test_an_annotation_may_name_what_only_a_type_checker_knows(start):
+    @dataclasses.dataclass
+    class Order:
+        lines: list[Unknown]  # noqa: F821
+        cents: int = 5
+
+    def price(order: Unknown, *, times: int = 2) -> int:  # noqa: F821
+        return order.cents * times, list(Order.__annotations__), price.__annotations__["times"]
+
+    assert await (await start()).run(price, Order([])) == (10, ["lines", "cents"], int)

@@ -5,6 +5,9 @@ specs.py           what frames carry to a worker: its settings, its mounts and i
 values.py          pickles arguments and results, and builds the error when that fails
 pickling.py        pickle itself, guarded against descriptors and against imports on the loop
 by_value.py        pickles what has no importable name, through cloudpickle
+enums.py           copies an enumeration with its members' state
+lazy_annotations.py  computes the annotations of a copy, from Python 3.14
+worker_state.py    keeps what an initializer has set, for the functions that cross by value
 script_names.py    works out which of the script's functions and classes a worker can import
 segments.py        `Shared`, and the memory behind it, which crosses to each worker once
 shared_buffers.py  passes large values in an anonymous file instead of through a pipe

@@ -25,9 +25,10 @@ from types import CodeType, FunctionType, ModuleType
 from typing import Any, NoReturn
 from weakref import WeakKeyDictionary, WeakSet, WeakValueDictionary
 
-from yatta._wire import pickling, script_names, segments
+from yatta._wire import enums, lazy_annotations, pickling, script_names, segments, worker_state
 from yatta._wire.pickling import CACHED_FUNCTION, PROTOCOL, GuardedPickler, Pieces, Reducer
 from yatta._wire.segments import Shared
+from yatta._wire.worker_state import Origin
 
 # What pickle raises for an object that it cannot find by name.
 NAME_ERRORS = (pickle.PicklingError, AttributeError)
@@ -61,6 +62,7 @@ class WithAttachments:
 class Standalone:
     """Arrives as `value`, with all that is from `__main__` copied, so that no script is imported.
 
+    It takes whatever cloudpickle does, and copies the modules that are registered with that.
     `reducer` is asked first about each object that is not built in.
     """
 
@@ -76,6 +78,7 @@ class ValuePickler(GuardedPickler):
     """Set `attachments` for a call, whose sender will keep them, and `is_reply` for a reply."""
 
     attachments: list[object] | None = None
+    originals: list[object] | None = None  # takes what a worker may go on knowing by its `id`
     is_reply = False
     may_copy = True
     _standalone: Standalone | None = None
@@ -94,12 +97,17 @@ class ValuePickler(GuardedPickler):
                 return _same, (value.payload,)
         if kind is Standalone:
             self._standalone = value
+            self._load_cloudpickle()
             return _same, (value.value,)
         reducer = self._standalone and self._standalone.reducer
         if reducer and (reduced := reducer(value)) is not NotImplemented:
             return reduced
-        if self._cloudpickler is not None and (reducer := _reducer_for_part(kind)):
-            return reducer(value)
+        if self._cloudpickler is not None:
+            if kind is ModuleType and not self._must_copy(value.__name__, with_main=False):
+                return _reduce_module(value)
+            reducer = _reducer_for_part(kind) or lazy_annotations.reduce_reference
+            if (reduced := reducer(value)) is not NotImplemented:
+                return reduced
         return super().reducer_override(value)
 
     def dump(self, value: Any, /) -> None:
@@ -116,23 +124,53 @@ class ValuePickler(GuardedPickler):
             return _own_class, (_tokens[definition], definition.__qualname__)
         if not self.may_copy or type(definition) in copyreg.dispatch_table:
             return super().reducer_override(definition)
-        if pickling.has_name(definition) and not (
-            self._standalone and definition.__module__ == "__main__"
-        ):
+        if pickling.has_name(definition) and not self._must_copy(definition.__module__):
             return NotImplemented
         if not is_class and not isinstance(definition, FunctionType):
             return _cache, (definition.__wrapped__, definition.cache_parameters())
+        self._load_cloudpickle()
+        return self._reduce_class(definition) if is_class else self._reduce_function(definition)
+
+    def _must_copy(self, module: str, *, with_main: bool = True) -> bool:
+        """Whether what a module defines crosses by value even if it has a name."""
+        if self._standalone is None:
+            return False
+        if module == "__main__":
+            return with_main
+        registered = sys.modules["cloudpickle"].list_registry_pickle_by_value()
+        return any(f"{module}.".startswith(f"{each}.") for each in registered)
+
+    def _load_cloudpickle(self) -> None:
         if self._cloudpickler is None:
             import cloudpickle
 
             self._cloudpickler = cloudpickle.Pickler(io.BytesIO(), PROTOCOL)
+
+    def _reduce_function(self, function: FunctionType) -> Any:
+        reduced = self._cloudpickler.reducer_override(lazy_annotations.readable(function))
+        if reduced is NotImplemented:
+            return reduced
+        make, arguments, state, _, _, fill = reduced
+        scopes = function.__globals__, *(function.__closure__ or ())
+        if self.originals is not None:
+            self.originals += scopes
+        pid = os.getpid()
+        origins = [(pid, id(each)) for each in scopes]
+        filling = origins, fill, state
+        return _make_function, (origins, make, arguments), filling, None, None, _fill_function
+
+    def _reduce_class(self, definition: Any) -> Any:
         reduced = self._cloudpickler.reducer_override(definition)
-        if not is_class or reduced is NotImplemented or len(reduced) == 2:
-            return reduced  # a function, or a built-in class
+        if reduced is NotImplemented or len(reduced) == 2:
+            return reduced  # a built-in class
         if definition.__flags__ & _IMMUTABLE_TYPE:
             return NotImplemented  # it is written in C
         make, arguments, state, _, _, fill = reduced
-        if _declares_slots(definition):
+        attributes, _ = state
+        attributes |= lazy_annotations.of_class(definition)
+        if isinstance(definition, EnumType):
+            make, arguments, fill, state = enums.reduce(definition, fill, state)
+        elif _declares_slots(definition):
             # cloudpickle leaves them out, so the copy's instances would not fit the original.
             _, _, _, namespace, *_ = arguments
             namespace["__slots__"] = definition.__slots__
@@ -162,9 +200,9 @@ def note_script() -> None:
 
 
 def _declares_slots(kind: type) -> bool:
-    """An enumeration and a `NamedTuple` make their own, and refuse any that they are given."""
+    """A `NamedTuple` makes its own, and refuses any that it is given."""
     is_named_tuple = typing.NamedTuple in vars(kind).get("__orig_bases__", ())
-    return "__slots__" in vars(kind) and not (is_named_tuple or isinstance(kind, EnumType))
+    return "__slots__" in vars(kind) and not is_named_tuple
 
 
 def _reducer_for_part(kind: type) -> Reducer | None:
@@ -192,7 +230,6 @@ def _reduce_text_file(file: object) -> Any:
 _PARTS: dict[type, Reducer] = {
     # cloudpickle leaves out the name of the file, which a traceback needs.
     CodeType: lambda code: (_load_code, (marshal.dumps(code),)),
-    ModuleType: _reduce_module,
     io.TextIOWrapper: _reduce_text_file,
     functools.cached_property: lambda it: (type(it), (it.func,), {"attrname": it.attrname}),
     typing.NewType: lambda it: (typing.NewType, (it.__name__, it.__supertype__)),
@@ -227,6 +264,23 @@ def _load_code(marshalled: bytes) -> Any:
     return marshal.loads(marshalled)
 
 
+def _make_function(origins: list[Origin], make: Callable[..., object], arguments: Any) -> object:
+    if not worker_state.is_in_use():
+        return make(*arguments)
+    code, namespace, name, defaults, closure = arguments
+    closure = closure and tuple(map(worker_state.cell_for, origins[1:], closure))
+    return make(code, worker_state.namespace_for(origins[0], namespace), name, defaults, closure)
+
+
+def _fill_function(function: FunctionType, filling: Any) -> None:
+    origins, fill, (attributes, parts) = filling
+    if worker_state.is_in_use():
+        worker_state.restore_globals(origins[0], function, parts["__globals__"])
+        if cells := parts["__closure__"]:
+            parts["__closure__"] = tuple(map(worker_state.restore_cell, origins[1:], cells))
+    fill(function, (attributes, parts))
+
+
 def _make_class(token: bytes, is_lent: bool, make: Callable[..., type], arguments: Any) -> type:
     _expect_copies()
     if (kind := _classes.get(token)) is None:
@@ -243,6 +297,7 @@ def _fill_class(kind: type, state: tuple[Callable[[type, Any], object], Any]) ->
     # A shared value has the class as it was long ago, which must not replace what a call brought.
     if kind in _copies and not (kind in _filled and segments.is_loading()):
         fill, attributes = state
+        worker_state.drop_own_attributes(kind, attributes[0])
         fill(kind, attributes)
         _filled.add(kind)
 

@@ -12,7 +12,7 @@ from io import BytesIO
 from types import FunctionType, ModuleType
 from typing import Any
 
-from yatta._wire import arrays
+from yatta._wire import arrays, script_names
 
 PROTOCOL = 5
 CACHED_FUNCTION: Any = type(functools.cache(abs))  # like a function, it is pickled as its name
@@ -124,6 +124,8 @@ def limit_main_to(names: frozenset[str] | None) -> None:
 
 def has_name(definition: Any) -> bool:
     """Whether another process can find this function or class by its module and its name."""
+    if definition.__module__ == "__main__" and script_names.is_notebook():
+        limit_main_to(frozenset())  # a kernel can take `__main__` over after a runtime has started
     if _is_hidden(definition):
         return False
     found: object = sys.modules.get(definition.__module__)

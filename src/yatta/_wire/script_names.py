@@ -14,13 +14,33 @@ _DEFINITIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef)
 _GUARDS = ("__name__ == '__main__'", "'__main__' == __name__")
 
 
+def script_file() -> str | None:
+    """The file that `__main__` was run from, if a worker could import it."""
+    main = vars(sys.modules["__main__"])
+    file: str | None = main.get("__file__")
+    if not file or is_notebook():
+        return None
+    return file if isinstance(main.get("__loader__"), zipimporter) or os.path.isfile(file) else None
+
+
+def is_notebook() -> bool:
+    """Whether `__main__` is a bare module that a kernel has made, to run cells in.
+
+    It may have a `__file__`, as marimo's does, but to import that would not run the cells.
+    Whatever runs a whole file as `__main__` sets or removes one of these three attributes.
+    """
+    main = vars(sys.modules["__main__"])
+    return main.get("__name__") == "__main__" and all(
+        main.get(name, "") is None for name in ("__loader__", "__spec__", "__package__")
+    )
+
+
 def importable_names() -> frozenset[str] | None:
     """The names that a worker gets by importing the script. None means all that it defines."""
     main = vars(sys.modules["__main__"])
     if isinstance(main.get("__loader__"), zipimporter):
         return None
-    file = main.get("__file__")
-    if main.get("__name__") != "__main__" or not (file and os.path.isfile(file)):
+    if main.get("__name__") != "__main__" or not (file := script_file()):
         return frozenset()
     try:
         names, guard_defines_more = _read(file)

@@ -12,6 +12,7 @@ from zipimport import zipimporter
 
 from yatta._errors import MountError
 from yatta._task_context import raise_if_interrupted
+from yatta._wire import worker_state
 from yatta._wire.specs import SCRIPT_MODULE, Script
 from yatta._wire.values import describe
 from yatta._worker import imports
@@ -83,6 +84,7 @@ def _load(module: _LazyScript) -> None:
                 'What the script does when run belongs under `if __name__ == "__main__":`.',
                 graph_id="__main__",
             ) from error
+        worker_state.give_to(module, "__main__")
     raise_if_interrupted()
 
 

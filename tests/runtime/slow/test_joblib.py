@@ -142,3 +142,26 @@ def test_a_failed_initializer_is_tried_again(run):
             open("model", "w").close()
             assert pids()
     """)
+
+
+def test_arguments_and_results_may_hold_what_cloudpickle_takes(run):
+    run("""
+        import math, types
+
+        values = {"a": 1}.keys(), types.MappingProxyType({"a": 1}), math
+        assert Parallel(2)(delayed(len)(each) for each in values[:2]) == [1, 1]
+        assert Parallel(2)(delayed(max)([each]) for each in values) == list(values)
+    """)
+
+
+def test_a_module_that_is_registered_by_value_is_copied(run):
+    run("""
+        import cloudpickle, sys, types
+
+        plugin = sys.modules["plugin"] = types.ModuleType("plugin")
+        exec("def double(n): return 2 * n\\nclass Box: pass", vars(plugin))
+        cloudpickle.register_pickle_by_value(plugin)
+        calls = [delayed(plugin.double)(4), delayed(lambda: plugin.double(5))()]
+        eight, ten, box = Parallel(2)([*calls, delayed(plugin.Box)()])
+        assert (eight, ten, type(box)) == (8, 10, plugin.Box)
+    """)

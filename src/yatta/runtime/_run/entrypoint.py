@@ -16,6 +16,7 @@ from zipimport import zipimporter
 from yatta._errors import MountError
 from yatta._launch.interface import Origin
 from yatta._platform import frames_by_thread
+from yatta._wire.script_names import script_file
 from yatta._wire.specs import SCRIPT_MODULE, MountSpec, Script
 from yatta.runtime._config.subsystem import Subsystem
 
@@ -49,10 +50,9 @@ def adopt_profiled_script() -> None:
 def host_script() -> Script | None:
     adopt_profiled_script()
     main = sys.modules["__main__"]
-    file = vars(main).get("__file__")
-    is_zipped = isinstance(vars(main).get("__loader__"), zipimporter)
-    if not file or not (is_zipped or os.path.isfile(file)):
+    if not (file := script_file()):
         return None
+    is_zipped = isinstance(vars(main).get("__loader__"), zipimporter)
     # Workers know the script by this name, and so do the pickles of its classes that they return.
     sys.modules.setdefault(SCRIPT_MODULE, main)
     return Script(os.path.abspath(file), main.__package__ or None, is_zipped)

@@ -1,5 +1,5 @@
 # Every target installs what it needs. For another interpreter:
-#     make test PYTHON=python3.13 VENV=.venv313
+#     make test PYTHON=python3.14 VENV=.venv3.14
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
@@ -11,7 +11,7 @@ WITH_SLOW := -o norecursedirs='.* hosts models page recipes'
 unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: test test-slow test-portable test-hosts test-jobs test-models test-page test-ray
-.PHONY: test-recipes test-uvicorn lint format demo demo-models faults soak fuzz
+.PHONY: test-oldest test-recipes test-uvicorn lint format demo demo-models faults soak fuzz
 .PHONY: bench bench-jobs bench-models bench-overload bench-ray
 
 test: $(VENV)/.has-dev
@@ -45,20 +45,43 @@ test-recipes: $(VENV)/.has-recipes
 test-ray: $(VENV)/.has-test-ray
 	$(BIN)/python tests/cluster/isolate.py -m pytest -q tests/cluster tests/behaviour $(ARGS)
 
-# The server on the oldest uvicorn that is supported, and on the newest that exists. Each has a
-# venv that holds only uvicorn, and finds everything else in the main one.
-UVICORN_oldest := uvicorn==0.40.0
+# Tests on other versions than those in constraints.txt. Each set of versions has a venv of its
+# own, which finds everything else in the main one.
+SITE_PACKAGES := -c 'import sysconfig; print(sysconfig.get_path("purelib"))'
+define install_over_main
+	$(BIN)/python -m venv --clear --without-pip build/$@
+	$(BIN)/python -m pip --python build/$@/bin/python install --quiet $(1)
+	echo "import site; site.addsitedir('$$($(BIN)/python $(SITE_PACKAGES))')" \
+		> "$$(build/$@/bin/python $(SITE_PACKAGES))/main.pth"
+endef
+
+# A little of each dependency, at the lowest version that pyproject.toml allows. OpenTelemetry's SDK
+# is installed too, because it must match its API. Needs PostgreSQL's programs.
+OLDEST_TESTS := \
+	behaviour/test_by_value.py \
+	jobs/serving/test_cli.py::test_it_lists_shows_cancels_and_retries \
+	jobs/test_schedules.py \
+	observability/slow/test_admin.py::test_the_port_only_reads_and_only_for_loopback_names \
+	observability/test_metrics.py \
+	observability/test_traces.py \
+	runtime/slow/test_joblib.py::test_arrays_cross_as_on_loky \
+	serving/slow/test_cluster.py::test_reload_sees_an_edit_that_bytecode_would_hide \
+	serving/test_drain.py::test_a_websocket_is_told_of_the_restart \
+	serving/test_frameworks.py::test_failures_become_statuses_that_reveal_nothing[starlette]
+
+test-oldest: $(VENV)/.has-dev
+	$(call install_over_main,$$($(BIN)/python tests/oldest.py) opentelemetry-sdk)
+	build/$@/bin/python tests/jobs/postgres.py -m pytest -q -n 3 $(addprefix tests/,$(OLDEST_TESTS))
+
+# The server on the oldest uvicorn that is supported, and on the newest that exists.
+UVICORN_oldest = $$($(BIN)/python tests/oldest.py uvicorn)
 UVICORN_newest := uvicorn
 UVICORN_TESTS := $(addprefix tests/serving/,test_drain.py test_limits.py slow/test_settings.py slow/test_startup.py)
-SITE_PACKAGES := -c 'import sysconfig; print(sysconfig.get_path("purelib"))'
 
 test-uvicorn: test-uvicorn-oldest test-uvicorn-newest
 
 test-uvicorn-%: $(VENV)/.has-dev
-	$(BIN)/python -m venv --clear --without-pip build/$@
-	$(BIN)/python -m pip --python build/$@/bin/python install --quiet --no-deps '$(UVICORN_$*)'
-	echo "import site; site.addsitedir('$$($(BIN)/python $(SITE_PACKAGES))')" \
-		> "$$(build/$@/bin/python $(SITE_PACKAGES))/main.pth"
+	$(call install_over_main,--no-deps $(UVICORN_$*))
 	build/$@/bin/python -m uvicorn --version
 	build/$@/bin/python -m pytest -q -n 3 $(UVICORN_TESTS)
 

@@ -162,7 +162,16 @@ def text_of(error: BaseException) -> str:
 
 def cannot_cross(what: str, step: str, error: BaseException) -> PayloadError:
     """The error for a value that failed at `step`, on its way to or from a worker."""
-    failure = PayloadError(f"{what} could not be {step}: {describe(error)}. {_ADVICE}")
+    advice = _ADVICE
+    if type(error).__module__ == "django.core.exceptions" and (
+        type(error).__name__ == "AppRegistryNotReady" or "settings are not configured" in str(error)
+    ):
+        advice = "Django is not set up there. " + (
+            'Set DJANGO_SETTINGS_MODULE, and give the runtime preload=["yatta.django.setup"].'
+            if step.endswith("in the worker")
+            else "Call django.setup() first."
+        )
+    failure = PayloadError(f"{what} could not be {step}: {describe(error).rstrip('.')}. {advice}")
     failure.__cause__ = error
     return failure
 

@@ -9,6 +9,7 @@ journal.py      reads the results that a worker has finished but not yet sent
 exclusive.py    tells when a killed worker and its processes have let go of all that they held
 stacks.py       asks a worker for the stacks of its running tasks
 memory.py       samples busy workers, and kills one that passes `hard_memory_limit_mb`
+tracker.py      lends `multiprocessing`'s resource tracker to workers
 pipes.py        pipes, the parent-death pipe, and a writer that never blocks
 
 It may import `_wire` and the leaf modules, such as `_errors` and `_platform`. It never imports

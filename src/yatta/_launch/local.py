@@ -5,13 +5,13 @@ from __future__ import annotations
 import asyncio
 import os
 import signal
-import sys
 from collections.abc import Hashable, Iterable
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 from weakref import WeakSet
 
+from yatta._launch import tracker
 from yatta._launch.fork_server import ForkServerClient
 from yatta._launch.interface import LauncherChoice, Origin, Watcher
 from yatta._launch.interpreter import Interpreter, find_interpreter
@@ -169,7 +169,7 @@ class LocalLauncher:
                 self._loop,
                 interpreter,
                 self._origin,
-                _with_resource_tracker(self._inheritance),
+                tracker.add_to(self._inheritance),
                 env,
                 self._on_fork_server_change,
             )
@@ -199,17 +199,3 @@ class LocalLauncher:
 
 def _is_any_dying(processes: Iterable[LocalProcess]) -> bool:
     return any(each.ended and each.may_be_alive() for each in processes)
-
-
-def _with_resource_tracker(inheritance: Inheritance) -> Inheritance:
-    """Add the host's resource tracker, if it has one by now.
-
-    A worker would otherwise start its own, which unlinks every `SharedMemory` that the worker has
-    opened as soon as the worker exits.
-    """
-    trackers = sys.modules.get("multiprocessing.resource_tracker")
-    tracker = getattr(getattr(trackers, "_resource_tracker", None), "_fd", None)
-    if tracker is None:
-        return inheritance
-    descriptors = (*inheritance.descriptors, tracker)
-    return inheritance._replace(descriptors=descriptors, resource_tracker=tracker)

@@ -40,6 +40,10 @@ def parent_death_pipe(owner: ExitStack) -> FileIO:
     return theirs
 
 
+def has_open_parent_death_pipe() -> bool:
+    return any(not each.closed for each in list(_parent_death_pipes))
+
+
 def _close_parent_death_pipes() -> None:
     # A fork of the host inherits the host's ends of these pipes. If it kept them open, the workers
     # would outlive the host.

@@ -133,9 +133,14 @@ def test_without_the_gil_a_lock_of_the_fork_context_is_refused(monkeypatch):
         yatta.Executor(1, None, print, [FORK.Lock()])
 
 
-def test_a_runtimes_workers_report_to_the_hosts_resource_tracker(tmp_path):
+def test_a_runtimes_workers_share_the_hosts_tracker_and_do_not_hold_up_its_exit(tmp_path):
     source = """
-        import asyncio, os, yatta
+        import asyncio, atexit, os, threading
+
+        # This hook runs last. Python waits for the tracker at exit only if it has its pid.
+        atexit.register(lambda: print(resource_tracker._resource_tracker._pid))
+
+        import yatta
         from multiprocessing import resource_tracker
 
         def tracker():
@@ -143,14 +148,16 @@ def test_a_runtimes_workers_report_to_the_hosts_resource_tracker(tmp_path):
 
         async def main():
             ours = tracker()
-            runtime = yatta.create_runtime(cpu_workers=1, io_workers=0)
-            await runtime.start()  # and never stopped: the host must not wait for its tracker
-            print(await runtime.run(tracker) == ours)
+            await runtime.start()  # and it is never shut down
+            return await runtime.run(tracker) == ours
 
         if __name__ == "__main__":
-            asyncio.run(main())
+            runtime = yatta.create_runtime(cpu_workers=1, io_workers=0)
+            loop = asyncio.new_event_loop()
+            threading.Thread(target=loop.run_forever, daemon=True).start()
+            print(asyncio.run_coroutine_threadsafe(main(), loop).result())
     """
-    assert run_script(tmp_path, source).stdout == "True\n"
+    assert run_script(tmp_path, source).stdout == "True\nNone\n"
 
 
 def test_shared_memory_outlives_the_workers_that_opened_it(tmp_path):

@@ -41,7 +41,9 @@ class ServeConfig:
     header_timeout_ms: int = 30_000
     body_timeout_ms: int = 60_000
     send_timeout_ms: int = 60_000
-    timeout_keep_alive_ms: int = 5_000
+    # Longer than the minute for which load balancers commonly keep an idle connection. If the
+    # server closed it first, a request that was already on its way would be lost.
+    timeout_keep_alive_ms: int = 75_000
     proxy_headers: bool = False
     forwarded_allow_ips: str = ""
     root_path: str = ""

@@ -16,7 +16,7 @@ from typing import Any
 
 from httptools import HttpParserError, HttpParserUpgrade, HttpRequestParser
 from uvicorn import Config
-from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
+from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol, RequestResponseCycle
 from uvicorn.server import ServerState
 
 from yatta._server.config import ServeConfig
@@ -55,6 +55,7 @@ class HttpConnection(HttpToolsProtocol):
     # CPython's attribute access is slower past 30 entries in an instance's dict, and uvicorn's own
     # nearly reach that.
     __slots__ = (
+        "_ahead",
         "_head_bytes",
         "_head_is_counted",
         "_hung_up",
@@ -89,6 +90,9 @@ class HttpConnection(HttpToolsProtocol):
         self._head_is_counted = True
         self.body_bytes = 0
         self._resuming = False
+        # The request that is being answered while others are pipelined behind it. uvicorn keeps
+        # only the last to arrive, so it would never tell this one that its client has gone.
+        self._ahead: RequestResponseCycle | None = None
         self._waiting_since = monotonic()
         # Set once a request is refused, after which input is dropped. It is empty if it is too
         # late for an answer.
@@ -142,11 +146,12 @@ class HttpConnection(HttpToolsProtocol):
 
         Whatever the app sends afterwards is dropped.
         """
-        mid_response = self._answering and self.cycle.response_started
+        cycle = self._ahead or self.cycle
+        mid_response = self._answering and cycle.response_started
         if self.busy and not mid_response and not self.transport.is_closing():
             self.transport.write(_refusal(503, "The service is stopping."))
-        if self.cycle is not None:
-            self.cycle.disconnected = True
+        if cycle is not None:
+            cycle.disconnected = True
         self.hang_up()
 
     # Called by the event loop. What runs for every request avoids `super()`, which is slow in 3.11.
@@ -159,6 +164,9 @@ class HttpConnection(HttpToolsProtocol):
 
     def connection_lost(self, exc: Exception | None) -> None:
         self._cancel_timer()
+        if self._ahead is not None:
+            self._ahead.disconnected = True
+            self._ahead.message_event.set()
         super().connection_lost(exc)
 
     def data_received(self, data: bytes) -> None:
@@ -212,7 +220,13 @@ class HttpConnection(HttpToolsProtocol):
             self._head_bytes = self.body_bytes = 0
             if self._timer is not None:
                 self._cancel_timer()
+            previous = self.cycle
             HttpToolsProtocol.on_headers_complete(self)
+            if self.pipeline and self._ahead is None:
+                self._ahead = previous
+            # uvicorn 0.40 misses a `close` that is capitalised, or is one of several words.
+            if not self.parser.should_keep_alive() and self.cycle is not previous:
+                self.cycle.keep_alive = False
             if not self._keep_alive:
                 self.end_keep_alive()
 
@@ -235,6 +249,7 @@ class HttpConnection(HttpToolsProtocol):
     def on_response_complete(self) -> None:
         self._waiting_since = monotonic()
         was_last = not self.pipeline
+        self._ahead = None if was_last else self.pipeline[-1][0]
         HttpToolsProtocol.on_response_complete(self)
         if self._refusal is not None and was_last:
             self.cycle.disconnected = True  # it may be a request that was taken off the pipeline

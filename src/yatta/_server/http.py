@@ -52,6 +52,9 @@ class HttpServer:
         if options.access_log:
             logging.getLogger("uvicorn.access").setLevel(logging.INFO)
         config.load()
+        self._retiring_idle_s = (
+            min(options.timeout_keep_alive_ms, options.drain_timeout_ms / 2) / 1000
+        )
         self._server = uvicorn.Server(config)
         self._state = self._server.server_state
         self._lifespan = self._server.lifespan = config.lifespan_class(copy(config))
@@ -129,10 +132,11 @@ class HttpServer:
         """How long a connection may be idle during the drain before it is closed.
 
         A member that is only being replaced is in no hurry, so its HTTP connections keep the usual
-        keep-alive timeout, if that is longer. Anything else gets the short window.
+        keep-alive timeout, if that is longer, up to half of the drain: the app's shutdown comes
+        after them. Anything else gets the short window.
         """
         retiring = isinstance(connection, HttpConnection) and not self._service.stopping
-        return max(self._config.timeout_keep_alive if retiring else 0, IDLE_WINDOW_S)
+        return max(self._retiring_idle_s if retiring else 0, IDLE_WINDOW_S)
 
     async def _force_close(self) -> None:
         """End a drain that timed out: answer 503, close connections and cancel requests."""

@@ -28,12 +28,12 @@ def unsent_bytes(transport: asyncio.Transport) -> int:
         return 0
     try:
         if sys.platform == "darwin":
-            queued: int = client.getsockopt(socket.SOL_SOCKET, _SO_NWRITE)
+            queued = client.getsockopt(socket.SOL_SOCKET, _SO_NWRITE)
         else:
             (queued,) = struct.unpack("i", fcntl.ioctl(client, termios.TIOCOUTQ, bytes(4)))
     except (OSError, ValueError):  # the system cannot say, or the socket has just closed
         queued = 0
-    return queued + transport.get_write_buffer_size()
+    return int(queued) + transport.get_write_buffer_size()
 
 
 def totals(transport: asyncio.Transport) -> tuple[int, int] | None:

@@ -45,3 +45,12 @@ async def test_tls_files_that_cannot_be_used_get_one_line(launch, trust, argumen
     assert await server.exit_code() == 1
     (line,) = server.log.splitlines()
     assert message in line
+
+
+async def test_an_idle_connection_does_not_use_up_the_drain_of_a_restart(serve):
+    server = await serve("--drain-timeout-ms", 4000)
+    idle = await server.connect()
+    await idle.request("/request")
+    assert await server.restart() == "complete"
+    assert await idle.reader.read() == b""
+    assert 2 <= float(await server.logged(r"ended its drain after ([\d.]+) s")) < 4

@@ -112,12 +112,15 @@ async def test_stalled_clients_time_out_and_honest_ones_do_not(serve, tls, door)
             await client.reader.readuntil(b"HTTP/1.1 408")
 
         deaf = []
-        for data in (get("/endless"), get("/large?size=12000000"), get("/flood", WEBSOCKET)):
+        endless, large = get("/endless"), get("/large?size=12000000")
+        for data in (endless, endless * 2, get("/") + endless * 2, large, get("/flood", WEBSOCKET)):
             deaf.append(await stack.enter_async_context(narrow(server, tls)))
             deaf[-1].sendall(data)
             assert deaf[-1].recv(8) == b"HTTP/1.1"
         for client in deaf:
             await dropped(server, client)
+    assert await server.stop() == 0
+    assert "The drain timed out" not in server.log  # every stream was told that its client had gone
 
 
 async def test_a_blocked_loop_is_not_held_against_a_client(serve, door):
@@ -137,13 +140,15 @@ async def test_a_blocked_loop_is_not_held_against_a_client(serve, door):
 async def test_trickling_clients_make_room_and_honest_ones_do_not(serve, tls, door, kind):
     server = await serve(*(TLS if tls else ()), descriptors=(128, 128))
 
+    begun = asyncio.Semaphore(0)
+
     async def trickle():
         with suppress(OSError):
             reader, writer = await asyncio.open_connection(server.host, server.port, ssl=tls)
             try:
-                writer.write(post(10_000) if kind == "uploads" else get("/large?size=1500000"))
+                writer.write(post(10_000) if kind == "uploads" else get("/endless"))
+                begun.release()
                 if kind == "downloads":
-                    writer.write(get("/endless"))
                     await asyncio.Event().wait()
                 while not reader.at_eof():
                     writer.write(b"a")
@@ -153,9 +158,15 @@ async def test_trickling_clients_make_room_and_honest_ones_do_not(serve, tls, do
                 writer.transport.abort()
 
     async with honest_clients(server, tls, door):
-        crowd = [asyncio.create_task(trickle()) for _ in range(90)]
+        crowd = []
+        full = asyncio.create_task(server.logged("no room for more than"))
         try:
-            await server.logged("no room for more than")
+            # One at a time, so that none is silent for long enough to be closed for that instead.
+            while not full.done():
+                crowd.append(asyncio.create_task(trickle()))
+                beginning = asyncio.create_task(begun.acquire())
+                await asyncio.wait([beginning, full], return_when=asyncio.FIRST_COMPLETED)
+                beginning.cancel()
             newcomer = await server.connect(ssl=tls)
             assert (await newcomer.request("/request")).status == 200
         finally:

@@ -81,7 +81,7 @@ class Initializer:
 
         pickler = _InheritingPickler(pieces, PROTOCOL, buffer_callback=stays_in_pickle)
         pickler.initializer, pickler.in_use = self, self._in_use
-        pickler.attachments = self._in_use
+        pickler.attachments = pickler.originals = self._in_use
         pickler.dump(list(_find_plain_data(args, _MAX_DEPTH)))
         earlier = context.get_spawning_popen()
         context.set_spawning_popen(self)  # type: ignore[arg-type]

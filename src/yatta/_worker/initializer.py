@@ -12,7 +12,7 @@ import pickle
 from contextlib import suppress
 from dataclasses import dataclass
 
-from yatta._wire import segments, shared_buffers
+from yatta._wire import segments, shared_buffers, worker_state
 from yatta._wire.pickling import _ViewReader
 from yatta._wire.shared_buffers import SharedBuffer
 
@@ -50,8 +50,7 @@ def initialize(authkey: bytes, stored: Stored | None) -> object:
     if stored is None:
         return None
     begun = _begun_in_fork_server.get(stored) if isinstance(stored, InheritedDescriptor) else None
-    function, args = (begun or _begin(stored)).load()
-    return function(*args)
+    return worker_state.run_initializer((begun or _begin(stored)).load)
 
 
 def inherit_shared(*parts: tuple[int, InheritedDescriptor | bytes]) -> segments.Shared[object]:

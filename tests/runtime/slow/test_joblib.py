@@ -165,3 +165,16 @@ def test_a_module_that_is_registered_by_value_is_copied(run):
         eight, ten, box = Parallel(2)([*calls, delayed(plugin.Box)()])
         assert (eight, ten, type(box)) == (8, 10, plugin.Box)
     """)
+
+
+def test_tasks_see_what_the_initializer_loaded(run):
+    run("""
+        model = None
+
+        def load(name):
+            global model
+            model = name
+
+        with joblib.parallel_config(backend="yatta", initializer=load, initargs=["loaded"]):
+            assert Parallel(2)(delayed(lambda: model)() for _ in range(3)) == ["loaded"] * 3
+    """)

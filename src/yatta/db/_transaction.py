@@ -9,13 +9,15 @@ import weakref
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from functools import partial
-from operator import attrgetter
+from operator import attrgetter, call, methodcaller
 from typing import Any
 
 from yatta.db._checkpoints import HAS_WAL_RESET_BUG
 from yatta.db._errors import SelfDeadlockError
 from yatta.db._locks import begin_immediate
 from yatta.db._pragmas import files_of, pragma
+
+_LEGACY_TRANSACTION_CONTROL = -1  # as in `sqlite3`, from Python 3.12
 
 
 def transaction(db: sqlite3.Connection) -> AbstractContextManager[sqlite3.Connection, None]:
@@ -37,7 +39,7 @@ def retried_transaction(
 class _ConnectionExit:
     """A descriptor that gives `with` the connection's own `__exit__`.
 
-    That method is written in C, as is `partial`, so no interrupt can land inside it. One written in
+    That method is written in C, so no interrupt can land inside it. One written in
     Python could be interrupted before it had committed or rolled back.
     """
 
@@ -45,20 +47,28 @@ class _ConnectionExit:
         # `ExitStack` looks `__exit__` up on the class, and passes the instance itself.
         if instance is None:
             return lambda self, *outcome: self.__exit__(*outcome)
-        leave = (_RestoringExit if HAS_WAL_RESET_BUG else partial)(instance.db.__exit__)
-        # This keeps the transaction alive for as long as its block runs, for `_ThisThread`.
-        vars(leave)["transaction"] = instance
-        return leave
+        return _Exit(instance)
 
 
-class _RestoringExit(partial[Any]):
-    """An `__exit__` that turns automatic checkpoints back on once it has committed or rolled back.
+class _Exit:
+    """Calls the connection's `__exit__`, with a step before it and a step after it, all in C.
 
-    That has to follow the commit, and a Python function that did both could be interrupted. So it
-    is a finalizer, also all in C, which runs when `with` drops this object just after calling it.
+    Before: with `autocommit=True` that method does nothing, so the connection leaves that mode.
+    It must not leave it sooner, or an `executescript` in the block would commit.
+    After: a finalizer puts the settings back, when `with` drops this object just after calling it.
     """
 
-    __del__ = property(attrgetter("transaction.restore_autocheckpoint"))
+    def __init__(self, transaction: _Transaction) -> None:
+        self.transaction = transaction  # alive for as long as its block runs, for `_ThisThread`
+        db = transaction.db
+        steps: list[Callable[[], object]] = [partial(getattr, db, "__exit__")]
+        if getattr(db, "autocommit", None) is True:
+            steps.insert(0, partial(setattr, db, "autocommit", _LEGACY_TRANSACTION_CONTROL))
+        # This runs the steps, and returns the only result that is not None.
+        self.prepare_exit = partial(next, filter(None, map(call, steps)))
+
+    __call__ = property(methodcaller("prepare_exit"))
+    __del__ = property(attrgetter("transaction.restore_settings"))
 
 
 class _ThisThread(threading.local):
@@ -73,8 +83,23 @@ class _ThisThread(threading.local):
     def has_locked(self, file: bytes) -> bool:
         return any((each := ref()) and each.has_locked(file) for ref in self._entered)
 
+    def is_using(self, db: sqlite3.Connection) -> bool:
+        return any((each := ref()) and each.db is db for ref in self._entered) and db.in_transaction
+
 
 _this_thread = _ThisThread()
+
+
+class Connection(sqlite3.Connection):
+    """What `connect` returns."""
+
+    def executescript(self, script: str, /) -> sqlite3.Cursor:
+        if _this_thread.is_using(self) and getattr(self, "autocommit", None) is not True:
+            raise sqlite3.ProgrammingError(
+                "executescript would commit the transaction before its block has ended. "
+                "Call execute for each statement instead."
+            )
+        return super().executescript(script)
 
 
 class _Transaction:
@@ -84,9 +109,15 @@ class _Transaction:
         self.db = db
         self._arrived_at = arrived_at
         self.file = b""
-        self.restore_autocheckpoint: Callable[[], object] = tuple  # does nothing, and does it in C
+        self.restore_settings: Callable[[], object] = tuple  # does nothing, and does it in C
 
     def __enter__(self) -> sqlite3.Connection:
+        autocommit = getattr(self.db, "autocommit", None)  # new in Python 3.12
+        if autocommit is False:
+            raise sqlite3.ProgrammingError(
+                "A connection with autocommit=False is always in a transaction, so it cannot begin "
+                "another. Open it with yatta.db.connect or autocommit=True, or use `with db:`."
+            )
         if self.db.in_transaction:
             raise sqlite3.ProgrammingError(
                 "This connection is already in a transaction. Use a SAVEPOINT to nest one, "
@@ -99,24 +130,28 @@ class _Transaction:
                 "database is locked by another transaction in this same thread, which cannot end "
                 "while this one waits. Do not await or use a second connection inside a transaction"
             )
+        undo: list[Callable[[], object]] = []
+        self.restore_settings = partial(list, map(call, undo))  # calls each one once, all in C
         try:
-            pages = self._suspend_autocheckpoint() if HAS_WAL_RESET_BUG and self.file else 0
+            if autocommit is True:
+                undo.append(partial(setattr, self.db, "autocommit", True))
+            pages = self._suspend_autocheckpoint(undo) if HAS_WAL_RESET_BUG and self.file else 0
             begin_immediate(self.db, files, self._arrived_at or time.monotonic(), pages)
             _this_thread.add(self)
         except BaseException:
             # Roll back, because an interrupt can land just after BEGIN has succeeded.
-            self.db.rollback()
-            self.restore_autocheckpoint()  # `ExitStack` has no `__exit__` yet that would
+            if self.db.in_transaction:
+                self.db.execute("ROLLBACK")  # with `autocommit=True`, `rollback()` does nothing
+            self.restore_settings()  # `ExitStack` has no `__exit__` yet that would
             raise
         return self.db
 
     __exit__ = _ConnectionExit()
 
-    def _suspend_autocheckpoint(self) -> int:
+    def _suspend_autocheckpoint(self, undo: list[Callable[[], object]]) -> int:
         """Keep the commit from running a checkpoint. Returns the setting that it replaced."""
         pages: int = pragma(self.db, "wal_autocheckpoint")[0][0]
-        restore = f"PRAGMA wal_autocheckpoint = {pages}"
-        self.restore_autocheckpoint = partial(self.db.execute, restore)
+        undo.append(partial(self.db.execute, f"PRAGMA wal_autocheckpoint = {pages}"))
         self.db.execute("PRAGMA wal_autocheckpoint = 0")
         return pages
 

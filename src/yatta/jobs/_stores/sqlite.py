@@ -289,6 +289,11 @@ def _all_or_nothing(db: sqlite3.Connection) -> Iterator[None]:
             raise
         db.execute("CREATE TABLE IF NOT EXISTS yatta_job_format (version INTEGER PRIMARY KEY)")
         db.execute(write)
+    if not db.in_transaction:
+        # A savepoint whose commit failed would stay open, and take in the application's next rows.
+        with transaction(db):
+            yield
+        return
     db.execute("SAVEPOINT yatta_enqueue")
     try:
         db.execute(write)

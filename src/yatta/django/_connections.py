@@ -9,7 +9,8 @@ from typing import Any, TypeVar
 from asgiref.sync import ThreadSensitiveContext, sync_to_async
 from django.db import connections
 
-from yatta._errors import TaskInterrupted
+from yatta._errors import TaskInterrupted, YattaError
+from yatta.django._test_guard import refuse_under_tests
 
 T = TypeVar("T")
 
@@ -18,6 +19,7 @@ _log = logging.getLogger("yatta")
 
 class ConnectionHooks:
     def around_call(self, function: Callable[..., T], /, *args: Any) -> T:
+        refuse_under_tests()
         _close_old()
         try:
             return function(*args)
@@ -29,6 +31,11 @@ class ConnectionHooks:
             _close_old()
 
     async def around_coroutine(self, coroutine: Coroutine[Any, Any, T], /) -> T:
+        try:
+            refuse_under_tests()
+        except YattaError:
+            coroutine.close()  # or Python would warn that it was never awaited
+            raise
         # As under ASGI, the task's queries get a thread of their own. Its connections end with it.
         async with ThreadSensitiveContext():
             try:

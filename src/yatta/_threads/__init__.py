@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import _thread
 import logging
+import sys
 import threading
 from collections import deque
 from collections.abc import Callable
@@ -49,7 +50,23 @@ def held_lock() -> Any:
     return lock
 
 
-class Condition(_thread.RLock):  # type: ignore[misc]
+class RLock(_thread.RLock):  # type: ignore[misc]
+    """A real lock, even under gevent, that no Ctrl-C in a `with` statement leaves held."""
+
+    if sys.version_info >= (3, 14):
+
+        def __enter__(self) -> None:
+            # A Ctrl-C can land after a built-in `__enter__` has returned, but before the `with`
+            # block has begun, and leave the lock held for ever. After one in Python, it cannot.
+            try:
+                self.acquire()
+            except BaseException:
+                if self._is_owned():
+                    self.release()
+                raise
+
+
+class Condition(RLock):
     """As much of a `threading.Condition` as Yatta needs.
 
     The real one is ten objects, and several Python calls for each use. In a future, that came to

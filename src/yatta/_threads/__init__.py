@@ -66,7 +66,7 @@ class RLock(_thread.RLock):  # type: ignore[misc]
                 raise
 
 
-class Condition(RLock):
+class Condition(RLock):  # type: ignore[misc]
     """As much of a `threading.Condition` as Yatta needs.
 
     The real one is ten objects, and several Python calls for each use. In a future, that came to

@@ -76,7 +76,7 @@ test-oldest: $(VENV)/.has-dev
 # The server on the oldest uvicorn that is supported, and on the newest that exists.
 UVICORN_oldest = $$($(BIN)/python tests/oldest.py uvicorn)
 UVICORN_newest := uvicorn
-UVICORN_TESTS := $(addprefix tests/serving/,test_drain.py test_limits.py slow/test_settings.py slow/test_startup.py)
+UVICORN_TESTS := $(addprefix tests/serving/,test_drain.py test_limits.py slow/test_settings.py slow/test_slow_clients.py slow/test_startup.py)
 
 test-uvicorn: test-uvicorn-oldest test-uvicorn-newest
 

@@ -23,6 +23,7 @@ from typing import Any, ParamSpec, TypeVar
 from yatta import _checks as check
 from yatta._executor.initializer import Initializer
 from yatta._executor.thread import RuntimeThread
+from yatta._threads import RLock
 from yatta._worker.calls import invoke_each
 from yatta.runtime import create_runtime
 from yatta.runtime._control import LocalWorkers, Settings, adopt_profiled_script, control_of
@@ -82,7 +83,7 @@ class Executor(concurrent.futures.Executor):
         )
         self._max_workers = settings.cpu_workers  # Dask and others look for this name
         # A finalizer or a signal handler may call `shutdown`, and under gevent, on a real thread.
-        self._lock = _thread.RLock()
+        self._lock = RLock()
         self._thread: RuntimeThread | None = None
         self._set_aside: list[RuntimeThread | None] = []  # by `_substitute`
         self._shut_down = False

@@ -9,7 +9,6 @@ with the worker's copy, whose methods have copies of the host's globals.
 
 from __future__ import annotations
 
-import _thread
 import copyreg
 import functools
 import importlib
@@ -25,6 +24,7 @@ from types import CodeType, FunctionType, ModuleType
 from typing import Any, NoReturn
 from weakref import WeakKeyDictionary, WeakSet, WeakValueDictionary
 
+from yatta._threads import RLock
 from yatta._wire import enums, lazy_annotations, pickling, script_names, segments, worker_state
 from yatta._wire.pickling import CACHED_FUNCTION, PROTOCOL, GuardedPickler, Pieces, Reducer
 from yatta._wire.segments import Shared
@@ -40,7 +40,7 @@ _tokens: WeakKeyDictionary[type, bytes] = WeakKeyDictionary()
 _copies: WeakSet[type] = WeakSet()  # the classes that were defined in another process
 _borrowed: WeakSet[type] = WeakSet()  # those that a host has lent
 _filled: WeakSet[type] = WeakSet()  # the copies that have been given their attributes
-_registering = _thread.RLock()
+_registering = RLock()
 
 
 class WithAttachments:

@@ -17,6 +17,7 @@ from contextlib import contextmanager
 from typing import Any, Generic, NoReturn, Protocol, Self, TypeVar
 
 from yatta._errors import PayloadError
+from yatta._threads import RLock
 from yatta._wire import shared_buffers
 from yatta._wire.shared_buffers import SharedBuffer
 
@@ -47,7 +48,7 @@ class Segment:
         self.size_bytes = 0 if contents is None else len(contents)
         self._memory: mmap.mmap | bytearray | None = None
         self._value = _UNLOADED
-        self._loading = _thread.RLock()
+        self._loading = RLock()
         self._is_released = False
         if isinstance(contents, bytes):
             self._memory = bytearray(contents)

@@ -31,9 +31,9 @@ from yatta.jobs._stores.migrations import (
 from yatta.jobs._stores.postgres_connection import (
     CHANNEL,
     NOW,
-    Connection,
     Listener,
     PostgresServer,
+    WatchedConnection,
     as_parameter,
     new_table,
     translated,
@@ -121,7 +121,7 @@ class PostgresStore(Store):
         self._server = PostgresServer(url)
         super().__init__(self._server.place)
         self._clock = clock  # in place of the server's
-        self._connection: Connection | None = None
+        self._connection: WatchedConnection | None = None
         self._connected_at = 0.0
         self._identity: list[Any] | None = None
         self._payload = secrets.token_hex(8)  # tells this store's notifications from others'
@@ -246,11 +246,11 @@ class PostgresStore(Store):
             self._execute(_MARK_CLAIMED, id=head.id, now=self.time)
         return due
 
-    def _release(self, row: Row) -> bool:
+    def _let_go(self, row: Row) -> bool:
         """The unique index makes this wait for a transaction that has inserted the same key."""
         self._execute("SAVEPOINT releasing")
         try:
-            super()._release(row)
+            super()._let_go(row)
         except errors.LockNotAvailable:
             self._execute("ROLLBACK TO releasing")
             return False
@@ -294,7 +294,7 @@ class PostgresStore(Store):
         self._watched[number] = monotonic() + _WATCH_S
         return inserted
 
-    def _begin(self, writes: bool) -> tuple[Connection, int]:
+    def _begin(self, writes: bool) -> tuple[WatchedConnection, int]:
         """Also returns the format, which a later release may change at any time."""
         if self._connection is not None and self._identity is not None:
             # The server may have closed it, or a failover may have left it on a standby. That one
@@ -313,7 +313,7 @@ class PostgresStore(Store):
             raise
         return self._connection, self._begin_on(self._connection)[0]
 
-    def _begin_on(self, connection: Connection) -> tuple[int, bool]:
+    def _begin_on(self, connection: WatchedConnection) -> tuple[int, bool]:
         cursor = connection.execute(_BEGIN.encode())
         cursor.nextset()
         [(now, is_read_only, *_)] = cursor.fetchall()
@@ -322,7 +322,7 @@ class PostgresStore(Store):
         cursor.nextset()
         return cursor.fetchall()[0][0], is_read_only
 
-    def _prepare(self, connection: Connection) -> None:
+    def _prepare(self, connection: WatchedConnection) -> None:
         """Make or migrate the tables, if that is needed."""
         encoding = connection.info.parameter_status("server_encoding")
         if encoding not in ("UTF8", "SQL_ASCII"):  # it could not store every result
@@ -363,7 +363,7 @@ class PostgresStore(Store):
         return None, None
 
     def _migrate_or_advise(
-        self, connection: Connection, schema: str | None, version: int | None
+        self, connection: WatchedConnection, schema: str | None, version: int | None
     ) -> None:
         try:
             self._migrate(connection)
@@ -379,7 +379,7 @@ class PostgresStore(Store):
                 "Run `yatta jobs migrate`, with --database set to the URL of a role that may."
             ) from None
 
-    def _migrate(self, connection: Connection) -> None:
+    def _migrate(self, connection: WatchedConnection) -> None:
         def live_hosts() -> list[str]:
             assert version is not None
             # Asked before the lock too, so that a refusal holds up no job and no renewal.
@@ -416,7 +416,7 @@ class PostgresStore(Store):
         """Two roles may have different search paths, so what concerns a migration names this."""
         return f"the schema {schema} of {self._server.place}" if schema else self._server.place
 
-    def _roll_back(self, connection: Connection) -> None:
+    def _roll_back(self, connection: WatchedConnection) -> None:
         try:
             connection.execute("ROLLBACK")
         except psycopg.Error:

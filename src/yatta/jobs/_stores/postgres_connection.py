@@ -42,7 +42,7 @@ _LISTEN_CHECK_S = 10.0
 MAX_SILENCE_S = 30.0  # longer than a statement is allowed to take
 
 
-class Connection(psycopg.Connection[tuple[Any, ...]]):
+class WatchedConnection(psycopg.Connection[tuple[Any, ...]]):
     """It gives up on a server that does not answer.
 
     TCP's own timeouts never fire if a proxy, or a frozen server's kernel, acknowledges the packets.
@@ -87,10 +87,12 @@ class PostgresServer:
             self._settings.setdefault("target_session_attrs", "read-write")
         self.place = f"PostgreSQL ({host}/{name})"
 
-    def connect(self) -> Connection:
+    def connect(self) -> WatchedConnection:
         # Prepared statements belong to a session, which a transaction pooler does not preserve.
         with suppress(UnicodeError):
-            return Connection.connect(autocommit=True, prepare_threshold=None, **self._settings)
+            return WatchedConnection.connect(
+                autocommit=True, prepare_threshold=None, **self._settings
+            )
         raise psycopg.OperationalError("the host's name is not valid")
 
     def explain(self, error: psycopg.Error) -> DatabaseError:
@@ -131,7 +133,7 @@ class Listener:
             self._stopping.wait(_RELISTEN_S)
         self._ended.set()
 
-    def _listen_for_a_while(self, connection: Connection) -> None:
+    def _listen_for_a_while(self, connection: WatchedConnection) -> None:
         connection.execute(f"LISTEN {CHANNEL}")  # repeating it shows if the connection has died
         self._on_change()
         until = monotonic() + _LISTEN_CHECK_S

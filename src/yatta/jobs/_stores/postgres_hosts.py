@@ -12,7 +12,12 @@ import psutil
 import psycopg
 
 from yatta.jobs._stores.leases import Handlers, handlers_to_json
-from yatta.jobs._stores.postgres_connection import NOW, Connection, PostgresServer, translated
+from yatta.jobs._stores.postgres_connection import (
+    NOW,
+    PostgresServer,
+    WatchedConnection,
+    translated,
+)
 
 
 class HostRows:
@@ -20,7 +25,7 @@ class HostRows:
 
     def __init__(self, server: PostgresServer) -> None:
         self._server = server
-        self._connection: Connection | None = None
+        self._connection: WatchedConnection | None = None
         self._max_silence_s: float | None = None
 
     def register(self, host: str, lease_ms: float, handlers: Handlers) -> None:

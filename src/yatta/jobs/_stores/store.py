@@ -296,7 +296,7 @@ class Store(ABC):
         locked = set(keys.values())
         for key, (row, *others) in by_key.items():
             may_go = row.hold == rules.BEHIND_KEY and not others and key not in locked
-            if may_go and not self._release(row):
+            if may_go and not self._let_go(row):
                 locked.add(key)
         self._execute("DELETE FROM yatta_job_hints WHERE id IN :ids", ids=[n for n, _ in hints])
         if locked:  # their hints go to the back, so that they hold up no others
@@ -389,7 +389,7 @@ class Store(ABC):
         sql = f"INSERT INTO yatta_job_hints (unique_key) SELECT unique_key {jobs}"
         return self._execute(sql, keys=keys) > 0
 
-    def _release(self, row: Row) -> bool:
+    def _let_go(self, row: Row) -> bool:
         """Make a held job claimable. False if another transaction is in the way."""
         self._save([row._replace(hold=None)])
         return True

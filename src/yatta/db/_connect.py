@@ -15,7 +15,7 @@ from yatta.db._file_format import format_if_empty
 from yatta.db._find import Found, Migrations, find
 from yatta.db._locks import LOCK_TIMEOUT_S, SLICE_S, file_of, primary_code, retry_while_locked
 from yatta.db._migrate import apply_next, pending
-from yatta.db._transaction import Connection
+from yatta.db._transaction import GuardedConnection
 
 _SMALLEST_PAGE_BYTES = 512
 _NOT_A_DATABASE = "the file is not a SQLite database"
@@ -62,7 +62,7 @@ def use_wal(db: sqlite3.Connection) -> None:
 
 def _open(path: str | os.PathLike[str]) -> sqlite3.Connection:
     # The timeout is short because a wait inside SQLite cannot be interrupted. Callers retry.
-    return sqlite3.connect(path, timeout=SLICE_S, isolation_level=None, factory=Connection)
+    return sqlite3.connect(path, timeout=SLICE_S, isolation_level=None, factory=GuardedConnection)
 
 
 def _set_up(db: sqlite3.Connection, busy_timeout_ms: float, sets_wal: bool) -> sqlite3.Connection:

@@ -90,7 +90,7 @@ class _ThisThread(threading.local):
 _this_thread = _ThisThread()
 
 
-class Connection(sqlite3.Connection):
+class GuardedConnection(sqlite3.Connection):
     """What `connect` returns."""
 
     def executescript(self, script: str, /) -> sqlite3.Cursor:

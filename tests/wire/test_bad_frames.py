@@ -20,6 +20,7 @@ EVENTS = {
     frames.OVER_MEMORY_LIMIT,
     frames.IMPORT_BEGAN,
     frames.IMPORT_ENDED,
+    frames.JOB_WAIT,
 }
 
 

@@ -7,7 +7,6 @@ the code that it has `_worker` run.
 
 from __future__ import annotations
 
-import _thread
 import concurrent.futures
 import signal
 import sys

@@ -4,6 +4,7 @@ import ast
 import subprocess
 import sys
 from collections import Counter
+from graphlib import TopologicalSorter
 from pathlib import Path
 
 import pytest
@@ -12,7 +13,7 @@ import yatta
 from yatta.runtime import _control
 
 PACKAGE = Path(yatta.__file__).parent
-LEAVES = {"_checks", "_cores", "_errors", "_platform", "_polling", "_threads"}
+LEAVES = {"_checks", "_cores", "_errors", "_options", "_platform", "_polling", "_threads"}
 MAY_IMPORT = {
     "__init__": {
         "runtime",
@@ -48,6 +49,7 @@ MAY_IMPORT = {
     "_checks": set(),
     "_cores": set(),
     "_errors": set(),
+    "_options": set(),
     "_platform": set(),
     "_polling": set(),
     "_threads": set(),
@@ -56,8 +58,8 @@ MAY_IMPORT = {
 
 # Inside `runtime`, besides each folder's own modules.
 RUNTIME_MAY_IMPORT = {
-    "_api": {"_blocking", "_control", "_config", "_submit", "_observe"},
-    "_blocking": {"_api", "_control", "_config", "_run", "_submit", "_observe"},
+    "_api": {"_lifecycle", "_submit"},
+    "_blocking": {"_api", "_lifecycle", "_status", "_config", "_run", "_submit", "_observe"},
     "_run": {"_config", "_submit", "_observe"},
     "_submit": {"_config"},
     "_config": set(),
@@ -85,6 +87,30 @@ def test_imports_follow_the_arrows():
         assert used <= {layer, *LEAVES, *MAY_IMPORT[layer]}, file
 
 
+def test_no_imports_go_in_a_circle_even_for_annotations():
+    paths = {
+        file: file.relative_to(PACKAGE.parent).with_suffix("") for file in PACKAGE.rglob("*.py")
+    }
+    names = {file: ".".join(path.parts).removesuffix(".__init__") for file, path in paths.items()}
+    modules = set(names.values())
+    graph = {
+        name: {each if each in modules else each.rpartition(".")[0] for each in imports_of(file)}
+        - {name}
+        for file, name in names.items()
+    }
+    assert modules <= set(TopologicalSorter(graph).static_order())  # it raises, naming a circle
+
+
+def test_only_the_core_writes_its_records_once_a_task_is_accepted():
+    records = {"task", "worker", "pool", "slot", "subsystem", "route", "queue"}
+    for file in set((PACKAGE / "runtime").rglob("*.py")) - {PACKAGE / "runtime/_submit/intake.py"}:
+        attributes = (node for node in nodes_of(file) if isinstance(node, ast.Attribute))
+        owners = (node.value for node in attributes if isinstance(node.ctx, ast.Store))
+        assert not records & {
+            ast.unparse(each).rpartition(".")[2].lstrip("_") for each in owners
+        }, file
+
+
 @pytest.mark.parametrize("folder", RUNTIME_MAY_IMPORT)
 def test_imports_inside_the_runtime_follow_the_way_of_a_call(folder):
     for file in (PACKAGE / "runtime" / folder).glob("*.py"):
@@ -98,7 +124,7 @@ def test_the_runtime_is_driven_only_through_its_public_names_and_its_control():
     inside = set((PACKAGE / "runtime").rglob("*.py"))
     attributes = (node for file in inside for node in nodes_of(file))
     private = {node.attr for node in attributes if is_private(node) and is_on_self(node)}
-    assert {"_control", "_session"} <= private
+    assert {"_lifecycle", "_status"} <= private
     for file in set(PACKAGE.rglob("*.py")) - inside:
         assert {n for n in imports_of(file) if n.startswith("yatta.runtime")} <= allowed, file
         reached = {n.attr for n in nodes_of(file) if is_private(n) and not is_on_self(n)}

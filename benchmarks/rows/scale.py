@@ -58,15 +58,15 @@ class Quiet:
 
 async def core_alone(workers: int, calls: int) -> Sample:
     from yatta._core.core import Core
-    from yatta._core.pool import Pool
-    from yatta._core.task import Policy, Route, SubsystemState, Task
+    from yatta._core.model import Pool, Route, SubsystemState, Task
+    from yatta._core.policy import Policy
     from yatta._wire.specs import MountSpec, WorkerNeeds
 
     quiet: Any = Quiet()
     core = Core(
         quiet, max_queue=calls, max_queue_bytes=2**40, mount_timeout_s=60, drain_timeout_s=10
     )
-    pool = Pool("cpu", "cpu-pool", WorkerNeeds(), workers)
+    pool = Pool("cpu", "cpu-pool", [WorkerNeeds()] * workers)
     route = Route(SubsystemState("bench", Policy(), pool, MountSpec("bench")), "increment")
     core.add(route.subsystem, quiet, 0.0)
     for worker in pool.workers:

@@ -22,6 +22,10 @@ def duration(name: str, value: object, *, zero: bool = True) -> None:
         raise ValueError(f"{name} must be {allowed} and at most {MAX_MS:.0e}, not {value!r}")
 
 
+def positive_duration(name: str, value: object) -> None:
+    duration(name, value, zero=False)
+
+
 def count(name: str, value: object, least: int, most: int | None = None) -> None:
     """Require a whole number from `least` to `most`, inclusive."""
     allowed = f"{least} or more" if most is None else f"from {least} to {most}"
@@ -31,8 +35,8 @@ def count(name: str, value: object, least: int, most: int | None = None) -> None
         raise ValueError(f"{name} must be {allowed}, not {value!r}")
 
 
-def priority(value: object) -> None:
-    count("priority", value, -100, 100)
+def priority(name: str, value: object) -> None:
+    count(name, value, -100, 100)
 
 
 def megabytes(name: str, value: object) -> None:

@@ -26,7 +26,7 @@ from joblib.parallel import (
 )
 
 from yatta._executor import Executor
-from yatta._executor.future import BrokenStartError
+from yatta._executor.errors import BrokenStartError
 from yatta._wire.by_value import Standalone
 from yatta.runtime import Shared, share
 

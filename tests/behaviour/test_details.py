@@ -11,7 +11,7 @@ import yatta
 from support import jobs
 from support.door import until
 from yatta._cores import STACKS_VARIABLE
-from yatta.runtime._control import BOUNDS_S, FINE_BOUNDS_S, control_of
+from yatta.runtime._control import BOUNDS_S, FINE_BOUNDS_S, status_of
 
 
 @pytest.fixture(autouse=True)
@@ -24,7 +24,7 @@ def mounted(workload, **options):
 
 
 def details(runtime, function):
-    return control_of(runtime).details().handlers["jobs", function.__name__]
+    return status_of(runtime).details().handlers["jobs", function.__name__]
 
 
 def functions(stack):
@@ -33,8 +33,8 @@ def functions(stack):
 
 async def stack_once_it_is(runtime, expected):
     """The handler may still be on its way from the door to its wait."""
-    while expected not in map(functions, (await control_of(runtime).live_stacks()).values()):
-        assert control_of(runtime).active_handlers(), "its deadline came first"
+    while expected not in map(functions, (await status_of(runtime).live_stacks()).values()):
+        assert status_of(runtime).active_handlers(), "its deadline came first"
 
 
 @pytest.mark.parametrize("workload", ["cpu", "io"])
@@ -110,9 +110,9 @@ async def test_errors_are_counted_by_type_and_shed_calls_apart(start, door):
     expiring = runtime.options(timeout_ms=20).submit(jobs.pid)
     with pytest.raises(yatta.QueueFullError):
         runtime.submit(jobs.pid)
-    (pool,) = control_of(runtime).details().pools
+    (pool,) = status_of(runtime).details().pools
     assert (pool.queued, pool.oldest_queued_ms is None) == (1, False)
-    assert control_of(runtime).active_handlers() == {"jobs.hold": 1, "jobs.pid": 1}
+    assert status_of(runtime).active_handlers() == {"jobs.hold": 1, "jobs.pid": 1}
     await asyncio.gather(expiring, return_exceptions=True)
     assert details(runtime, jobs.pid).shed == 2
     held.cancel()

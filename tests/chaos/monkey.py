@@ -88,7 +88,7 @@ class Monkey:
         if what == "worker":
             pids = [each.pid for each in self._runtime.get_health().workers if each.pid]
         else:  # from outside, a worker that was orphaned looks just like a fork server
-            fork_servers = self._runtime._control._session.launcher._fork_servers.values()
+            fork_servers = self._runtime._lifecycle.session.launcher._fork_servers.values()
             pids = [each._popen.pid for each in fork_servers]
         for pid in pids:
             with suppress(psutil.NoSuchProcess):

@@ -5,8 +5,9 @@ from math import inf
 
 from yatta._core.core import Core
 from yatta._core.interface import Exit
-from yatta._core.pool import Pool
-from yatta._core.task import FROM_CALL, Policy, Route, SubsystemState, Task
+from yatta._core.model import Pool, Route, SubsystemState, Task
+from yatta._core.policy import FROM_CALL, Policy
+from yatta._core.states import CAUGHT_UP
 from yatta._wire.specs import WorkerNeeds
 
 
@@ -62,7 +63,7 @@ class Rig:
             mount_timeout_s=60,
             drain_timeout_s=10,
         )
-        self.pool = Pool("w", "dedicated", WorkerNeeds(), size, concurrency)
+        self.pool = Pool("w", "dedicated", [WorkerNeeds()] * size, concurrency)
         self.subsystem, mounted = self.add("jobs", **policy)
         self.boot()
         assert mounted.result(0) is None
@@ -107,7 +108,7 @@ class Rig:
 
     def boot(self):
         for worker in list(self.pool.workers):
-            if worker.life.ready_at is None:
+            if CAUGHT_UP not in worker.history:
                 self.pong(worker)
             while worker.mounts.in_progress:
                 self.mounted(worker)
@@ -128,6 +129,7 @@ class Rig:
         size_bytes=0,
     ):
         future = Future()
+        future.may_begin = lambda: True
         future.task = Task(route or self.route, b"", future, timeout_ms, retries)
         future.task.timing = timing
         future.task.queue = future.task.route.subsystem.queue(slot, priority)

@@ -1,7 +1,7 @@
 from core.rig import Rig
 from yatta import TaskTimeoutError, WorkerCrashError
-from yatta._core.task import FROM_SEND, IN_SERIES
-from yatta._core.worker import QUARANTINED
+from yatta._core.policy import FROM_SEND, IN_SERIES
+from yatta._core.states import QUARANTINED
 
 
 def expired_while_running(**options):

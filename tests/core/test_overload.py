@@ -6,7 +6,8 @@ import pytest
 
 from core.rig import Rig
 from yatta import QueueFullError
-from yatta._core.task import IN_SERIES, Route
+from yatta._core.model import Route
+from yatta._core.policy import IN_SERIES
 
 
 def run_all(rig):
@@ -32,7 +33,7 @@ def results_under(load, **policy):
             rig.route.cost_s = 1.0
             rig.finish(running)
             running = None
-        if rig.worker.awaited.pong_since is not None and not running:
+        if rig.worker.pinged_at is not None and not running:
             rig.pong(rig.worker)
         if not running and rig.worker.link.unclaimed:
             running, ends_at = rig.begin(), rig.now + 0.0499

@@ -2,7 +2,7 @@ import pytest
 
 from core.rig import Rig
 from yatta import QueueFullError
-from yatta._core.task import Route
+from yatta._core.model import Route
 
 
 def test_a_handler_is_not_prefetched_until_it_is_known_to_be_quick():

@@ -5,8 +5,8 @@ import pytest
 
 from core.rig import Rig
 from yatta import MountError, RuntimeClosedError
-from yatta._core.task import SubsystemState
-from yatta._core.worker import READY
+from yatta._core.model import SubsystemState
+from yatta._core.states import READY
 
 
 @pytest.mark.parametrize("signs", [s for s in product("ce", repeat=3) if "e" in s])

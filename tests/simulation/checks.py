@@ -3,7 +3,7 @@
 from collections import Counter
 from math import inf
 
-from yatta._core.worker import QUARANTINED, READY, RETIRING
+from yatta._core.states import HELD, QUARANTINED, QUEUED, READY, RETIRING, UNWANTED
 from yatta._errors import MountError, QueueFullError, WorkPausedError
 
 
@@ -173,6 +173,10 @@ class Checks:
     def _check_pool(self, pool, waiting):
         assert pool.waiting == len(waiting), "the waiting count matches"
         assert pool.waiting_bytes == sum(t.size_bytes for t in waiting), "the bytes match"
+        assert all(task.state is QUEUED for task in waiting), "a task's state says where it is"
+        for worker in pool.workers:
+            for call in (call for task in worker.tasks.values() for call in task.calls()):
+                assert (call.worker, call.state) == (worker, HELD if call.future else UNWANTED)
         held = Counter(t.route.subsystem for worker in pool.workers for t in worker.tasks.values())
         for subsystem in pool.subsystems:
             most = subsystem.policy.max_concurrency
@@ -180,7 +184,7 @@ class Checks:
             own = sum(task.route.subsystem is subsystem for task in waiting)
             assert subsystem.waiting == own, "each subsystem's waiting count matches"
             assert subsystem.capacity >= 0, "max_concurrency holds"
-        isolated = sum(each.is_isolated and bool(each.tasks) for each in pool.workers)
+        isolated = sum(map(_has_suspects, pool.workers))
         assert isolated <= 2 * len(pool.slots), "few workers have suspects"
         stuck = [w for w in pool.workers if w.state is QUARANTINED and _has_ended_calls(w)]
         assert len(stuck) <= 2, "a pool keeps two stuck workers at most"
@@ -188,13 +192,13 @@ class Checks:
             held_by_retirees = sum(
                 len(each.tasks) for each in slot.retirees if each.state is RETIRING
             )
-            suspects = sum(len(each.tasks) for each in slot.retirees if each.is_isolated)
+            suspects = sum(len(each.tasks) for each in slot.retirees if _has_suspects(each))
             worker = slot.worker
             if worker is None:
                 continue
             if pool.multitask:
                 assert (
-                    worker.is_isolated
+                    _has_suspects(worker)
                     or len(worker.tasks) + held_by_retirees - suspects <= pool.concurrency
                 ), "no worker holds too much"
             else:
@@ -217,7 +221,7 @@ class Checks:
             is_due = deadline is not None and deadline <= self.world.grace_began_at
             worker = run.process.worker
             if worker.state is QUARANTINED and any(
-                t.future and t.deadline for t in worker.tasks.values()
+                not t.is_settled and t.deadline for t in worker.tasks.values()
             ):
                 continue  # its other tasks have until their own deadlines
             if policy.on_timeout != "abandon" and (policy.on_cancel != "abandon" or is_due):
@@ -241,8 +245,12 @@ def _is_isolated(task):
     return task.queue.max_company and task.route.subsystem.pool.multitask
 
 
+def _has_suspects(worker):
+    return any(map(_is_isolated, worker.tasks.values()))
+
+
 def _has_ended_calls(worker):
-    return any(task.future is None for task in worker.tasks.values())
+    return any(task.is_settled for task in worker.tasks.values())
 
 
 def _is_past_queue_timeout(task, now):
@@ -251,7 +259,7 @@ def _is_past_queue_timeout(task, now):
 
 def _is_idle(worker, held_by_retirees):
     has_room = not worker.multitask or held_by_retirees < worker.pool.concurrency
-    has_answered = worker.awaited.pong_since is None and not worker.awaited.revoke_count
+    has_answered = worker.pinged_at is None and worker.revoking is None
     return (
         worker.state is READY
         and not worker.tasks

@@ -11,19 +11,9 @@ from yatta._core.admission import Window
 from yatta._core.batches import Batch
 from yatta._core.core import Core
 from yatta._core.interface import Exit
-from yatta._core.pool import Pool
-from yatta._core.task import (
-    FROM_CALL,
-    FROM_SEND,
-    IN_SERIES,
-    Batching,
-    Policy,
-    Route,
-    SubsystemState,
-    Task,
-    Timing,
-)
-from yatta._errors import MountError, PayloadError, QueueFullError, WorkPausedError
+from yatta._core.model import Pool, Route, SubsystemState, Task
+from yatta._core.policy import FROM_CALL, FROM_SEND, IN_SERIES, Batching, Policy, Timing
+from yatta._errors import MountError, QueueFullError, WorkPausedError
 from yatta._wire.specs import WorkerNeeds
 
 STEPS = 250
@@ -34,7 +24,6 @@ FAULTS = (
     "deadly_mount",
     "over_memory_limit",
     "late_cancel",
-    "bad_payload",
     "slow_load",
 )
 BEHAVIOURS = ("plain", "stream", "endless", "stubborn", "poison", "importing")
@@ -57,18 +46,11 @@ class Call:
 
     set_exception = set_result
 
-
-class LazyTask(Task):
-    """As it is about to be sent, it may turn out to be cancelled or not to pickle."""
-
-    def prepare(self):
-        call = self.future
-        if not call.begins and call.world.injects("late_cancel"):
-            call.outcomes.append("cancelled")
-            return False
-        if not call.begins and call.world.injects("bad_payload"):
-            raise PayloadError
-        return True
+    def may_begin(self):
+        """As it is about to be sent, it may turn out to have been cancelled on another thread."""
+        if not self.begins and self.world.injects("late_cancel"):
+            self.outcomes.append("cancelled")
+        return not self.outcomes
 
 
 class Producer:
@@ -204,8 +186,7 @@ class World:
         call = Call(self, behaviour, route.handler == "quick", random.choice([0, 0, 0, 2]))
         own_route = Route(route.subsystem, "stream") if behaviour == "stream" else route
         timeout_ms = random.choice([0, 5, 300, 30_000])
-        kind = LazyTask if timing is FROM_SEND else Task
-        call.task = kind(own_route, b"", call, timeout_ms, call.retries)
+        call.task = Task(own_route, b"", call, timeout_ms, call.retries)
         call.task.timing = timing
         call.task.size_bytes = random.choice([0, 10, 200])
         if timing is FROM_CALL:
@@ -284,7 +265,8 @@ class World:
     def end_loading(self):
         while self.loading:
             call = self.loading.pop()
-            self.core.scheduler.settle_held(call.task, "ok", call, None)
+            self.core.scheduler.stop_holding(call.task)
+            self.core.scheduler.settle(call.task, "ok", call)
 
     def run_deferred(self):
         if self.deferred:
@@ -346,7 +328,7 @@ class World:
         elif kind == "import_ended":
             core.import_ended(worker, subject, self.now)
         elif kind == "item":
-            subject.task.retries = 0
+            core.item_sent(subject.task)
             subject.items += 1
         elif kind == "revoked":
             process.unaccounted = max(process.unaccounted - subject, 0)
@@ -361,12 +343,9 @@ class World:
     def _on_batch_reply(self, worker, batch, began_at, has_failed):
         assert isinstance(batch, Batch)
         assert batch.worker is worker, "a reply is for a task that its worker holds"
-        calls = [task.future for task in batch.members if task.future is not None]
-        self.core.scheduler.finish_batch(worker, batch, began_at, 0.01, has_failed)
-        for call in calls:
-            if call.task in batch.route.subsystem.loading:
-                self.checks.on_batch_outcome(call, batch, has_failed)
-                self.core.scheduler.settle_held(call.task, "ok", call, None)
+        for task in self.core.scheduler.finish_batch(worker, batch, began_at, 0.01, has_failed):
+            self.checks.on_batch_outcome(task.future, batch, has_failed)
+            self.core.scheduler.settle(task, "ok", task.future)
 
     def _settle(self, until=inf):
         """Let everything that can happen do so, with time passing only when nothing else can."""
@@ -409,10 +388,9 @@ class World:
     def _new_pool(self):
         choice = self.random.choice
         size, concurrency, most = choice([1, 1, 2, 3]), choice([1, 1, 3]), choice([0, 0, 0, 1, 4])
-        needs = WorkerNeeds(has_live_stacks=self.random.random() < 0.5)
-        pool = Pool("w", "dedicated", needs, size, concurrency, max_tasks=most)
-        pool.is_exclusive = choice([False, False, True])
-        return pool
+        has_live_stacks, is_exclusive = choice([False, True]), choice([False, False, True])
+        needs = WorkerNeeds(has_live_stacks=has_live_stacks, is_exclusive=is_exclusive)
+        return Pool("w", "dedicated", [needs] * size, concurrency, max_tasks=most)
 
     def _add(self, pool, permanent=False):
         choice = self.random.choice

@@ -16,7 +16,7 @@ from operator import add, itemgetter
 from typing import Any
 
 from yatta.runtime import Metrics, Runtime
-from yatta.runtime._control import BOUNDS_S, FINE_BOUNDS_S, Details, Histogram, control_of
+from yatta.runtime._control import BOUNDS_S, FINE_BOUNDS_S, Details, Histogram, status_of
 
 Data = dict[str, Any]
 
@@ -38,8 +38,8 @@ def describe(runtimes: Iterable[Runtime]) -> Data:
     active = queued = 0
     for prefix, runtime in _prefixed(runtimes):
         # The loop runs on between these. `Ledger` relies on the counts being the older.
-        counts.update(control_of(runtime).incident_counts())
-        metrics, details = runtime.get_metrics(), control_of(runtime).details()
+        counts.update(status_of(runtime).incident_counts())
+        metrics, details = runtime.get_metrics(), status_of(runtime).details()
         active += metrics.active
         queued += metrics.queued
         handlers += _handlers(metrics, details)
@@ -59,7 +59,7 @@ def describe(runtimes: Iterable[Runtime]) -> Data:
 
 async def live_stacks(runtimes: Iterable[Runtime]) -> dict[str, str]:
     """On the runtimes' loop: the stack of each running task, by its `id` in a report."""
-    controls = {prefix: control_of(runtime) for prefix, runtime in _prefixed(runtimes)}
+    controls = {prefix: status_of(runtime) for prefix, runtime in _prefixed(runtimes)}
     answers = await asyncio.gather(*(control.live_stacks() for control in controls.values()))
     return {
         f"{prefix}{task_id}": stack

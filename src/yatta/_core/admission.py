@@ -3,17 +3,19 @@
 from __future__ import annotations
 
 from collections import deque
+from math import ceil
 
 from yatta._core import messages
-from yatta._core.interface import Future
-from yatta._core.pool import Pool
-from yatta._core.task import Route, Task
+from yatta._core.link import Future
+from yatta._core.model import Pool, Route, Task
+from yatta._core.policy import PREFETCH_S
 from yatta._errors import WorkPausedError
 
 _WINDOW_S = 0.02  # of queued work that a producer may keep for each worker
 _MAX_WINDOW_TASKS = 512  # for each worker, however quick they are
 # Results may wait to be read for this many windows, so that one slow item idles no worker.
 _MAX_UNREAD_WINDOWS = 4
+_STOCK_BYTES = 1 << 20
 
 
 class Admission:
@@ -75,11 +77,21 @@ class Admission:
             what = f"{self._max_queue} tasks are already waiting"
             raise messages.queue_full(route, what, "max_queue")
 
+    def wait_for_room(self, waiter: Future) -> None:
+        self.waiters.append(waiter)
+
     def wake_producers(self) -> None:
         """Tasks may have left the queues, so those who wait for room should try again."""
         while self.waiters:
             if not (waiter := self.waiters.popleft()).done():
                 waiter.set_result(None)
+
+
+def is_stocked(route: Route) -> bool:
+    """Whether enough tasks wait to give each of the pool's workers all that it may take next."""
+    pool = route.subsystem.pool
+    enough = len(pool.slots) * ceil(PREFETCH_S / route.cost_s)
+    return pool.waiting >= enough or pool.waiting_bytes > _STOCK_BYTES
 
 
 class Window:

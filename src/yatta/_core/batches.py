@@ -13,47 +13,24 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
 from itertools import takewhile
 from math import inf
-from typing import TYPE_CHECKING
 
-from yatta._core.task import FROM_CALL, Task
-
-if TYPE_CHECKING:
-    from yatta._core.queue import TaskQueue
-    from yatta._core.worker import Worker
+from yatta._core.model import Task, TaskQueue, Worker
+from yatta._core.policy import FROM_CALL
+from yatta._core.states import RELEASE, SEND, SETTLE
 
 _RECHECK_S = 0.004  # how often a batch that is kept apart from another tries again
 
 
-@dataclass(slots=True)
-class Membership:
-    """What a call to a batched handler has, besides what every task has."""
-
-    batch: Batch | None = None  # while a worker holds it
-    group: object = None  # it batches only with calls of the same group
-    is_suspect: bool = False
-    # While it is the first call of a batch that lingers: until when, and the last call looked at.
-    due_at: float = inf
-    seen_id: int = 0
-
-
-def membership(task: Task) -> Membership:
-    if not hasattr(task, "membership"):
-        task.membership = Membership()
-    return task.membership
-
-
 class Batch(Task):
-    """It is no call, so nothing settles it. Its `future` is None once no member waits."""
+    """It is no call, and has no future. It is UNWANTED once no member waits."""
 
     __slots__ = ("_waiting", "members")
 
     def __init__(self, members: list[Task], worker: Worker, now: float) -> None:
         first = members[0]
-        assert first.future is not None
-        super().__init__(first.route, None, first.future, 0, 0)
+        super().__init__(first.route, None, None, 0, 0)
         self.members = members
         self._waiting = len(members)
         self.id, self.queue, self.accepted_at = first.id, first.queue, first.accepted_at
@@ -61,9 +38,9 @@ class Batch(Task):
         latest = max(each.deadline or inf for each in members)
         self.deadline = None if latest == inf else latest
         for each in (self, *members):
-            each.worker, each.sent_at = worker, now
+            each.state, each.worker, each.sent_at = SEND[each.state], worker, now
         for each in members:
-            membership(each).batch = self
+            each.membership.batch = self
 
     def calls(self) -> list[Task]:
         return self.members
@@ -72,11 +49,11 @@ class Batch(Task):
         """Says whether that was the last one that anybody waited for."""
         self._waiting -= 1
         if not self._waiting:
-            self.future = None
+            self.state = SETTLE[self.state]
         return not self._waiting
 
     def release(self) -> None:
-        self.worker = self.future = None
+        self.state, self.worker = RELEASE[self.state], None
         for each in self.members:
             each.membership.batch = None
             each.release()
@@ -96,7 +73,7 @@ class Batch(Task):
     def _rerun_in_halves(self) -> list[Task]:
         if not (self.route.batching and self.route.batching.split_on_failure):
             return []
-        again = [each for each in self.members if each.future is not None]
+        again = [each for each in self.members if not each.is_settled]
         halves = object(), object()
         for index, each in enumerate(again):
             each.membership.group = halves[2 * index >= len(again)]
@@ -117,14 +94,14 @@ def _must_keep_apart(head: Task, worker: Worker) -> bool:
     if not (batching.split_on_failure and worker.tasks):
         return False
     alike = [each.calls()[0] for each in worker.tasks.values() if each.route.batching is batching]
-    return bool(alike) and any(membership(each).is_suspect for each in (head, *alike))
+    return bool(alike) and any(each.membership.is_suspect for each in (head, *alike))
 
 
 def _lingers_until(head: Task) -> float:
     """When the batch that would begin with this task should go, full or not."""
     batching = head.route.batching
     assert batching is not None
-    if not batching.linger_ms or head.attempt > 1 or membership(head).group is not None:
+    if not batching.linger_ms or head.attempt > 1 or head.membership.group is not None:
         return -inf
     if head.queue.max_company:
         return -inf
@@ -144,13 +121,13 @@ def _lingers_until(head: Task) -> float:
 
 def take_members(head: Task, now: float, prepare: Callable[[Task, float], bool]) -> list[Task]:
     """Take a batch's worth of tasks out of their queues. `head` is first, and has been prepared."""
-    batching, group = head.route.batching, membership(head).group
+    batching, group = head.route.batching, head.membership.group
     assert batching is not None
     members = [head.queue.tasks.popleft()]
     most = min(batching.max_size, head.queue.max_company or batching.max_size)
     for queue in _sources(head):
-        while len(members) < most and (task := queue.head(now)) is not None:
-            if task.route.batching is not batching or membership(task).group is not group:
+        while len(members) < most and (task := queue.next_task(now)) is not None:
+            if task.route.batching is not batching or task.membership.group is not group:
                 return members  # to look past it could change the order of a key's calls
             if task.timing is FROM_CALL or prepare(task, now):
                 members.append(queue.tasks.popleft())

@@ -3,24 +3,25 @@
 from __future__ import annotations
 
 from yatta._core.interface import Exit
-from yatta._core.task import Route, Task
-from yatta._core.worker import Worker
+from yatta._core.model import Route, Task, Worker
 
 
 def tell_suspects(worker: Worker, running: list[Task], exit: Exit) -> None:
     """A stack clears nobody, since one task can corrupt the memory on which another crashes."""
     calls = [call for task in running for call in task.calls()]
-    is_known = worker.life.are_tasks_innocent and not exit.memory
+    is_known = worker.kill is not None and worker.kill.clears_tasks and not exit.memory
     for call in calls:
-        call.note_crash(int(call.future is None) if is_known else len(calls))
+        if call.observer is not None:
+            suspects = int(call.is_settled) if is_known else len(calls)
+            call.observer.on_crash(worker.id, worker.began_at(call), suspects)
 
 
 def at_fault(worker: Worker, running: list[Task], exit: Exit) -> Route | None:
     """For the operator: the likely handler. None if it ran none, or nothing tells them apart."""
     suspects = running
-    if worker.life.kill_reason and not exit.memory:
-        stuck = worker.life.stuck_task
-        suspects = [stuck] if stuck else [each for each in running if each.future is None]
+    if worker.kill and not exit.memory:
+        stuck = worker.stopping.stuck_task
+        suspects = [stuck] if stuck else [each for each in running if each.is_settled]
     routes = {str(each.route): each.route for each in suspects}
     if len(routes) > 1 and exit.stack:
         # The dump of a crash marks the thread that crashed.

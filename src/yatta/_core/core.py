@@ -7,16 +7,17 @@ from collections.abc import Callable, Iterable
 
 from yatta._core import messages
 from yatta._core.admission import Admission
-from yatta._core.interface import Exit, Future, Host
+from yatta._core.interface import Environment, Exit
+from yatta._core.link import Future
+from yatta._core.model import Kill, Pool, SubsystemState, Task, Worker
 from yatta._core.mounter import Mounter
-from yatta._core.pool import Pool
+from yatta._core.policy import Handlers
 from yatta._core.scheduler import Scheduler
+from yatta._core.states import CHANNEL_CLOSED, EXITED, READY
 from yatta._core.stats import Outcome
-from yatta._core.stopper import TaskStopper
+from yatta._core.stopper import SLOW_IMPORT_S, TaskStopper
 from yatta._core.supervisor import WorkerSupervisor
-from yatta._core.task import Handlers, SubsystemState, Task
 from yatta._core.timers import Timers
-from yatta._core.worker import CHANNEL_CLOSED, EXITED, READY, SLOW_IMPORT_S, Worker
 from yatta._errors import RuntimeClosedError
 
 # An interpreter may be slow to boot, however little time its subsystems are allowed for mounting.
@@ -28,7 +29,7 @@ MAX_IMPORT_TIMEOUT_S = 60.0
 class Core:
     def __init__(
         self,
-        host: Host,
+        environment: Environment,
         *,
         max_queue: int,
         mount_timeout_s: float,
@@ -37,15 +38,21 @@ class Core:
     ) -> None:
         self.pools: list[Pool] = []
         self.admission = Admission(self.pools, max_queue, max_queue_bytes)
-        self._timers = timers = Timers(host)
-        self.scheduler = scheduler = Scheduler(host, timers, self.pools, self.admission)
+        self._timers = timers = Timers(environment)
+        self.scheduler = scheduler = Scheduler(environment, timers, self.pools, self.admission)
         boot_timeout_s = max(mount_timeout_s, MIN_BOOT_TIMEOUT_S)
-        self._supervisor = supervisor = WorkerSupervisor(host, timers, scheduler, boot_timeout_s)
+        self._supervisor = supervisor = WorkerSupervisor(
+            environment, timers, scheduler, boot_timeout_s
+        )
         import_timeout_s = min(mount_timeout_s, MAX_IMPORT_TIMEOUT_S)
         self._stopper = TaskStopper(
             timers, scheduler, supervisor, drain_timeout_s, import_timeout_s
         )
-        self._mounter = Mounter(host, timers, supervisor, mount_timeout_s)
+        self._mounter = Mounter(environment, timers, supervisor, mount_timeout_s)
+
+    def tasks(self) -> list[Task]:
+        """Every task that a caller is waiting for."""
+        return [task for pool in self.pools for each in pool.subsystems for task in each.tasks()]
 
     # What callers do. A call itself goes straight to `scheduler.accept`, to save a step.
 
@@ -86,6 +93,14 @@ class Core:
         self._forget_finished_pools()
         self.dispatch(now)
 
+    def expect_kills(self, reason: str, now: float) -> None:
+        """Someone is about to end every worker. Take back what they have not begun."""
+        for pool in self.pools:
+            pool.closed = True
+            for worker in pool.workers:
+                worker.kill = Kill(reason)
+                self.scheduler.revoke(worker, now)
+
     def cut_short(self, tasks: Iterable[Task], now: float) -> None:
         """Reject these tasks as a shutdown would, but let the others go on."""
 
@@ -96,7 +111,7 @@ class Core:
         self.dispatch(now)
 
     def cancel(self, task: Task, now: float) -> None:
-        if task.future is not None:
+        if not task.is_settled:
             self._end_early([task], "cancelled", lambda _: None, now, by_caller=True)
             # Calls are often cancelled in bulk, and one that is sent now may be the next to go.
             self.scheduler.dispatch_soon()
@@ -125,18 +140,19 @@ class Core:
             self._mounter.advance(worker, now)
 
     def pong(self, worker: Worker) -> None:
-        worker.awaited.pong_since = None
+        worker.pinged_at = None
         self._timers.clear((worker, "pong"))
 
     def revoked(self, worker: Worker, count: int, now: float) -> None:
         """A worker on another machine says how many tasks it gave back."""
-        awaited = worker.awaited
-        awaited.revoke_count = False
+        ended, worker.revoking = worker.revoking or [], None
         self.scheduler.take_back(worker, count, now)
-        ended, awaited.tasks_to_stop = awaited.tasks_to_stop, []
         for task in ended:
             if task.worker is worker:
                 self._stopper.stop(worker, task, now)
+
+    def item_sent(self, task: Task) -> None:
+        task.retries = 0  # to run a stream again after a crash would repeat its items
 
     def import_began(self, worker: Worker, task_id: int, now: float) -> None:
         worker.stopping.imports.setdefault(task_id, now)
@@ -161,15 +177,13 @@ class Core:
         self._supervisor.kill(worker, f"it sent {what}", now)
 
     def channel_closed(self, worker: Worker, now: float) -> None:
-        if worker.move(CHANNEL_CLOSED):
-            worker.life.channel_closed_at = now
-            if worker in worker.slot.retirees:
-                self.scheduler.dispatch_soon()  # its successor has just gained capacity
+        if worker.move(CHANNEL_CLOSED, now) and worker in worker.slot.retirees:
+            self.scheduler.dispatch_soon()  # its successor has just gained capacity
 
     def exited(self, worker: Worker, exit: Exit, now: float) -> None:
         """Every kind of exit comes through here."""
         asked_to_stop = worker.asked_to_stop
-        if worker.move(EXITED):
+        if worker.move(EXITED, now):
             cause = self._supervisor.handle_exit(worker, exit, asked_to_stop, now)
             self._mounter.on_exit(worker, cause, exit.stack, now)
             self._supervisor.replace(worker, cause, now)
@@ -212,7 +226,7 @@ class Core:
             holder = task.worker
             if holder is not None:
                 self.scheduler.revoke(holder, now)  # first, so that the error's `started` is exact
-            if task.future is not None:  # else the revocation found it overdue
+            if not task.is_settled:  # else the revocation found it overdue
                 if outcome == "timeout":
                     task.route.subsystem.note_timeout(task, now)
                 self.scheduler.reject(task, outcome, error(task), now)

@@ -7,8 +7,7 @@ from functools import partial
 from signal import SIGKILL, Signals
 
 from yatta._core.interface import Exit, MemoryExcess
-from yatta._core.task import Route, SubsystemState, Task
-from yatta._core.worker import Worker
+from yatta._core.model import Route, SubsystemState, Task, Worker
 from yatta._errors import (
     MemoryLimitError,
     MountError,
@@ -22,8 +21,8 @@ _SIGNALS = {member.value: member for member in Signals}
 
 def describe_exit(worker: Worker, exit: Exit, running: list[Task]) -> str:
     """One sentence for the log, and for the error of each call that the worker was running."""
-    if worker.life.kill_reason and not exit.memory:
-        return f"{worker} was killed by Yatta: {worker.life.kill_reason}."
+    if worker.kill and not exit.memory:
+        return f"{worker} was killed by Yatta: {worker.kill.reason}."
     if exit.memory:
         how = "was killed by Yatta"
     elif exit.trouble:

@@ -11,12 +11,13 @@ from dataclasses import dataclass, field
 from functools import partial
 
 from yatta._core import messages
-from yatta._core.interface import Future, Host, WorkerIncident
-from yatta._core.pool import Pool, WorkerSlot
+from yatta._core.interface import Environment, WorkerIncident
+from yatta._core.link import Future
+from yatta._core.model import Pool, SubsystemState, Worker, WorkerSlot
+from yatta._core.policy import Handlers
+from yatta._core.states import CAUGHT_UP, MOUNTING, OUTDATED, STARTING
 from yatta._core.supervisor import WorkerSupervisor
-from yatta._core.task import Handlers, SubsystemState
 from yatta._core.timers import Timers
-from yatta._core.worker import CAUGHT_UP, MOUNTING, OUTDATED, STARTING, Worker
 
 
 @dataclass(slots=True)
@@ -30,9 +31,13 @@ class Addition:
 
 class Mounter:
     def __init__(
-        self, host: Host, timers: Timers, supervisor: WorkerSupervisor, mount_timeout_s: float
+        self,
+        environment: Environment,
+        timers: Timers,
+        supervisor: WorkerSupervisor,
+        mount_timeout_s: float,
     ) -> None:
-        self._host = host
+        self._environment = environment
         self._timers = timers
         self._supervisor = supervisor
         self._timeout_s = mount_timeout_s
@@ -82,7 +87,7 @@ class Mounter:
         pool, mounts = worker.pool, worker.mounts
         if not _is_catching_up(worker) or mounts.in_progress:
             return
-        if worker.awaited.pong_since is not None:
+        if worker.pinged_at is not None:
             return
         if stale := next(iter(mounts.to_unmount), None):
             mounts.in_progress = stale
@@ -95,10 +100,9 @@ class Mounter:
         else:
             self._timers.clear(worker)
             if worker.state is STARTING:
-                worker.life.ready_at = now
                 worker.slot.was_ever_ready, worker.slot.failed_starts = True, 0
                 pool.outage = worker.slot.outage = None
-            worker.move(CAUGHT_UP)
+            worker.move(CAUGHT_UP, now)
 
     def on_answer(self, worker: Worker, outcome: Handlers | BaseException, now: float) -> None:
         """The worker has finished the mount or unmount that it was given."""
@@ -172,7 +176,7 @@ class Mounter:
         """A new subsystem is refused. One that has worked before costs this worker its place."""
         failure = messages.failed_mount(subsystem, f"{type(error).__name__}: {error}", error)
         stack = str(error.__cause__) if error.__cause__ else None
-        self._host.report(WorkerIncident("failed_mount", worker.id, str(failure), stack))
+        self._environment.report(WorkerIncident("failed_mount", worker.id, str(failure), stack))
         if subsystem in self._additions:
             self.withdraw(subsystem, failure, now)
         elif subsystem in worker.pool.subsystems:
@@ -184,7 +188,7 @@ class Mounter:
 
     def _mark_outdated(self, pool: Pool, now: float) -> None:
         for worker in pool.workers:
-            worker.move(OUTDATED)
+            worker.move(OUTDATED, now)
             self.advance(worker, now)
 
     def _check_wait(self, subsystem: SubsystemState, now: float) -> None:
@@ -203,7 +207,7 @@ def _is_catching_up(worker: Worker) -> bool:
     """Whether the worker is behind its pool, and is not kept from mounting by other work."""
     if worker.state is MOUNTING:
         is_free = worker.multitask or not worker.tasks
-        is_responsive = worker.awaited.pong_since is None or worker.mounts.in_progress is not None
+        is_responsive = worker.pinged_at is None or worker.mounts.in_progress is not None
         return is_free and is_responsive
     return worker.state is STARTING
 

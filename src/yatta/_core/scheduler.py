@@ -7,17 +7,17 @@ from functools import partial
 from itertools import groupby
 from operator import attrgetter, sub
 
-from yatta._core import messages
+from yatta._core import dispatch, messages
 from yatta._core.admission import Admission
 from yatta._core.batches import Batch
-from yatta._core.interface import Host
-from yatta._core.pool import Pool
-from yatta._core.queue import TaskQueue
+from yatta._core.interface import Environment
+from yatta._core.model import Pool, Route, Task, TaskQueue, Worker
+from yatta._core.policy import FROM_SEND, PREFETCH_S
+from yatta._core.queue import KeyOrder
+from yatta._core.states import ENDED, GONE, QUEUED, RELEASE, REQUEUE, SETTLE, UNWANTED
 from yatta._core.stats import Outcome
-from yatta._core.task import FROM_SEND, PREFETCH_S, Route, Task
 from yatta._core.timers import Timers
-from yatta._core.worker import GONE, Worker
-from yatta._errors import PayloadError, QueueFullError
+from yatta._errors import QueueFullError
 
 # A prefetched task is revoked, and given to another worker, after between one and two of these.
 REBALANCE_S = 0.006
@@ -28,8 +28,10 @@ _accepted_at, _route = attrgetter("accepted_at"), attrgetter("route")
 
 
 class Scheduler:
-    def __init__(self, host: Host, timers: Timers, pools: list[Pool], admission: Admission) -> None:
-        self._host = host
+    def __init__(
+        self, environment: Environment, timers: Timers, pools: list[Pool], admission: Admission
+    ) -> None:
+        self._environment = environment
         self._timers = timers
         self._pools = pools
         self._admission = admission
@@ -61,7 +63,7 @@ class Scheduler:
         if task.queue_timeout_ms:
             self._timers.watch_wait(task)
         if pool.has_priorities and queue.slot is not None:
-            pool.keep_key_order(task)
+            _keep_key_order(task)
         queue.tasks.append(task)
         subsystem.waiting += 1
         pool.waiting += 1
@@ -80,13 +82,13 @@ class Scheduler:
         """Note that a worker has ended a task. Says whether a caller still waits for it."""
         del worker.tasks[task.id]
         worker.answered_at = began_at + run_s
-        task.worker = None
+        task.state, task.worker = RELEASE[task.state], None
         route = task.route
         worker.pool.add_capacity(route.subsystem, 1)
         route.cost_s += (run_s + OVERHEAD_S - route.cost_s) * 0.25
         queued_s = began_at - task.accepted_at
         route.stats.time(queued_s if queued_s > 0.0 else 0.0, run_s)
-        if task.future is None:
+        if task.state is ENDED:
             self._timers.clear(task)  # it has stopped, so its worker need not be killed
             worker.stopping.task_ended_at = worker.answered_at
             return False
@@ -118,6 +120,7 @@ class Scheduler:
             for task, result in zip(run, results[start:end], strict=True):
                 del held[task.id]
                 future = task.future
+                task.state = ENDED  # by RELEASE, and by SETTLE if it has its future still
                 task.worker = task.future = task.payload = None
                 if future is None:
                     self._timers.clear(task)
@@ -133,17 +136,14 @@ class Scheduler:
 
     def finish_batch(
         self, worker: Worker, batch: Batch, began_at: float, run_s: float, has_failed: bool
-    ) -> None:
-        """Like `finish`. Members that are not to run again are left for `settle_held`."""
+    ) -> list[Task]:
+        """Like `finish`. Returns the members that are to be settled, and not to run again."""
         del worker.tasks[batch.id]
         worker.answered_at = began_at + run_s
-        if batch.future is None:
+        if batch.state is UNWANTED:
             self._timers.clear(batch)
             worker.stopping.task_ended_at = worker.answered_at
-        for task in self.end_run(
-            worker, batch, batch.split() if has_failed else [], began_at, run_s
-        ):
-            self.hold(task, lambda: None)
+        return self.end_run(worker, batch, batch.split() if has_failed else [], began_at, run_s)
 
     def end_run(
         self, worker: Worker, task: Task, again: list[Task], began_at: float, run_s: float
@@ -155,18 +155,15 @@ class Scheduler:
         ended = [call for call in task.calls() if call not in requeued]
         for call in ended:
             stats.time(max(began_at - call.accepted_at, 0.0), run_s)
-        worker.pool.requeue(task, again)
-        return [call for call in ended if call.future is not None]
+        _requeue(task, again)
+        return [call for call in ended if not call.is_settled]
 
     def hold(self, task: Task, on_ended_early: Callable[[], object]) -> None:
-        """Keep a finished task active while the host loads its outcome, until `settle_held`."""
+        """Keep track of a RETURNED task whose outcome is slow to load, until `stop_holding`."""
         task.route.subsystem.loading[task] = on_ended_early
 
-    def settle_held(
-        self, task: Task, outcome: Outcome, result: object, error: BaseException | None
-    ) -> None:
-        del task.route.subsystem.loading[task]
-        self.settle(task, outcome, result, error)
+    def stop_holding(self, task: Task) -> None:
+        task.route.subsystem.loading.pop(task, None)
 
     def settle(
         self, task: Task, outcome: Outcome, result: object, error: BaseException | None = None
@@ -174,6 +171,7 @@ class Scheduler:
         """Where a call ends, unless it is one of several that end in `finish_all`."""
         future = task.future
         assert future is not None
+        task.state = SETTLE[task.state]
         task.future = task.payload = None
         task.route.stats.outcomes[outcome] += 1
         if future.done():
@@ -190,13 +188,17 @@ class Scheduler:
 
     def reject(self, task: Task, outcome: Outcome, error: BaseException | None, now: float) -> None:
         """Settle a task that is queued or loading, or that a worker goes on holding."""
+        was_queued = task.state is QUEUED
         self.settle(task, outcome, None, error)
         if on_ended_early := task.route.subsystem.loading.pop(task, None):
             on_ended_early()
-        elif task.worker is None:
+        elif was_queued:
             task.route.stats.shed += outcome == "timeout" or isinstance(error, QueueFullError)
             task.route.stats.time(now - task.accepted_at)
-            task.route.subsystem.pool.drop(task)
+            _count_waiting(task, -1)
+            task.queue.note_dropped()
+            if task.route.batching is not None:  # its queue may have been lingering for its sake
+                task.route.subsystem.pool.give_turn(task.queue)
 
     def reject_overdue(self, now: float) -> None:
         """Fail the tasks that have not begun within their `queue_timeout_ms`."""
@@ -209,12 +211,12 @@ class Scheduler:
     def revoke(self, worker: Worker, now: float) -> None:
         """Put back in the queue whatever the worker has not begun.
 
-        Afterwards it has begun all that it still holds, unless `awaited.revoke_count` is set.
+        Afterwards it has begun all that it still holds, unless it is still `revoking`.
         """
-        if worker.tasks and (not worker.awaited.revoke_count or worker.state is GONE):
+        if worker.tasks and (worker.revoking is None or worker.state is GONE):
             count = worker.link.revoke()
             if count is None:
-                worker.awaited.revoke_count = True
+                worker.revoking = []
                 worker.pool.offer(worker)
             else:
                 self.take_back(worker, count, now)
@@ -223,8 +225,8 @@ class Scheduler:
         """Requeue the last `count` tasks that the worker was sent, which it will never begin."""
         for _ in range(count):
             _, task = worker.tasks.popitem()
-            waiting = [call for call in task.calls() if call.future is not None]
-            worker.pool.requeue(task, waiting)
+            waiting = [call for call in task.calls() if not call.is_settled]
+            _requeue(task, waiting)
             for call in waiting:
                 if call.is_overdue(now):
                     self.reject(call, "refused", messages.overdue(call), now)
@@ -236,8 +238,8 @@ class Scheduler:
     def ping(self, worker: Worker, now: float) -> None:
         """Send the worker no task until it has read all that it has been sent so far."""
         # An unanswered ping serves as well as a new one, because no task has been sent since.
-        if worker.awaited.pong_since is None:
-            worker.awaited.pong_since = now
+        if worker.pinged_at is None:
+            worker.pinged_at = now
             worker.pool.offer(worker)
             worker.link.ping()
             self.on_ping(worker, now)
@@ -246,7 +248,7 @@ class Scheduler:
         """Hold tasks back until the end of this turn of the loop, and then send them together."""
         if not self._deferred:
             self._deferred = True
-            self._host.defer()
+            self._environment.defer()
 
     def make_room(self, route: Route, size_bytes: int, now: float) -> None:
         """Raise if a call would not fit, even without the tasks that wait only for `dispatch`."""
@@ -271,13 +273,13 @@ class Scheduler:
 
     def _on_idle(self) -> None:
         self._timers.forget_deadlines()
-        self._host.idle()
+        self._environment.idle()
 
     def _dispatch(self, pool: Pool, now: float) -> None:
         if pool.has_priorities:
-            for worker in pool.outranked_workers():
+            for worker in dispatch.outranked_workers(pool):
                 self.revoke(worker, now)
-        if pool.dispatch(now, self._prepare) and pool not in self._timers.alarms:
+        if dispatch.dispatch(pool, now, self._prepare) and pool not in self._timers.alarms:
             self._timers.set(pool, now + REBALANCE_S, partial(self._rebalance, pool))
         if pool.used_up:
             self.dispatch_soon()  # `Core.dispatch` retires them
@@ -287,12 +289,7 @@ class Scheduler:
 
     def _prepare(self, task: Task, now: float) -> bool:
         """Start the deadline of a task that is timed from now, as it is about to be sent."""
-        try:
-            wanted = task.prepare()
-        except PayloadError as error:
-            self.reject(task, "refused", error, now)
-            return False
-        if not wanted:
+        if task.timing is FROM_SEND and task.future and not task.future.may_begin():
             self.reject(task, "cancelled", None, now)
             return False
         task.route.sent_at = now
@@ -311,10 +308,42 @@ class Scheduler:
                 if now - first.sent_at >= REBALANCE_S + worker.link.lag_s:
                     held = len(worker.tasks)
                     self.revoke(worker, now)
-                    if len(worker.tasks) < held or worker.awaited.revoke_count:
+                    if len(worker.tasks) < held or worker.revoking is not None:
                         first.route.cost_s = max(first.route.cost_s, PREFETCH_S)
         if any(len(worker.tasks) > 1 for worker in pool.workers):
             self._timers.set(pool, now + REBALANCE_S, partial(self._rebalance, pool))
+
+
+def _requeue(task: Task, calls: list[Task]) -> None:
+    """Release a task that has left `worker.tasks`, and put these of its calls back in front."""
+    subsystem = task.route.subsystem
+    task.release()
+    for call in reversed(calls):
+        call.state = REQUEUE[call.state]
+        call.queue.tasks.appendleft(call)
+        _count_waiting(call, +1)
+    subsystem.pool.add_capacity(subsystem, 1)
+    for call in calls:
+        subsystem.pool.give_turn(call.queue)
+
+
+def _count_waiting(task: Task, sign: int) -> None:
+    subsystem = task.route.subsystem
+    subsystem.waiting += sign
+    subsystem.pool.waiting += sign
+    subsystem.pool.waiting_bytes += sign * task.size_bytes
+
+
+def _keep_key_order(task: Task) -> None:
+    """Before a task for one slot is queued, raise earlier ones of its key to its priority."""
+    queue, subsystem = task.queue, task.route.subsystem
+    if subsystem.key_order is None:
+        subsystem.key_order = KeyOrder([t for t in subsystem.tasks() if t.queue.slot])
+    for earlier in subsystem.key_order.add(task):
+        old_queue, earlier.queue = earlier.queue, queue
+        if earlier.state is QUEUED:
+            queue.tasks.append(earlier)
+            old_queue.note_dropped()
 
 
 def _end_linger(queue: TaskQueue, now: float) -> None:

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from math import inf
 from typing import Literal, NamedTuple, get_args
 
-from yatta._errors import RemoteError
+from yatta._errors import QueueFullError, RemoteError
 
 Outcome = Literal["ok", "error", "timeout", "crash", "cancelled", "refused"]
 
@@ -61,6 +61,10 @@ class HandlerStats:
         self.workers_lost = 0  # that it crashed, or that had to be killed on its account
         self.last_timeout: tuple[float, str] | None = None  # when, and the handler's stack
         self.queued, self.ran = (Distribution({}, 0.0, []) for _ in range(2))
+
+    def note_refusal(self, error: BaseException) -> None:
+        self.outcomes["refused"] += 1
+        self.shed += isinstance(error, QueueFullError)
 
     def note_error(self, error: BaseException) -> None:
         name = error.type_name if isinstance(error, RemoteError) else type(error).__qualname__

@@ -10,17 +10,21 @@ from __future__ import annotations
 from functools import partial
 from math import inf
 
+from yatta._core.batches import Batch
+from yatta._core.model import Task, Worker
+from yatta._core.policy import PREFETCH_S, OnTimeout
 from yatta._core.scheduler import Scheduler
+from yatta._core.states import QUARANTINED, RETIRING, STARTING, STUCK
 from yatta._core.supervisor import WorkerSupervisor
-from yatta._core.task import PREFETCH_S, OnTimeout, Task
 from yatta._core.timers import Timers
-from yatta._core.worker import QUARANTINED, RETIRING, STARTING, STUCK, Worker
 
 STACK_DUMP_S = 0.02  # for a worker to write its stack before it is killed
 REPEAT_INTERRUPT_S = 0.1
 MIN_BLOCKED_S = 0.1  # a worker's loop that is silent for less than this is busy, not blocked
 MAX_QUARANTINED = 2  # in a pool. Each may be spinning, and holds a worker's memory
 MIN_FROZEN_S = 2.0  # a worker that has nothing to do may take this long to answer a ping
+# A quicker import excuses nothing, or a loop that tries an optional one would never be stopped.
+SLOW_IMPORT_S = 0.02
 
 
 class TaskStopper:
@@ -41,7 +45,7 @@ class TaskStopper:
 
     def on_call_ended(self, worker: Worker, task: Task, by_caller: bool, now: float) -> None:
         """A call has been settled, and could not be revoked. `by_caller` if it was cancelled."""
-        if task.route.batching is not None and (batch := task.membership.batch) is not None:
+        if task.route.batching is not None and isinstance(batch := task.membership.batch, Batch):
             if not batch.note_member_ended():
                 return
             task = batch
@@ -54,8 +58,8 @@ class TaskStopper:
         policy, action = task.route.subsystem.policy, _action(task)
         if not worker.alive:
             return
-        if worker.awaited.revoke_count:  # we do not yet know whether it has begun
-            worker.awaited.tasks_to_stop.append(task)
+        if worker.revoking is not None:  # we do not yet know whether it has begun
+            worker.revoking.append(task)
             return
         if not worker.multitask:
             if task is not next(reversed(worker.tasks.values())):
@@ -102,9 +106,9 @@ class TaskStopper:
         worker.pool.offer_successor(worker)
         if not worker.tasks:
             self._supervisor.stop(worker, now)
-        elif worker.state is QUARANTINED and all(t.future is None for t in worker.tasks.values()):
-            assert worker.life.stuck_task is not None
-            self._supervisor.kill(worker, _kill_reason(worker.life.stuck_task), now)
+        elif worker.state is QUARANTINED and all(t.is_settled for t in worker.tasks.values()):
+            assert worker.stopping.stuck_task is not None
+            self._supervisor.kill(worker, _kill_reason(worker.stopping.stuck_task), now)
 
     def _await_pong(self, worker: Worker, now: float) -> None:
         if worker.state is not STARTING:  # the supervisor limits the time that a boot may take
@@ -113,7 +117,7 @@ class TaskStopper:
 
     def _check_pong(self, worker: Worker, now: float) -> None:
         """Kill a worker that froze while idle. It holds no task whose deadline would end it."""
-        if worker.awaited.pong_since is not None and worker.in_service:
+        if worker.pinged_at is not None and worker.in_service:
             if worker.tasks or worker.mounts.in_progress:
                 self._await_pong(worker, now)
             else:
@@ -136,7 +140,9 @@ class TaskStopper:
             return
         record, allowed_s = worker.stopping, _silence_allowed_s(task)
         give_up_at = first_due_at + self._drain_timeout_s
-        wait_until = min(record.imported_at(now) + allowed_s, first_due_at + self._import_timeout_s)
+        wait_until = min(
+            _imported_at(worker, now) + allowed_s, first_due_at + self._import_timeout_s
+        )
         if worker.multitask:
             wait_until = max(wait_until, min(record.task_ended_at + allowed_s, give_up_at))
         if wait_until > now:
@@ -153,10 +159,10 @@ class TaskStopper:
         Each gets until its own deadline, or until `give_up_at` if it has none.
         """
         blocked_after_s = _silence_allowed_s(task)
-        pinged_at = worker.awaited.pong_since
-        heard_at = max(worker.answered_at, worker.stopping.imported_at(now))
+        pinged_at = worker.pinged_at
+        heard_at = max(worker.answered_at, _imported_at(worker, now))
         blocked = pinged_at is not None and now - max(pinged_at, heard_at) >= blocked_after_s
-        others = (each for each in worker.tasks.values() if each.future is not None)
+        others = (each for each in worker.tasks.values() if not each.is_settled)
         if not worker.multitask or blocked:
             # Any task may be the one that blocks a loop.
             self._supervisor.kill(worker, _kill_reason(task), now, clears_tasks=not blocked)
@@ -170,21 +176,26 @@ class TaskStopper:
                 self._timers.set(task, again_at, partial(self._force, worker, task, give_up_at))
 
     def _quarantine(self, worker: Worker, task: Task, now: float) -> None:
-        worker.life.stuck_task = task
+        worker.stopping.stuck_task = task
         self._supervisor.retire(worker, now)
-        if worker.move(STUCK):
-            worker.life.quarantined_at = now
+        worker.move(STUCK, now)
         self.end_if_unneeded(worker, now)
         stuck = [each for each in worker.pool.workers if _is_stuck(each)]
         if len(stuck) > MAX_QUARANTINED:
-            oldest = min(stuck, key=lambda each: each.life.quarantined_at)
-            assert oldest.life.stuck_task is not None
-            reason = f"{_kill_reason(oldest.life.stuck_task)}, and two more workers are stuck"
+            oldest = min(stuck, key=lambda each: each.history[STUCK])
+            assert oldest.stopping.stuck_task is not None
+            reason = f"{_kill_reason(oldest.stopping.stuck_task)}, and two more workers are stuck"
             self._supervisor.kill(oldest, reason, now, clears_tasks=True)
 
 
+def _imported_at(worker: Worker, now: float) -> float:
+    """The last moment at which a slow import was in progress."""
+    is_importing = now - min(worker.stopping.imports.values(), default=now) >= SLOW_IMPORT_S
+    return now if is_importing else worker.stopping.import_ended_at
+
+
 def _is_stuck(worker: Worker) -> bool:
-    return worker.state is QUARANTINED and any(t.future is None for t in worker.tasks.values())
+    return worker.state is QUARANTINED and any(t.is_settled for t in worker.tasks.values())
 
 
 def _wants_stack(worker: Worker, task: Task, now: float) -> bool:

@@ -9,12 +9,11 @@ from typing import Literal
 
 from yatta._core import blame, messages
 from yatta._core.batches import Batch
-from yatta._core.interface import Exit, Host, WorkerIncident
-from yatta._core.pool import Pool, WorkerSlot
+from yatta._core.interface import Environment, Exit, WorkerIncident
+from yatta._core.model import Kill, Pool, Task, Worker, WorkerSlot
 from yatta._core.scheduler import Scheduler
-from yatta._core.task import Task
+from yatta._core.states import ASKED_TO_STOP, CAUGHT_UP, CHANNEL_CLOSED, KILLED, RETIRED
 from yatta._core.timers import Timers
-from yatta._core.worker import ASKED_TO_STOP, KILLED, RETIRED, Worker
 from yatta._errors import YattaError
 
 FAILURES_BEFORE_BACKOFF = 3  # failed starts, or early deaths, in a row
@@ -27,16 +26,16 @@ TEARDOWN_S = 4.0  # leaves time to kill and reap within the five seconds that sh
 
 class WorkerSupervisor:
     def __init__(
-        self, host: Host, timers: Timers, scheduler: Scheduler, boot_timeout_s: float
+        self, environment: Environment, timers: Timers, scheduler: Scheduler, boot_timeout_s: float
     ) -> None:
-        self._host = host
+        self._environment = environment
         self._timers = timers
         self._scheduler = scheduler
         self._boot_timeout_s = boot_timeout_s
 
     def start(self, pool: Pool, slot: WorkerSlot, now: float) -> None:
-        worker = Worker(pool, slot)
-        worker.link = self._host.spawn(worker)
+        worker = Worker(pool, slot, now)
+        worker.link = self._environment.spawn(worker)
         slot.worker = worker  # only now, since any thread may read it for the metrics
         slot.starts += 1
         pool.workers.append(worker)
@@ -50,18 +49,17 @@ class WorkerSupervisor:
 
     def kill(self, worker: Worker, reason: str, now: float, *, clears_tasks: bool = False) -> None:
         """`clears_tasks` says that none of its tasks that callers still wait for is at fault."""
-        if worker.move(KILLED):
-            worker.life.kill_reason, worker.life.are_tasks_innocent = reason, clears_tasks
+        if worker.move(KILLED, now):
+            worker.kill = Kill(reason, clears_tasks)
             self._scheduler.revoke(worker, now)
             worker.link.kill()
 
     def retire(self, worker: Worker, now: float) -> None:
         """Close the worker to new tasks, and start its successor without waiting for it to end."""
-        if not worker.pool.closed and worker.move(RETIRED):
+        if not worker.pool.closed and worker.move(RETIRED, now):
             # One that retires for `max_tasks_per_worker` keeps the last tasks that it was allowed.
             if worker.tasks_left:
                 self._scheduler.revoke(worker, now)
-            worker.life.has_retired = True
             # An exclusive worker keeps its slot, and `replace` follows its exit.
             if not worker.pool.is_exclusive:
                 worker.slot.retirees.append(worker)
@@ -71,7 +69,7 @@ class WorkerSupervisor:
 
     def stop(self, worker: Worker, now: float, seconds: float = TEARDOWN_S) -> None:
         """Ask the worker to tear down and exit, and kill it if it has not after `seconds`."""
-        if worker.move(ASKED_TO_STOP):
+        if worker.move(ASKED_TO_STOP, now):
             worker.link.stop()
             self.set_time_limit(worker, seconds, "stop", now)
 
@@ -86,7 +84,7 @@ class WorkerSupervisor:
 
     def handle_exit(self, worker: Worker, exit: Exit, asked_to_stop: bool, now: float) -> str:
         """Requeue or fail every task of a worker that is GONE. Returns the cause of its exit."""
-        pool, slot, life = worker.pool, worker.slot, worker.life
+        pool, slot, ready_at = worker.pool, worker.slot, worker.history.get(CAUGHT_UP)
         pool.workers.remove(worker)
         self._timers.clear(worker)
         self._timers.clear((worker, "pong"))
@@ -95,16 +93,17 @@ class WorkerSupervisor:
         worker.tasks.clear()
         if worker in slot.retirees:
             slot.retirees.remove(worker)
+            slot.retiree_exited_at = now
         if exit.memory:
-            life.kill_reason = messages.over_hard_limit(exit.memory)
+            worker.kill = Kill(messages.over_hard_limit(exit.memory))
         cause = messages.describe_exit(worker, exit, running)
         if running or not asked_to_stop or exit.code != 0:
-            kind: Literal["kill", "crash"] = "kill" if life.kill_reason else "crash"
+            kind: Literal["kill", "crash"] = "kill" if worker.kill else "crash"
             incident = WorkerIncident(kind, worker.id, cause, exit.stack)
             if route := blame.at_fault(worker, running, exit):
                 route.stats.workers_lost += 1
                 incident = replace(incident, subsystem=route.subsystem.name, handler=route.handler)
-            self._host.report(replace(incident, is_over_memory=exit.memory is not None))
+            self._environment.report(replace(incident, is_over_memory=exit.memory is not None))
 
         blame.tell_suspects(worker, running, exit)
         for task in reversed(running):  # so that those which are requeued keep their order
@@ -117,11 +116,11 @@ class WorkerSupervisor:
                     call, "crash", None, messages.crash(worker, exit, cause, call, True)
                 )
 
-        if slot.worker is worker and life.ready_at is not None and not life.has_retired:
+        if slot.worker is worker and ready_at is not None and RETIRED not in worker.history:
             has_worked = running or worker.answered_at > -inf
-            died_early = not has_worked and now - life.ready_at < EARLY_DEATH_S
+            died_early = not has_worked and now - ready_at < EARLY_DEATH_S
             slot.early_deaths = slot.early_deaths + 1 if died_early else 0
-            if life.kill_reason is None and worker.mounts.in_progress is None:
+            if worker.kill is None and worker.mounts.in_progress is None:
                 self._reject_stranded(worker, exit, cause, now)
         return cause
 
@@ -131,10 +130,10 @@ class WorkerSupervisor:
         if slot.worker is not worker or pool.closed:
             return
         slot.worker = None
-        if worker.life.ready_at is None:
+        if CAUGHT_UP not in worker.history:
             slot.failed_starts += 1
             # While a predecessor lives, a failure may only mean that it holds a port or a lock.
-            is_excused = worker.life.overlaps_predecessor
+            is_excused = slot.retirees or slot.retiree_exited_at > worker.started_at
             if slot.failed_starts >= FAILURES_BEFORE_BACKOFF and not is_excused:
                 self._declare_outage(pool, slot, worker.mounts.failure or YattaError(cause), now)
         excess = max(slot.failed_starts, slot.early_deaths) - FAILURES_BEFORE_BACKOFF
@@ -146,8 +145,7 @@ class WorkerSupervisor:
 
     def _reject_stranded(self, worker: Worker, exit: Exit, cause: str, now: float) -> None:
         """Apply `on_crash="reject"` to the queued tasks that no other worker can take."""
-        closed_at = worker.life.channel_closed_at
-        died_at = now if closed_at is None else closed_at
+        died_at = worker.history.get(CHANNEL_CLOSED, now)
         stranded = worker.pool.queued(worker.slot)
         if not any(other.in_service for other in worker.pool.workers):
             stranded += worker.pool.queued(None)
@@ -176,9 +174,7 @@ def _to_run_again(task: Task, running: list[Task]) -> list[Task]:
     """The calls of a crashed task that get another attempt: in a smaller batch, or as retries."""
     if isinstance(task, Batch) and (again := task.split_after_crash(running)):
         return again
-    again = [
-        call for call in task.calls() if call.future is not None and call.attempt <= call.retries
-    ]
+    again = [call for call in task.calls() if not call.is_settled and call.attempt <= call.retries]
     for call in again:
         call.attempt += 1
     return again

@@ -8,8 +8,9 @@ from heapq import heapify, heappop, heappush
 from math import inf
 from typing import NamedTuple
 
-from yatta._core.interface import Host
-from yatta._core.task import FROM_CALL, Task
+from yatta._core.interface import Environment
+from yatta._core.model import Task
+from yatta._core.policy import FROM_CALL, FROM_SEND
 
 _MIN_TASKS_BETWEEN_SWEEPS = 1024
 
@@ -22,8 +23,8 @@ class Alarm(NamedTuple):
 class Timers:
     """Deadlines belong to tasks, and are many. Alarms are few, and each owner has at most one."""
 
-    def __init__(self, host: Host) -> None:
-        self._host = host
+    def __init__(self, environment: Environment) -> None:
+        self._environment = environment
         self.wakes_at = inf
         self.alarms: dict[Hashable, Alarm] = {}
         # Most deadlines arrive in the order in which they fall due, and need no heap. A settled
@@ -61,19 +62,19 @@ class Timers:
         """Remove the settled tasks, once they far outnumber the active ones. The cost is flat."""
         watched = len(self._in_order) + len(self._heap) + len(self._queue_timeouts)
         if watched > 4 * active + _MIN_TASKS_BETWEEN_SWEEPS:
-            self._in_order = deque(task for task in self._in_order if task.future is not None)
+            self._in_order = deque(task for task in self._in_order if not task.is_settled)
             for heap in (self._heap, self._queue_timeouts):
-                heap[:] = [(at, n, task) for at, n, task in heap if task.future is not None]
+                heap[:] = [(at, n, task) for at, n, task in heap if not task.is_settled]
                 heapify(heap)
 
     def overdue(self, now: float) -> Iterator[Task]:
         heap = self._queue_timeouts
         while heap:
             when, _, task = heap[0]
-            if when > now and task.future is not None:
+            if when > now and not task.is_settled:
                 break
             heappop(heap)
-            if task.future is not None:
+            if not task.is_settled:
                 yield task
 
     def forget_deadlines(self) -> None:
@@ -87,17 +88,17 @@ class Timers:
         if self._next_deadline() > now:
             return  # only an alarm is due, and settled tasks are cheaper to remove in a sweep
         in_order, heap = self._in_order, self._heap
-        while in_order and (in_order[0].future is None or (in_order[0].deadline or 0.0) <= now):
-            if (task := in_order.popleft()).future is not None:
+        while in_order and (in_order[0].is_settled or (in_order[0].deadline or 0.0) <= now):
+            if not (task := in_order.popleft()).is_settled:
                 yield task
         while heap:
             when, _, task = heap[0]
-            if when > now and task.future is not None:
+            if when > now and not task.is_settled:
                 break
             heappop(heap)
-            if task.future is None:
+            if task.is_settled:
                 continue
-            deadline = when if task.timing is FROM_CALL else task.extend_deadline(now)
+            deadline = when if task.timing is FROM_CALL else _true_deadline(task, now)
             if deadline is None:
                 continue
             if deadline > now:
@@ -121,9 +122,24 @@ class Timers:
         # resetting the timer whenever a task ends.
         if when < self.wakes_at:
             self.wakes_at = when
-            self._host.wake_at(when)
+            self._environment.wake_at(when)
 
     def _next_deadline(self) -> float:
         heaps = self._heap, self._queue_timeouts
         soonest = min((when for heap in heaps for when, _, _ in heap[:1]), default=inf)
         return min(soonest, (self._in_order and self._in_order[0].deadline) or inf)
+
+
+def _true_deadline(task: Task, now: float) -> float | None:
+    """The true deadline of a task that is not timed from its call, when an old one is due."""
+    if task.started:
+        pass
+    elif task.timing is FROM_SEND:
+        task.deadline = None  # it was revoked, and gets a new one when it is sent again
+    else:
+        # A task ahead of it may run to its deadline and then use its grace. Only a longer
+        # gap than that, with a margin, shows that other work is holding the series up.
+        timeout_s = task.timeout_ms / 1000
+        grace_s = task.route.subsystem.policy.kill_grace_ms / 1000
+        task.deadline = min(now + timeout_s, task.route.sent_at + 2 * timeout_s + grace_s)
+    return task.deadline

@@ -1,6 +1,6 @@
 """`yatta.Executor`: the standard library's interface, for programs that have no event loop.
 
-`thread` runs the runtime behind it, `future` has its futures and errors, and `initializer` packs
+`thread` runs the runtime behind it, `errors` has its errors, and `initializer` packs
 what its workers start with. It may import `runtime` (the public names and `_control`), `_wire`, and
 the code that it has `_worker` run.
 """
@@ -25,7 +25,7 @@ from yatta._executor.thread import RuntimeThread
 from yatta._threads import RLock
 from yatta._worker.calls import invoke_each
 from yatta.runtime import create_runtime
-from yatta.runtime._control import LocalWorkers, Settings, adopt_profiled_script, control_of
+from yatta.runtime._control import LocalWorkers, Settings, adopt_profiled_script, lifecycle_of
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -76,7 +76,7 @@ class Executor(concurrent.futures.Executor):
         adopt_profiled_script()
         packed = Initializer(initializer, initargs)
         self._initializer: Initializer | None = packed  # until shutdown
-        settings = control_of(runtime).settings
+        settings = lifecycle_of(runtime).settings
         self._settings = replace(
             settings, initializer=packed.hook, launcher=LocalWorkers(packed.inheritance)
         )

@@ -10,11 +10,12 @@ from typing import Any
 
 from yatta._checks import MAX_MS
 from yatta._errors import YattaError
-from yatta._executor.future import ExecutorFuture, as_broken
+from yatta._executor.errors import as_broken
 from yatta._executor.initializer import Initializer
 from yatta.runtime._control import (
+    ExecutorCalls,
+    Lifecycle,
     LoopThread,
-    RuntimeControl,
     Settings,
     refuse_during_script_import,
 )
@@ -26,13 +27,15 @@ _EXITING = "cannot schedule new futures after interpreter shutdown"
 class RuntimeThread:
     def __init__(self, settings: Settings, initializer: Initializer | None) -> None:
         refuse_during_script_import()
-        self._control = RuntimeControl(settings)
-        self._thread = LoopThread(self._control, "yatta-executor", _FOR_EVER_S)
+        self._lifecycle = Lifecycle(settings)
+        self._thread = LoopThread(self._lifecycle, "yatta-executor", _FOR_EVER_S)
         self._initializer = initializer  # any new worker needs what it keeps open
         self._thread.ended.add_done_callback(self._release_initializer)
         # The runtime must note the script's file before we return, since Python forgets that when
         # the script ends. From then on it also accepts calls.
         self._thread.wait_until_start_is_entered()
+        session = self._lifecycle.session  # there is none if the start has failed already
+        self._calls = ExecutorCalls(session.inbox, as_broken) if session else None
 
     @property
     def is_ours(self) -> bool:
@@ -40,18 +43,19 @@ class RuntimeThread:
         return self._thread.pid == os.getpid()
 
     def submit(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Future[Any]:
-        if self._thread.is_stopping:
+        if self._thread.is_stopping or self._calls is None:
             raise as_broken(self._thread.started.exception() or RuntimeError(_EXITING))
         if self._thread.is_draining_at_exit:  # or a daemon thread could put off the exit for ever
             raise RuntimeError(_EXITING)
         try:
-            return self._control.call_from_thread(function, args, kwargs, ExecutorFuture)
+            return self._calls.submit(function, args, kwargs)
         except YattaError as error:
             failure = error
         raise as_broken(failure)
 
     def cancel_pending(self) -> None:
-        self._control.cancel_waiting_thread_calls()
+        if self._calls is not None:
+            self._calls.cancel_waiting()
 
     def stop(self) -> None:
         """Finish what has been submitted, then end the workers. It does not wait for that."""
@@ -59,12 +63,20 @@ class RuntimeThread:
 
     def end_workers(self, number: Signals, reason: str) -> None:
         with suppress(RuntimeError):  # the loop has closed
-            self._thread.loop.call_soon_threadsafe(self._control.end_workers, number, reason)
+            self._thread.loop.call_soon_threadsafe(self._end_workers, number, reason)
 
     def join(self) -> None:
         self._thread.join()
         if self._thread.ended.done():
             self._release_initializer()
+
+    def _end_workers(self, number: Signals, reason: str) -> None:
+        """On the loop. The calls that have begun end as in a crash, and the rest are cancelled."""
+        if self._calls is not None and (session := self._lifecycle.live_session()):
+            will_crash = session.end_workers(number, reason) and self._lifecycle.running
+            self._calls.withdraw_waiting()
+            if not will_crash:
+                self._lifecycle.close(session)
 
     def _release_initializer(self, *_: object) -> None:
         self._initializer = None

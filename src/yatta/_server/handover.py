@@ -18,7 +18,7 @@ from yatta._admin.text import duration, listing
 from yatta._server.config import APP_SHUTDOWN_S, HEARTBEAT_S
 from yatta._server.logs import log_event
 from yatta.asgi._service import Service, active_handlers
-from yatta.runtime._control import control_of
+from yatta.runtime._control import job_runner_of
 
 
 class Handover:
@@ -70,7 +70,7 @@ class Handover:
         """But for its jobs, the member would exit now. End its calls, and say why it stays."""
         calls = Counter[str]()
         for runtime in self._service.runtimes:
-            calls.update(control_of(runtime).keep_only_jobs())
+            calls.update(job_runner_of(runtime).keep_only_jobs())
         if calls:
             message = f"The drain timed out with {calls.total()} task(s) still in flight."
             message += self._service.note_cut_short(calls)

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
 from yatta.runtime import Runtime
-from yatta.runtime._control import control_of
+from yatta.runtime._control import status_of
 
 if TYPE_CHECKING:
     from yatta.asgi._jobs import ServedQueue
@@ -54,5 +54,5 @@ def active_handlers(runtimes: Iterable[Runtime]) -> Counter[str]:
     """How many calls and jobs of each handler have not ended."""
     counts = Counter[str]()
     for runtime in set(runtimes):
-        counts.update(control_of(runtime).active_handlers())
+        counts.update(status_of(runtime).active_handlers())
     return counts

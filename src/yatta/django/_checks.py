@@ -10,13 +10,13 @@ from django.core import checks
 from django.db import connections
 
 from yatta.jobs._control import QueueControl
-from yatta.runtime._control import control_of
+from yatta.runtime._control import lifecycle_of
 
 
 def check_subsystems(queue: QueueControl, queue_names: set[str]) -> Iterator[checks.Warning]:
     if queue.runtime is None:  # the tasks are run by a program that is not in sight
         return
-    subsystems = {each.name for each in control_of(queue.runtime).settings.subsystems}
+    subsystems = {each.name for each in lifecycle_of(queue.runtime).settings.subsystems}
     for name in sorted(queue_names - subsystems):
         yield checks.Warning(
             f"The runtime has no subsystem to run the tasks of the queue {name!r}.",

@@ -25,8 +25,8 @@ While a queue is entered:
     _lease.py       on threads of its own: keeps the host's claims, or stops their work
 """
 
-from yatta.jobs._errors import GiveUp, JobCancelledError, JobFailedError, JobNotFoundError
-from yatta.jobs._job import Job
+from yatta.jobs._errors import GiveUp, JobNotFoundError
+from yatta.jobs._job import Job, JobCancelledError, JobFailedError
 from yatta.jobs._queue import JobQueue
 
 __all__ = ["GiveUp", "Job", "JobCancelledError", "JobFailedError", "JobNotFoundError", "JobQueue"]

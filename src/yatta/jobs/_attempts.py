@@ -41,7 +41,7 @@ def news(claim: Claim) -> AttemptReport | None:
 
 
 def outcome(claim: Claim, run: JobRun, now: float) -> AttemptReport:
-    job, result, began_at = claim.job, run.result, run.began_at
+    job, result, began_at = claim.job, run.json, run.began_at
     verdict, error, suspects = Verdict.SUCCEEDED, None, 0
     if result is not None:
         if result[0] == UNSTORED:

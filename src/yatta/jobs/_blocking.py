@@ -4,17 +4,16 @@ from __future__ import annotations
 
 import builtins
 from collections.abc import Callable, Iterable, Sequence
-from datetime import datetime
-from typing import Any, Never, ParamSpec, TypeVar, overload
+from typing import Any, ParamSpec, TypeVar, overload
 
-from yatta import _checks as check
 from yatta.jobs import _calls as calls
 from yatta.jobs._control import QueueControl
 from yatta.jobs._job import Job
-from yatta.jobs._options import OPTIONS, JobOptions, OnDuplicate
+from yatta.jobs._options import JobOptions
 from yatta.jobs._rows import NewJob
 from yatta.jobs._stores.enqueue import run_at_once
 from yatta.jobs._stores.store import Store
+from yatta.jobs._view import WithJobOptions
 from yatta.jobs._waiting import block_for, block_for_job
 from yatta.runtime._control import Ref
 
@@ -23,40 +22,10 @@ A = TypeVar("A")
 T = TypeVar("T")
 
 
-class BlockingEnqueuer:
+class BlockingEnqueuer(WithJobOptions["BlockingEnqueuer"]):
     """Enqueues jobs with one set of options."""
 
-    def __init__(self, shared: QueueControl, options: JobOptions) -> None:
-        self._shared = shared
-        self._job_options = options
-
-    def options(
-        self,
-        *,
-        delay_ms: float | None = None,
-        run_at: datetime | None = None,
-        priority: int | None = None,
-        timeout_ms: float | None = None,
-        max_attempts: int | None = None,
-        backoff_ms: float | None = None,
-        unique: str | None = None,
-        on_duplicate: OnDuplicate | None = None,
-        connection: object = None,
-        **unknown: Never,
-    ) -> BlockingEnqueuer:
-        """A view with the same `enqueue` and `enqueue_many`."""
-        check.no_others("options", {**unknown}, OPTIONS)
-        given = (
-            delay_ms,
-            run_at,
-            priority,
-            timeout_ms,
-            max_attempts,
-            backoff_ms,
-            unique,
-            on_duplicate,
-        )
-        options = self._job_options.overridden(*given, self._shared.checked(connection))
+    def _view(self, options: JobOptions) -> BlockingEnqueuer:
         return BlockingEnqueuer(self._shared, options)
 
     @overload

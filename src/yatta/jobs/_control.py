@@ -12,7 +12,7 @@ from contextlib import contextmanager
 from functools import partial
 from importlib import import_module
 from math import inf
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import Any, Protocol, TypeVar
 
 from yatta._errors import HandlerNotFoundError, RuntimeClosedError
 from yatta.jobs import _calls as calls
@@ -29,10 +29,7 @@ from yatta.jobs._stores.store import Store
 from yatta.jobs._thread import DatabaseThread
 from yatta.jobs._waiting import block_for
 from yatta.runtime import Runtime
-from yatta.runtime._control import Ref, RuntimeControl, control_of
-
-if TYPE_CHECKING:
-    from yatta.jobs._queue import JobQueue
+from yatta.runtime._control import JobRunner, Ref, job_runner_of
 
 __all__ = [
     "COUNT_LIMIT",
@@ -52,7 +49,11 @@ _MAX_JOINED_JOBS, _MAX_JOINED_CHARS = 100_000, 50 << 20
 _MAX_REFS = 1_000  # a program can make names up as it runs
 
 
-def queue_control_of(queue: JobQueue) -> QueueControl:
+class AnyQueue(Protocol):
+    _shared: QueueControl
+
+
+def queue_control_of(queue: AnyQueue) -> QueueControl:
     return queue._shared
 
 
@@ -150,7 +151,7 @@ class QueueControl:
             )
         if self._entered() is not None:
             raise RuntimeError("This queue has already been entered.")
-        runtime = control_of(self.runtime)
+        runtime = job_runner_of(self.runtime)
         if not runtime.is_running_here():
             raise RuntimeClosedError(
                 "The queue's runtime is not running on this loop. Use `async with runtime, jobs`."
@@ -184,7 +185,7 @@ class QueueControl:
         """
         if (host := self._entered()) and self.runtime is not None:
             if drain_timeout_ms is None:
-                drain_timeout_ms = control_of(self.runtime).settings.drain_timeout_ms
+                drain_timeout_ms = job_runner_of(self.runtime).settings.drain_timeout_ms
             try:
                 await host.stop(drain_timeout_ms / 1000)
             finally:
@@ -223,7 +224,7 @@ class QueueControl:
                 "This queue has no runtime in which to look for that handler. "
                 "Name it with ref(graph_id, name)."
             )
-        self._refs[function] = ref = self.ref_of(control_of(self.runtime).ref_of(function))
+        self._refs[function] = ref = self.ref_of(job_runner_of(self.runtime).ref_of(function))
         return ref
 
     def checked(self, connection: object) -> object:
@@ -259,7 +260,7 @@ class QueueControl:
         host = self._entered()
         return host is not None and host.loop is asyncio._get_running_loop()
 
-    def _log_unknown_names(self, runtime: RuntimeControl) -> None:
+    def _log_unknown_names(self, runtime: JobRunner) -> None:
         """Neither stops the queue, since a subsystem may be registered, or replaced, later."""
         mounted = runtime.job_capacities(None)
         subsystems = {ref.graph_id for ref in mounted}

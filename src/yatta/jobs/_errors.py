@@ -1,13 +1,8 @@
-"""The exceptions of `yatta.jobs`. A store that fails raises `yatta.db.DatabaseError`."""
+"""The exceptions of `yatta.jobs` that hold no `Job`. A store that fails raises `DatabaseError`."""
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
-
 from yatta._errors import YattaError
-
-if TYPE_CHECKING:
-    from yatta.jobs._job import Job
 
 
 class GiveUp(Exception):
@@ -16,22 +11,6 @@ class GiveUp(Exception):
 
 class JobNotFoundError(YattaError):
     """No job has this id. It may have ended and been deleted."""
-
-
-class JobFailedError(YattaError):
-    """The job has failed. `job.attempts` says why."""
-
-    def __init__(self, message: str, *, job: Job) -> None:
-        super().__init__(message)
-        self.job = job
-
-
-class JobCancelledError(YattaError):
-    """The job was cancelled."""
-
-    def __init__(self, message: str, *, job: Job) -> None:
-        super().__init__(message)
-        self.job = job
 
 
 def not_found(job_id: object) -> JobNotFoundError:

@@ -26,7 +26,7 @@ from yatta.jobs._schedules import Schedule
 from yatta.jobs._stores.store import Store
 from yatta.jobs._thread import DatabaseThread
 from yatta.jobs._upkeep import Upkeep
-from yatta.runtime._control import HandlerCapacity, JobRequest, JobRun, Ref, RuntimeControl
+from yatta.runtime._control import HandlerCapacity, JobRequest, JobRun, JobRunner, Ref
 
 _log = logging.getLogger("yatta")
 
@@ -58,7 +58,7 @@ class JobHost:
     def __init__(
         self,
         thread: DatabaseThread,
-        runtime: RuntimeControl,
+        runtime: JobRunner,
         settings: HostSettings,
         schedules: Sequence[Schedule],
     ) -> None:
@@ -115,7 +115,7 @@ class JobHost:
         for claim in self._running():
             if not claim.run.timeout_ms:
                 self._stop(claim, SHUT_DOWN)
-        while any(claim.run.future is not None for claim in self._running()):
+        while not all(claim.run.done() for claim in self._running()):
             await self._drain(_TICK_S)
 
     async def stop(self, drain_s: float) -> None:
@@ -193,7 +193,7 @@ class JobHost:
         for name, group in groupby(claims, lambda claim: claim.name):
             alike, runs = list(group), []
             if is_open and (capacity := self._capacities.get(name)):
-                with suppress(YattaError):  # its subsystem has just gone
+                with suppress(YattaError):  # the runtime has just stopped
                     requests = self._requests(alike, capacity)
                     runs = self._runtime.run_jobs(Ref(*name), requests, self._on_stopped)
             for run in runs:
@@ -209,7 +209,7 @@ class JobHost:
             # A corrupt row may hold any number, or nothing.
             timeout_ms = own_ms if own_ms is not None and 0 <= own_ms <= MAX_MS else usual_ms
             max_company = max_company and max(max_company, 1)
-            yield claim, (str(job_id), attempt), arguments or "", timeout_ms, max_company
+            yield claim, str(job_id), attempt, arguments or "", timeout_ms, max_company
 
     def _on_stopped(self, runs: list[JobRun]) -> None:
         now, reports = monotonic(), []

@@ -6,9 +6,9 @@ from dataclasses import dataclass
 from datetime import UTC, datetime, timedelta
 from typing import Any
 
-from yatta._errors import PayloadError, WorkerTraceback
+from yatta._errors import PayloadError, WorkerTraceback, YattaError
 from yatta._wire.json_values import arguments_from_json
-from yatta.jobs._errors import JobCancelledError, JobFailedError, not_found
+from yatta.jobs._errors import not_found
 from yatta.jobs._rows import CANCELLED, DONE, Row, attempts_of, parsed
 
 _EPOCH = datetime.fromtimestamp(0, UTC)
@@ -42,6 +42,22 @@ class Attempt:
     ended_at: datetime | None
     worker_id: str | None
     error: AttemptError | None
+
+
+class JobFailedError(YattaError):
+    """The job has failed. `job.attempts` says why."""
+
+    def __init__(self, message: str, *, job: Job) -> None:
+        super().__init__(message)
+        self.job = job
+
+
+class JobCancelledError(YattaError):
+    """The job was cancelled."""
+
+    def __init__(self, message: str, *, job: Job) -> None:
+        super().__init__(message)
+        self.job = job
 
 
 class Job:

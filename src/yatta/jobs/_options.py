@@ -19,10 +19,6 @@ from yatta.runtime._control import Ref
 OnDuplicate = Literal["follow", "replace", "skip"]
 
 MAX_NAME_CHARS = 250  # PostgreSQL bounds an index entry, and one of ours has two names
-OPTIONS = (
-    "delay_ms", "run_at", "priority", "timeout_ms", "max_attempts", "backoff_ms", "unique",
-    "on_duplicate", "connection",
-)  # fmt: skip
 
 
 @dataclass(frozen=True, slots=True)
@@ -58,7 +54,7 @@ class JobOptions:
         if run_at is not None:
             changes |= {"delay": 0, "run_at": _stored_run_at(run_at)}
         if priority is not None:
-            check.priority(priority)
+            check.priority("priority", priority)
             changes["priority"] = int(priority)
         if max_attempts is not None:
             check.count("max_attempts", max_attempts, 1, 10**9)

@@ -7,9 +7,8 @@ import builtins
 import os
 import time
 from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
-from datetime import datetime
 from itertools import islice
-from typing import Any, Never, ParamSpec, Self, TypeVar, overload
+from typing import Any, ParamSpec, Self, TypeVar, overload
 
 from yatta import _checks as check
 from yatta.jobs import _calls as calls
@@ -17,10 +16,11 @@ from yatta.jobs._blocking import BlockingJobQueue
 from yatta.jobs._control import QueueControl
 from yatta.jobs._host import HostSettings
 from yatta.jobs._job import Job
-from yatta.jobs._options import OPTIONS, JobOptions, OnDuplicate, check_name
+from yatta.jobs._options import JobOptions, check_name
 from yatta.jobs._rows import NewJob
 from yatta.jobs._schedules import Schedule
 from yatta.jobs._stores.store import Store
+from yatta.jobs._view import WithJobOptions
 from yatta.jobs._waiting import await_job
 from yatta.runtime import Runtime
 from yatta.runtime._control import Ref
@@ -32,40 +32,10 @@ _MIN_LEASE_MS = 100
 _ITEMS_PER_TURN = 500  # of `enqueue_many`, that are encoded before the loop is let run
 
 
-class Enqueuer:
+class Enqueuer(WithJobOptions["Enqueuer"]):
     """Enqueues jobs with one set of options."""
 
-    def __init__(self, shared: QueueControl, options: JobOptions) -> None:
-        self._shared = shared
-        self._job_options = options
-
-    def options(
-        self,
-        *,
-        delay_ms: float | None = None,
-        run_at: datetime | None = None,
-        priority: int | None = None,
-        timeout_ms: float | None = None,
-        max_attempts: int | None = None,
-        backoff_ms: float | None = None,
-        unique: str | None = None,
-        on_duplicate: OnDuplicate | None = None,
-        connection: object = None,
-        **unknown: Never,
-    ) -> Enqueuer:
-        """A view with the same `enqueue` and `enqueue_many`."""
-        check.no_others("options", {**unknown}, OPTIONS)
-        given = (
-            delay_ms,
-            run_at,
-            priority,
-            timeout_ms,
-            max_attempts,
-            backoff_ms,
-            unique,
-            on_duplicate,
-        )
-        options = self._job_options.overridden(*given, self._shared.checked(connection))
+    def _view(self, options: JobOptions) -> Enqueuer:
         return Enqueuer(self._shared, options)
 
     @overload

@@ -7,17 +7,13 @@ import threading
 from asyncio import _get_running_loop
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
-from typing import TYPE_CHECKING
 
 from yatta._errors import RuntimeClosedError
 from yatta._task_context import NO_CALLS_FROM_HANDLERS, in_a_handler, in_a_helper_process
 from yatta._threads import Condition
-from yatta.runtime._loop_thread import LoopThread
+from yatta.runtime._loop_thread import LoopThread, Startable
 from yatta.runtime._run.entrypoint import refuse_during_script_import
 from yatta.runtime._run.session import Session
-
-if TYPE_CHECKING:
-    from yatta.runtime._control import RuntimeControl
 
 
 class Blocks:
@@ -32,11 +28,11 @@ class Blocks:
 class Bridge:
     """What other threads know of a runtime's life cycle. Any thread may use it."""
 
-    def __init__(self, control: RuntimeControl) -> None:
+    def __init__(self, runtime: Startable) -> None:
         self.session: Session | None = None  # while it takes calls
         self.starts_on_first_call = True
         self.blocks = Blocks()
-        self._control = control
+        self._runtime = runtime
         self._thread: LoopThread | None = None
         self._awaited_starts: list[asyncio.AbstractEventLoop] = []
         self._changed = Condition()
@@ -109,8 +105,8 @@ class Bridge:
             )
 
     def _start_thread(self) -> LoopThread:
-        drain_s = self._control.settings.drain_timeout_ms / 1000
-        self._thread = LoopThread(self._control, "yatta-runtime", drain_s)
+        drain_s = self._runtime.settings.drain_timeout_ms / 1000
+        self._thread = LoopThread(self._runtime, "yatta-runtime", drain_s)
         return self._thread
 
     def _await_thread(self, thread: LoopThread, *, undo: bool) -> None:
@@ -123,7 +119,7 @@ class Bridge:
                 thread.stop(0)
             raise
 
-    # For `RuntimeControl`, on a loop.
+    # For `Lifecycle`, on a loop.
 
     def publish(self, session: Session | None) -> None:
         with self._changed:
@@ -140,7 +136,7 @@ class Bridge:
         Blocking calls wait meanwhile, and then go to the new loop.
         """
         loop = asyncio.get_running_loop()
-        if LoopThread.is_current(self._control):
+        if LoopThread.is_current(self._runtime):
             yield
             return
         with self._changed:
@@ -148,7 +144,7 @@ class Bridge:
             if self.own_thread is not None:
                 self.session = None
         try:
-            await self.stop_own_thread(self._control.settings.drain_timeout_ms / 1000)
+            await self.stop_own_thread(self._runtime.settings.drain_timeout_ms / 1000)
             yield
         finally:
             with self._changed:
@@ -156,7 +152,7 @@ class Bridge:
                 self._changed.notify_all()
 
     async def stop_own_thread(self, drain_s: float) -> None:
-        if (thread := self.own_thread) is not None and not LoopThread.is_current(self._control):
+        if (thread := self.own_thread) is not None and not LoopThread.is_current(self._runtime):
             thread.stop(drain_s)
             await asyncio.wrap_future(thread.ended)
 

@@ -1,21 +1,25 @@
-"""What a job queue needs to know of a runtime's handlers."""
+"""What a job queue asks of a runtime."""
 
 from __future__ import annotations
 
 import inspect
 import os
 import sys
-from collections.abc import Hashable, Iterable
+from asyncio import get_running_loop
+from collections.abc import Container, Hashable, Iterable
 from dataclasses import dataclass, replace
 from math import inf
+from time import monotonic
 
-from yatta._core.task import SubsystemState
+from yatta._core.model import SubsystemState
 from yatta._errors import HandlerNotFoundError
 from yatta._launch.interface import Origin
 from yatta._wire.handlers import find_handlers
 from yatta.runtime._config.settings import Settings
 from yatta.runtime._config.subsystem import Subsystem
+from yatta.runtime._lifecycle import Lifecycle
 from yatta.runtime._run.entrypoint import mount_spec
+from yatta.runtime._submit.job_run import JobRequest, JobRun, OnStopped, start_jobs
 from yatta.runtime._submit.router import Ref
 
 
@@ -32,7 +36,58 @@ class HandlerCapacity:
     is_blocked: bool  # whether every place under some limit has long been waiting for a job
 
 
-def capacities_of(
+class JobRunner:
+    """Use it on the runtime's loop, except for the methods that say "any thread"."""
+
+    def __init__(self, lifecycle: Lifecycle) -> None:
+        self._lifecycle = lifecycle
+
+    @property
+    def settings(self) -> Settings:
+        return self._lifecycle.settings
+
+    def ref_of(self, function: object) -> Ref:
+        """Any thread: name a subsystem's handler. This is slow, so keep the answer."""
+        session = self._lifecycle.running
+        return _find_ref(function, session.registered() if session else self.settings.subsystems)
+
+    def is_running_here(self) -> bool:
+        """Whether it is running, and on the caller's loop."""
+        session = self._lifecycle.running
+        return session is not None and session.loop is get_running_loop()
+
+    def is_taking_work(self) -> bool:
+        """Any thread: whether it is running, and not paused."""
+        return self._lifecycle.running is not None and not self._lifecycle.is_paused
+
+    def job_capacities(self, subsystems: Container[str] | None) -> dict[Ref, HandlerCapacity]:
+        """Each handler that is mounted: of these subsystems, or else of all."""
+        capacities: dict[Ref, HandlerCapacity] = {}
+        if session := self._lifecycle.running:
+            chosen = [s for s in session.registered() if subsystems is None or s.name in subsystems]
+            for each in chosen:
+                state = session.router.subsystems[each.name]
+                capacities |= _capacities_of(state, each, self.settings, len(chosen))
+        return capacities
+
+    def run_jobs(
+        self, ref: Ref, requests: Iterable[JobRequest], on_stopped: OnStopped
+    ) -> list[JobRun]:
+        """It raises if the runtime has stopped. Other refusals go to `on_stopped`."""
+        session = self._lifecycle.running_session()
+        return start_jobs(session.core, session.intake, ref, requests, on_stopped)
+
+    def keep_only_jobs(self) -> list[str]:
+        """Refuse new calls, and cut the others short. Returns the handler of each that was cut."""
+        if (session := self._lifecycle.live_session()) is None:
+            return []
+        self._lifecycle.set_paused(True)
+        calls = [task for task in session.core.tasks() if not isinstance(task.future, JobRun)]
+        session.core.cut_short(calls, monotonic())
+        return [str(call.route) for call in calls]
+
+
+def _capacities_of(
     subsystem: SubsystemState, definition: Subsystem, settings: Settings, subsystem_count: int
 ) -> dict[Ref, HandlerCapacity]:
     # Waiting jobs count against the bounds on queues, so they get half of each. A job's arguments
@@ -57,7 +112,7 @@ def capacities_of(
     return {Ref(subsystem.name, name): batched.get(name, alone) for name in subsystem.handlers}
 
 
-def find_ref(function: object, definitions: Iterable[Subsystem]) -> Ref:
+def _find_ref(function: object, definitions: Iterable[Subsystem]) -> Ref:
     """The name by which any host can find this handler. It needs no running runtime."""
     origin = Origin(os.getcwd(), tuple(each for each in sys.path if isinstance(each, str)), (), 0)
     found: dict[str, str] = {}

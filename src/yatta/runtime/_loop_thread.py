@@ -11,23 +11,33 @@ from concurrent.futures import wait
 from contextlib import suppress
 from functools import cache
 from time import monotonic
-from typing import TYPE_CHECKING
+from typing import Protocol
 
 from yatta._platform import fill_standard_streams
-from yatta._threads import LightFuture, held_lock, start_thread
+from yatta._threads import CallbackThread, LightFuture, held_lock, start_thread
+from yatta.runtime._config.settings import Settings
 from yatta.runtime._run.entrypoint import adopt_profiled_script
-
-if TYPE_CHECKING:
-    from yatta.runtime._control import RuntimeControl
 
 _SHUTDOWN_S = 5.0
 _running: dict[LoopThread, None] = {}
 
 
+class Startable(Protocol):
+    """What a thread needs of a runtime's `Lifecycle`."""
+
+    settings: Settings
+    callback_thread: CallbackThread
+
+    async def start(self) -> None: ...
+    async def drain(self, timeout_ms: float) -> bool: ...
+    async def shutdown(self) -> None: ...
+    def has_arrivals(self) -> bool: ...
+
+
 class LoopThread:
     """One run of a runtime. At exit, its calls are given `exit_drain_s` to finish."""
 
-    def __init__(self, control: RuntimeControl, name: str, exit_drain_s: float) -> None:
+    def __init__(self, runtime: Startable, name: str, exit_drain_s: float) -> None:
         # Imported late, because a program that only awaits needs neither.
         from multiprocessing.util import Finalize
 
@@ -43,7 +53,7 @@ class LoopThread:
         self.started = LightFuture[None]()  # also done if it is stopped first
         self.ended = LightFuture[None]()
         self.ended.set_running_or_notify_cancel()  # so that no waiter can cancel it
-        self._control = control
+        self._runtime = runtime
         self._exit_drain_s = exit_drain_s
         self._exit_by: float | None = None
         self._stop_requested = asyncio.Event()
@@ -59,10 +69,10 @@ class LoopThread:
             raise
 
     @staticmethod
-    def is_current(control: RuntimeControl) -> bool:
+    def is_current(runtime: Startable) -> bool:
         """Whether the caller is on such a thread, and it is the one that runs this runtime."""
         loop = asyncio._get_running_loop()
-        return any(each.loop is loop and each._control is control for each in list(_running))
+        return any(each.loop is loop and each._runtime is runtime for each in list(_running))
 
     def wait_until_start_is_entered(self) -> None:
         """Call it once. It takes a moment, in which no other greenlet runs."""
@@ -81,7 +91,7 @@ class LoopThread:
         if asyncio._get_running_loop() is not self.loop:
             began = monotonic()
             wait([self.ended], timeout_s)
-            self._control.join_callbacks(timeout_s and timeout_s - (monotonic() - began))
+            self._runtime.callback_thread.join(timeout_s and timeout_s - (monotonic() - began))
 
     def _exit_drain_left_s(self) -> float:
         self._exit_by = self._exit_by or monotonic() + self._exit_drain_s
@@ -93,7 +103,7 @@ class LoopThread:
         if not self.is_stopping:
             self.is_draining_at_exit = True
             self._wait_until_drained()
-            self._control.join_callbacks(self._exit_drain_left_s())
+            self._runtime.callback_thread.join(self._exit_drain_left_s())
             self.is_draining_at_exit = False  # an exit hook may make calls of its own
         if self.is_stopping:
             self.join(self._exit_drain_left_s())
@@ -116,7 +126,7 @@ class LoopThread:
         if self.pid == os.getpid():
             with suppress(RuntimeError):  # the loop has closed
                 self.loop.call_soon_threadsafe(
-                    lambda: asyncio.create_task(self._control.shutdown())
+                    lambda: asyncio.create_task(self._runtime.shutdown())
                 )
 
     def _finish_at_exit(self) -> None:
@@ -145,7 +155,7 @@ class LoopThread:
         del _running[self]
 
     async def _serve(self) -> None:
-        self._starting = asyncio.create_task(self._control.start())
+        self._starting = asyncio.create_task(self._runtime.start())
         self.loop.call_soon(self._start_entered.release)
         stopping = asyncio.create_task(self._stop_requested.wait())
         try:
@@ -160,16 +170,16 @@ class LoopThread:
                 task.cancel()
             await asyncio.wait([self._starting, stopping])
             if self._starting.cancelled() or not self._starting.exception():
-                await self._control.shutdown()
+                await self._runtime.shutdown()
             # Whatever other threads have asked of the runtime must get its answer.
             if others := asyncio.all_tasks() - {asyncio.current_task()}:
                 await asyncio.wait(others, timeout=1)
 
     async def _drain(self, seconds: float) -> None:
         until = monotonic() + seconds
-        if self._control.has_arrivals():  # an executor's calls, which wait for the start
+        if self._runtime.has_arrivals():  # an executor's calls, which wait for the start
             await asyncio.wait([self._starting], timeout=seconds)
-        await self._control.drain(max(until - monotonic(), 0.0) * 1000)
+        await self._runtime.drain(max(until - monotonic(), 0.0) * 1000)
 
 
 @cache

@@ -14,7 +14,7 @@ from typing import TypeVar
 from yatta._checks import MAX_MS
 from yatta._executor import Executor
 from yatta.runtime import Runtime
-from yatta.runtime._control import Settings, control_of
+from yatta.runtime._control import Settings, lifecycle_of
 from yatta.testing._threads import Threads
 
 __all__ = ["inline"]
@@ -31,11 +31,10 @@ def inline(runtime: R) -> Iterator[R]:
     """
     threads = Threads()
     if isinstance(runtime, Executor):
-        # An executor's calls have no options, and take their deadline straight from the settings.
-        block = runtime._substitute(lambda own: replace(_inline(own, threads), task_timeout_ms=0))
+        block = runtime._substitute(lambda own: _inline(own, threads))
     elif isinstance(runtime, Runtime):
-        control = control_of(runtime)
-        block = control.substitute(_inline(control.settings, threads), threads.poll)
+        lifecycle = lifecycle_of(runtime)
+        block = lifecycle.substitute(_inline(lifecycle.settings, threads), threads.poll)
     else:
         raise TypeError(f"inline() takes a runtime or a yatta.Executor, not {runtime!r}")
     with block:

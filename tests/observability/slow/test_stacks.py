@@ -8,7 +8,7 @@ import pytest
 
 import yatta
 from yatta._cores import STACKS_VARIABLE
-from yatta.runtime._control import control_of
+from yatta.runtime._control import status_of
 
 CROWD = yatta.define_subsystem("crowd", "observability.crowd", workload="io")
 
@@ -37,7 +37,7 @@ async def test_threads_that_run_python_are_never_dumped(runtime, door, tmp_path)
     calls += await busy_threads(runtime, door, tmp_path / "stop", 30)
     answers = []
     while len(answers) < 8:
-        if answer := await control_of(runtime).live_stacks():
+        if answer := await status_of(runtime).live_stacks():
             answers.append(answer)
     (tmp_path / "stop").touch()
     suspended.release()
@@ -54,7 +54,7 @@ async def test_code_stuck_in_c_is_found_while_others_wait_for_the_gil(runtime, d
     # The first answers may come before it has entered C.
     found = 0
     while found < 5:
-        found += "in read_in_c_with_the_gil" in str(await control_of(runtime).live_stacks())
+        found += "in read_in_c_with_the_gil" in str(await status_of(runtime).live_stacks())
     (tmp_path / "stop").touch()
     fifo.write_bytes(b"x")
     assert await asyncio.gather(*calls) == [None] * 5 + [1]
@@ -64,7 +64,7 @@ async def test_a_garbage_collection_while_stacks_are_taken_harms_no_task(runtime
     calls = [submit(runtime, "hold", door.path) for _ in range(4)]
     visitors = [await door.arrival() for _ in calls]
     await submit(runtime, "litter")
-    await control_of(runtime).live_stacks()
+    await status_of(runtime).live_stacks()
     for each in visitors:
         each.release()
     await asyncio.gather(*calls)

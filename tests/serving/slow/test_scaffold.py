@@ -47,8 +47,8 @@ def test_its_own_tests_pass(shop):
 def test_exports_have_a_longer_deadline_than_receipts_and_the_store(shop):
     code = """if True:
         from main import runtime
-        from yatta.runtime._control import control_of
-        settings = control_of(runtime).settings
+        from yatta.runtime._control import lifecycle_of
+        settings = lifecycle_of(runtime).settings
         for each in settings.subsystems:
             print(each.name, each.workload, settings.policy(each).timeout_ms)
     """

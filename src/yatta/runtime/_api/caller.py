@@ -3,18 +3,15 @@
 from __future__ import annotations
 
 import asyncio
-from collections.abc import AsyncIterable, Callable, Coroutine, Hashable, Iterable
-from dataclasses import replace
-from typing import Any, Literal, Never, ParamSpec, TypeVar, overload
+from collections.abc import AsyncIterable, Callable, Coroutine, Iterable
+from typing import Any, Literal, ParamSpec, TypeVar, overload
 
-from yatta.runtime._api.chunked_map import ChunkedMapReader
-from yatta.runtime._api.chunks import ChunkPacker, ChunkSize
+from yatta.runtime._api.chunks import ChunkSize
 from yatta.runtime._api.map import MapReader
-from yatta.runtime._api.options import for_map, overridden
+from yatta.runtime._api.options import WithOptions
 from yatta.runtime._api.reader import Reading
 from yatta.runtime._api.stream import StreamReader
-from yatta.runtime._control import RuntimeControl
-from yatta.runtime._submit.call import Call, OnProgress, Options, discard
+from yatta.runtime._submit.call import Call, Options, discard
 from yatta.runtime._submit.router import Ref
 
 P = ParamSpec("P")
@@ -25,31 +22,17 @@ Async = Coroutine[Any, Any, T]
 Items = Iterable[A] | AsyncIterable[A]
 
 
-class Caller:
+class Caller(WithOptions["Caller"]):
     """Makes calls with one set of options."""
 
-    def __init__(self, control: RuntimeControl, options: Options) -> None:
-        self._control = control
-        self._options = options
-
-    def options(
-        self,
-        *,
-        timeout_ms: float | None = None,
-        retries: int | None = None,
-        key: Hashable | None = None,
-        on_progress: OnProgress | None = None,
-        priority: int | None = None,
-        queue_timeout_ms: float | None = None,
-        **unknown: Never,
-    ) -> Caller:
-        """A view with the same call methods. Calls with equal keys reach the same worker slot."""
-        given = timeout_ms, retries, key, on_progress, priority, queue_timeout_ms
-        return Caller(self._control, overridden(self._options, *given, {**unknown}))
+    def _view(self, options: Options) -> Caller:
+        return Caller(self._lifecycle, options)
 
     async def execute(self, graph_id: str, handler: str, /, *args: Any, **kwargs: Any) -> Any:
         """Call a handler by name. The host need not import it."""
-        return await self._control.call(_new(Ref, (graph_id, handler)), args, kwargs, self._options)
+        return await self._lifecycle.call(
+            _new(Ref, (graph_id, handler)), args, kwargs, self._options
+        )
 
     @overload
     async def run(self, function: Ref, /, *args: Any, **kwargs: Any) -> Any: ...
@@ -61,7 +44,7 @@ class Caller:
     async def run(self, function: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> T: ...
     async def run(self, function: Any, /, *args: Any, **kwargs: Any) -> Any:
         """Call a function in a worker. Cancelling the wait stops the work."""
-        return await self._control.call(function, args, kwargs, self._options)
+        return await self._lifecycle.call(function, args, kwargs, self._options)
 
     @overload
     def submit(self, function: Ref, /, *args: Any, **kwargs: Any) -> asyncio.Future[Any]: ...
@@ -75,7 +58,7 @@ class Caller:
     ) -> asyncio.Future[T]: ...
     def submit(self, function: Any, /, *args: Any, **kwargs: Any) -> asyncio.Future[Any]:
         """Dispatch a call now, and raise now if it is refused. Cancelling the future stops it."""
-        return self._control.call(function, args, kwargs, self._options)
+        return self._lifecycle.call(function, args, kwargs, self._options)
 
     @overload
     def stream(self, function: Ref, /, *args: Any, **kwargs: Any) -> Reading[Any]: ...
@@ -87,7 +70,9 @@ class Caller:
         """Run a generator in a worker: `async with stream(...) as items`, then `async for`."""
 
         def dispatch(stream: StreamReader[Any]) -> Call:
-            return self._control.call(function, args, kwargs, replace(self._options, stream=stream))
+            return self._lifecycle.call(
+                function, args, kwargs, self._options._replace(stream=stream)
+            )
 
         return Reading(StreamReader(dispatch))
 
@@ -157,16 +142,12 @@ class Caller:
         chunksize: ChunkSize = 1,
     ) -> Reading[Any]:
         """Call a function on each item, lazily: `async with map(...) as results`."""
-        options = for_map(self._options, chunksize)
+        options, state = self._for_map(chunksize, ordered, return_exceptions)
 
         def dispatch(item: object) -> Call:
-            return self._control.call(function, (item,), {}, options)
+            return self._lifecycle.call(function, (item,), {}, options)
 
-        arguments = dispatch, self._control.room, items, ordered, return_exceptions
-        if chunksize == 1:
-            return Reading(MapReader(*arguments))
-        packer = ChunkPacker(chunksize, self._control.settings.max_payload_bytes)
-        return Reading(ChunkedMapReader(packer, *arguments))
+        return Reading(MapReader(dispatch, self._lifecycle.room, items, state))
 
     @overload
     async def broadcast(self, function: Ref, /, *args: Any, **kwargs: Any) -> list[Any]: ...
@@ -184,8 +165,8 @@ class Caller:
         try:
             # Only the first call reveals which pool the function belongs to, and so its size.
             while not calls or len(calls) < len(calls[0].task.route.subsystem.pool.slots):
-                options = replace(self._options, slot=len(calls), is_counted=bool(calls))
-                calls.append(self._control.call(function, args, kwargs, options))
+                options = self._options._replace(slot=len(calls), is_counted=bool(calls))
+                calls.append(self._lifecycle.call(function, args, kwargs, options))
             await asyncio.wait(calls)
         finally:
             for call in calls:

@@ -47,11 +47,12 @@ class ChunkPacker:
     def is_full(self) -> bool:
         return len(self.filling.entries) >= self._size or self.filling.size_bytes > self._max_bytes
 
-    def fill(self, items: Iterator[Any]) -> None:
-        """Take a chunk's worth. If the iterator raises, what it gave before stays in `filling`."""
+    def fill(self, items: Iterator[Any]) -> bool:
+        """Take a chunk's worth, if any is left. If the iterator raises, what it gave stays."""
         began = monotonic()
         self.add(islice(items, self._size))
         self.filling.packing_s = monotonic() - began
+        return bool(self.filling.entries)
 
     def add(self, items: Iterable[Any]) -> None:
         chunk, entries = self.filling, self.filling.entries

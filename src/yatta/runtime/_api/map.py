@@ -1,21 +1,20 @@
-"""Applies a function to the items of an iterable, of any length."""
+"""Applies a function to the items of an iterable, of any length, on the loop."""
 
 from __future__ import annotations
 
 import asyncio
-from collections import deque
 from collections.abc import AsyncIterable, Awaitable, Callable, Iterable
+from contextlib import suppress
 from typing import Any, TypeVar
 
-from yatta._core.admission import Window
-from yatta._errors import MountError, PayloadError, QueueFullError, WorkPausedError
+from yatta._errors import QueueFullError
+from yatta.runtime._api.chunks import AUTO_CHUNK_S, ChunkPacker, PackedChunk
+from yatta.runtime._api.map_state import ITEM_REFUSALS, MapState
 from yatta.runtime._api.reader import Reader, raise_to_reader
-from yatta.runtime._submit.call import Call, discard
+from yatta.runtime._submit.call import Call
+from yatta.runtime._submit.loading import load
 
 T = TypeVar("T", covariant=True)
-
-# These refuse one item. Any other refusal would be the same for every item, and ends the map.
-ITEM_REFUSALS = (PayloadError, MountError, WorkPausedError)
 
 
 class MapReader(Reader[T]):
@@ -28,8 +27,7 @@ class MapReader(Reader[T]):
         dispatch: Callable[[Any], Call],
         room_in_queue: Callable[[], Awaitable[None]],
         items: Iterable[Any] | AsyncIterable[Any],
-        ordered: bool,
-        return_exceptions: bool,
+        state: MapState,
     ) -> None:
         if not isinstance(items, Iterable | AsyncIterable):
             raise TypeError(f"map() needs an iterable of items, not {type(items).__name__}")
@@ -37,14 +35,9 @@ class MapReader(Reader[T]):
         self._dispatch = dispatch
         self._room_in_queue = room_in_queue
         self._items = items
-        self._ordered = ordered
-        self._return_exceptions = return_exceptions
-        self._running: set[asyncio.Future[Any]] = set()
-        # In the order in which they will be read. If unordered, a call joins when it is done.
-        self._unread: deque[asyncio.Future[Any]] = deque()
-        self._window = Window()
+        self._state = state
+        self.ready = state.ready
         self._room = asyncio.Event()
-        self._failure: Exception | None = None  # of the iterable; raised after the last result
 
     def open(self) -> None:
         self._enter()
@@ -55,43 +48,44 @@ class MapReader(Reader[T]):
         self._leave()
         await asyncio.wait([self._feeder])
 
+    async def next(self) -> T:
+        state = self._state
+        while not (state.ready or state.entries):
+            if state.has_ended_call():
+                self._room.set()
+                state.open_ended_call()
+            elif self._entered and self._feeder.done() and not state.running:
+                failure = state.take_failure()
+                raise StopAsyncIteration if failure is None else failure
+            else:
+                await self._wait()
+        if state.ready:
+            return state.ready.popleft()  # type: ignore[no-any-return]
+        try:
+            loaded = await load(state.entry_loader())
+        except Exception as error:
+            loaded = state.cannot_load(error)
+        try:
+            return state.take_entry(*loaded)  # type: ignore[no-any-return]
+        except StopAsyncIteration as error:
+            raise_to_reader(error)
+
     def _stop_work(self) -> None:
         self._feeder.cancel()
-        for future in (*self._running, *self._unread):
-            future.remove_done_callback(self._on_done)
-            discard(future)
-        self._running.clear()
-        self._unread.clear()
-        self._failure = None
-
-    async def next(self) -> T:
-        future = await self._next_done()
-        if (error := future.exception()) is not None and not self._return_exceptions:
-            raise_to_reader(error)
-        result: Any = future.result() if error is None else error
-        return result  # type: ignore[no-any-return]
-
-    async def _next_done(self) -> asyncio.Future[Any]:
-        unread = self._unread
-        while not (unread and unread[0].done()):
-            if self._entered and self._feeder.done() and not self._running:
-                failure, self._failure = self._failure, None
-                raise StopAsyncIteration if failure is None else failure
-            await self._wait()
-        self._room.set()
-        return unread.popleft()
+        self._state.stop()
 
     async def _feed(self) -> None:
         try:
-            await self._start_all()
+            await (self._start_chunks(p) if (p := self._state.packer) else self._start_items())
         except Exception as error:
-            self._failure = None if self._left else error
+            self._state.failure = None if self._left else error
         except asyncio.CancelledError:
             if not self._left:
-                self._failure = RuntimeError("The iterable of map() was cancelled before its end.")
+                reason = "The iterable of map() was cancelled before its end."
+                self._state.failure = RuntimeError(reason)
             raise
 
-    async def _start_all(self) -> None:
+    async def _start_items(self) -> None:
         if isinstance(self._items, AsyncIterable):
             async for item in self._items:
                 await self._start_in_turn(item)
@@ -100,46 +94,72 @@ class MapReader(Reader[T]):
                 await self._start_in_turn(item)
 
     async def _start_in_turn(self, item: object) -> None:
-        while self._start(item) is None:
+        while not self._start(item):
             await self._room_in_queue()
-        if self._full():
+        if self._state.is_full():
             await self._wait_for_room()
 
-    def _start(self, item: object) -> asyncio.Future[Any] | None:
-        """Make the item's call. None means that a queue is full."""
+    async def _start_chunks(self, packer: ChunkPacker) -> None:
+        try:
+            if isinstance(self._items, AsyncIterable):
+                await self._fill_async(packer, self._items)
+            else:
+                rest = iter(self._items)
+                while packer.fill(rest):
+                    await self._send_rest(packer)
+                    await asyncio.sleep(0)  # a window of chunks would stall the loop
+        except Exception:
+            await self._send_rest(packer)  # the results before an error of the iterable come first
+            raise
+        await self._send_rest(packer)
+
+    async def _fill_async(self, packer: ChunkPacker, items: AsyncIterable[Any]) -> None:
+        async for item in items:
+            if packer.is_auto and not packer.filling.entries:
+                # If the iterable makes us wait, what it has given so far does not.
+                asyncio.get_running_loop().call_soon(self._send_if_filling, packer, packer.filling)
+            packer.add([item])
+            if packer.is_full:
+                await self._send_rest(packer)
+            elif self._state.is_full():
+                await self._wait_for_room()
+
+    async def _send_rest(self, packer: ChunkPacker) -> None:
+        while packer.filling.entries and not self._start(packer.filling.entries):
+            await self._room_in_queue()
+        await self._wait_for_room()
+
+    def _send_if_filling(self, packer: ChunkPacker, chunk: PackedChunk) -> None:
+        if chunk is packer.filling and not self._left:
+            with suppress(Exception):  # the feeder will meet the same refusal, and report it
+                if not self._start(chunk.entries):
+                    loop = asyncio.get_running_loop()
+                    loop.call_later(AUTO_CHUNK_S, self._send_if_filling, packer, chunk)
+
+    def _start(self, item: object) -> bool:
+        """Make a call. False means that a queue is full."""
         if self._left:  # the iterable swallowed the cancellation, as `wait_for` can
             raise asyncio.CancelledError
         future: asyncio.Future[Any]
         try:
             future = call = self._dispatch(item)
-            if self._window.route is None:
-                self._window.route = call.task.route
-                self._window.resize()
+            route = call.task.route
         except QueueFullError:
-            return None
+            return False
         except ITEM_REFUSALS as error:
-            future = asyncio.Future()
+            future, route = asyncio.Future(), None
             future.set_exception(error)
         future.add_done_callback(self._on_done)
-        self._running.add(future)
-        if self._ordered:
-            self._unread.append(future)
-        return future
-
-    def _full(self) -> bool:
-        return self._window.is_full(len(self._running), len(self._unread))
+        self._state.add(future, route)
+        return True
 
     async def _wait_for_room(self) -> None:
-        while self._full():
+        while self._state.is_full():
             self._room.clear()
             await self._room.wait()
-            self._window.resize()
+            self._state.window.resize()
 
     def _on_done(self, future: asyncio.Future[Any]) -> None:
-        if future in self._running:
-            self._running.remove(future)
-            self._window.finished += 1
-            if not self._ordered:
-                self._unread.append(future)
-            self._room.set()
-            self._wake()
+        self._state.note_end(future)
+        self._room.set()
+        self._wake()

@@ -9,17 +9,13 @@ from contextlib import suppress
 from functools import partial
 from typing import Any, TypeVar
 
-from yatta._wire import values
-from yatta._wire.frames import MIN_ITEM_BYTES, STREAM_WINDOW_BYTES
-from yatta._wire.pickling import ImportNeeded, loads_without_importing
 from yatta._wire.values import Packed, unpack
 from yatta.runtime._api.reader import Reader, raise_to_reader
+from yatta.runtime._api.stream_state import Credit, cannot_load, send_credit, stopping_time_s
 from yatta.runtime._submit.call import Call, discard
-from yatta.runtime._submit.loading import load_after_importing
+from yatta.runtime._submit.loading import load
 
 T = TypeVar("T", covariant=True)
-
-KILL_S = 1.0  # how long after the grace it may take to kill a worker and see it exit
 
 
 class StreamReader(Reader[T]):
@@ -32,7 +28,7 @@ class StreamReader(Reader[T]):
         super().__init__()
         self._dispatch = dispatch
         self._items: deque[Packed] = deque()
-        self._taken = 0  # the weight of items that the worker does not yet know were read
+        self._credit = Credit()
 
     def open(self) -> None:
         self._enter()
@@ -50,8 +46,7 @@ class StreamReader(Reader[T]):
         task = self._call.task
         if task.worker is not None and self._waiter is None:
             with suppress(TimeoutError):
-                grace_s = task.route.subsystem.policy.kill_grace_ms / 1000
-                async with asyncio.timeout(grace_s + KILL_S):
+                async with asyncio.timeout(stopping_time_s(task)):
                     while task.worker is not None:
                         await self._wait()
 
@@ -67,27 +62,17 @@ class StreamReader(Reader[T]):
                 await self._wait()
         packed = self._items.popleft()
         try:
-            try:
-                item: T = unpack(packed, loads_without_importing)
-            except ImportNeeded as needed:
-                item = await self._load_after_importing(packed, *needed.args)
-        except Exception as error:
-            self._stop_work()
-            what = f"An item of {self._call.task.route}"
-            raise values.cannot_cross(what, "unpickled in the host", error) from error
-        self._taken += max(len(packed or b""), MIN_ITEM_BYTES)
-        if self._taken * 2 >= STREAM_WINDOW_BYTES:
-            self._credit(self._taken)
-            self._taken = 0
-        return item
-
-    async def _load_after_importing(self, packed: Packed, module: str) -> Any:
-        try:
-            return await load_after_importing(module, partial(unpack, packed))
+            item: T = await load(partial(unpack, packed))
         except asyncio.CancelledError:
             if not self._left:
                 self._items.appendleft(packed)  # a reader whose wait timed out may ask again
             raise
+        except Exception as error:
+            self._stop_work()
+            raise cannot_load(self._call.task, error) from error
+        if weight := self._credit.earn(packed):
+            send_credit(self._call.task, weight)
+        return item
 
     def _stop_work(self) -> None:
         self._items.clear()
@@ -101,12 +86,5 @@ class StreamReader(Reader[T]):
             self._wake()
 
     def _on_settled(self, _: object) -> None:
-        # Say that the reader has left. An interrupt cannot reach a generator that is suspended at
-        # a `yield`, waiting for credit.
-        self._credit(0)
+        send_credit(self._call.task, 0)
         self._wake()
-
-    def _credit(self, weight: int) -> None:
-        task = self._call.task
-        if task.worker is not None:
-            task.worker.link.credit(task, weight)

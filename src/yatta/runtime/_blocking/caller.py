@@ -2,49 +2,31 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Iterable
+from collections.abc import Callable, Iterable
 from concurrent.futures import Future, wait
-from dataclasses import replace
-from typing import Any, Literal, Never, ParamSpec, TypeVar, overload
+from typing import Any, Literal, ParamSpec, TypeVar, overload
 
+from yatta._threads import LightFuture
 from yatta.runtime._api.caller import Async, Items
-from yatta.runtime._api.chunks import ChunkPacker, ChunkSize
-from yatta.runtime._api.options import for_map, overridden
+from yatta.runtime._api.chunks import ChunkSize
+from yatta.runtime._api.options import WithOptions
 from yatta.runtime._blocking.map import BlockingMap
 from yatta.runtime._blocking.reader import BlockingReading
 from yatta.runtime._blocking.stream import BlockingStream
-from yatta.runtime._control import RuntimeControl
-from yatta.runtime._submit.blocking_call import BlockingCall, ReportingCall
-from yatta.runtime._submit.call import Args, Kwargs, OnProgress, Options
-from yatta.runtime._submit.futures import ThreadFuture
+from yatta.runtime._submit.call import Args, Kwargs, Options
 from yatta.runtime._submit.router import Ref
+from yatta.runtime._submit.thread_call import ReportingCall, BlockingCall
 
 P = ParamSpec("P")
 T = TypeVar("T")
 A = TypeVar("A")
 
 
-class BlockingCaller:
+class BlockingCaller(WithOptions["BlockingCaller"]):
     """Makes calls with one set of options, from any thread but that of the runtime's loop."""
 
-    def __init__(self, control: RuntimeControl, options: Options) -> None:
-        self._control = control
-        self._options = options
-
-    def options(
-        self,
-        *,
-        timeout_ms: float | None = None,
-        retries: int | None = None,
-        key: Hashable | None = None,
-        on_progress: OnProgress | None = None,
-        priority: int | None = None,
-        queue_timeout_ms: float | None = None,
-        **unknown: Never,
-    ) -> BlockingCaller:
-        """A view with the same call methods. Calls with equal keys reach the same worker slot."""
-        given = timeout_ms, retries, key, on_progress, priority, queue_timeout_ms
-        return BlockingCaller(self._control, overridden(self._options, *given, {**unknown}))
+    def _view(self, options: Options) -> BlockingCaller:
+        return BlockingCaller(self._lifecycle, options)
 
     def execute(self, graph_id: str, handler: str, /, *args: Any, **kwargs: Any) -> Any:
         """Call a handler by name. The host need not import it."""
@@ -90,7 +72,7 @@ class BlockingCaller:
         """Run a generator in a worker: `with stream(...) as items`, then `for`."""
 
         def dispatch(stream: BlockingStream[Any]) -> BlockingCall:
-            return self._call(function, args, kwargs, replace(self._options, stream=stream))
+            return self._call(function, args, kwargs, self._options._replace(stream=stream))
 
         return BlockingReading(BlockingStream(dispatch))
 
@@ -160,14 +142,12 @@ class BlockingCaller:
         chunksize: ChunkSize = 1,
     ) -> BlockingReading[Any]:
         """Call a function on each item, lazily: `with map(...) as results`."""
-        options = for_map(self._options, chunksize)
+        options, state = self._for_map(chunksize, ordered, return_exceptions)
 
         def dispatch(item: object, needs_task: bool) -> BlockingCall:
             return self._call(function, (item,), {}, options, needs_task)
 
-        max_bytes = self._control.settings.max_payload_bytes
-        packer = None if chunksize == 1 else ChunkPacker(chunksize, max_bytes)
-        return BlockingReading(BlockingMap(dispatch, items, packer, ordered, return_exceptions))
+        return BlockingReading(BlockingMap(dispatch, items, state))
 
     @overload
     def broadcast(self, function: Ref, /, *args: Any, **kwargs: Any) -> list[Any]: ...
@@ -181,12 +161,12 @@ class BlockingCaller:
     ) -> list[T]: ...
     def broadcast(self, function: Any, /, *args: Any, **kwargs: Any) -> list[Any]:
         """Call a function once on each worker of its pool. If some fail, the rest still finish."""
-        calls = [self._call(function, args, kwargs, replace(self._options, slot=0), True)]
+        calls = [self._call(function, args, kwargs, self._options._replace(slot=0), True)]
         try:
             # Only the first call reveals which pool the function belongs to, and so its size.
             assert calls[0].task is not None
             for slot in range(1, len(calls[0].task.route.subsystem.pool.slots)):
-                options = replace(self._options, slot=slot, is_counted=True)
+                options = self._options._replace(slot=slot, is_counted=True)
                 calls.append(self._call(function, args, kwargs, options))
             wait(calls)
         finally:
@@ -203,18 +183,17 @@ class BlockingCaller:
         needs_task: bool = False,
     ) -> BlockingCall:
         """Wait for the loop only if the call may be refused, or if the caller needs its task."""
-        bridge = self._control.bridge
+        bridge = self._lifecycle.bridge
         session = bridge.session_for_call()
         inbox = session.inbox
         kind = BlockingCall if options.on_progress is None else ReportingCall
-        call = kind.pack(inbox, function, args, kwargs, options)
+        call = kind(inbox, function, args, kwargs, options)
         if bridge.session is not session:  # pickling takes time, and the runtime has moved on
             return self._call(function, args, kwargs, options, needs_task)
-        assert call.packed is not None
-        if not (needs_task or inbox.intake.may_refuse(call.packed, options, len(inbox.arrivals))):
+        if not (needs_task or call.may_be_refused()):
             inbox.post(call)
             return call
-        call.admitted = ThreadFuture(inbox.callback_thread)
+        call.admitted = LightFuture()
         try:
             inbox.post(call)
             call.admitted.result()

@@ -11,10 +11,11 @@ from yatta import _checks as check
 from yatta._errors import RuntimeClosedError
 from yatta.runtime._blocking.caller import BlockingCaller
 from yatta.runtime._config.subsystem import Subsystem
-from yatta.runtime._control import RuntimeControl
+from yatta.runtime._lifecycle import Lifecycle
 from yatta.runtime._observe.metrics import Metrics
 from yatta.runtime._observe.snapshots import Health, Topology
 from yatta.runtime._run.session import Session
+from yatta.runtime._status import RuntimeStatus
 from yatta.runtime._submit.call import DEFAULTS
 from yatta.runtime._submit.futures import run_from_thread
 
@@ -26,18 +27,19 @@ _CHECK_LOOP_S = 0.5
 class BlockingRuntime(BlockingCaller):
     """Each method of `Runtime`, without `await`. The first call starts a runtime that never ran."""
 
-    def __init__(self, control: RuntimeControl) -> None:
-        super().__init__(control, DEFAULTS)
+    def __init__(self, lifecycle: Lifecycle) -> None:
+        super().__init__(lifecycle, DEFAULTS)
+        self._status = RuntimeStatus(lifecycle)
 
     def __enter__(self) -> Self:
-        bridge = self._control.bridge
+        bridge = self._lifecycle.bridge
         with (blocks := bridge.blocks).lock:
             blocks.started = bridge.start() or blocks.started
             blocks.open += 1
         return self
 
     def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
-        bridge = self._control.bridge
+        bridge = self._lifecycle.bridge
         with (blocks := bridge.blocks).lock:
             blocks.open = max(blocks.open - 1, 0)  # a forked child may leave its parent's block
             if blocks.open:
@@ -54,11 +56,11 @@ class BlockingRuntime(BlockingCaller):
 
     def start(self) -> None:
         """Start the workers, on a thread of the runtime's own, unless it is running already."""
-        self._control.bridge.start()
+        self._lifecycle.bridge.start()
 
     def shutdown(self) -> None:
         """Reject what is left, run `teardown` hooks and end every worker, within five seconds."""
-        bridge = self._control.bridge
+        bridge = self._lifecycle.bridge
         if (session := self._running_session()) is not None:
             bridge.check_thread(session)
         bridge.starts_on_first_call = False
@@ -66,49 +68,49 @@ class BlockingRuntime(BlockingCaller):
             thread.stop(0)
             thread.join()
         elif session is not None:
-            self._await(session, self._control.shutdown)
+            self._await(session, self._lifecycle.shutdown)
 
     def drain(self, timeout_ms: float | None = None) -> bool:
         """Wait until no task is active: True, or False on timeout. It refuses nothing."""
         if timeout_ms is None:
-            timeout_ms = self._control.settings.drain_timeout_ms
+            timeout_ms = self._lifecycle.settings.drain_timeout_ms
         check.duration("timeout_ms", timeout_ms)
         if (session := self._running_session()) is None:
-            return not self._control.active_count()
+            return not self._status.active_count()
         return self._await(session, session.drain, timeout_ms / 1000)
 
     def register_subsystem(self, subsystem: Subsystem, /) -> str:
         """Mount a subsystem until the runtime shuts down. Returns its graph id: its name."""
-        self._await(self._control.bridge.session_for_call(), self._control.register, subsystem)
+        self._await(self._lifecycle.bridge.session_for_call(), self._lifecycle.register, subsystem)
         return subsystem.name
 
     def unregister_subsystem(self, graph_id: str, /) -> None:
         """Refuse its new calls, give the rest `drain_timeout_ms` to finish, and tear it down."""
-        self._await(self._control.bridge.session_for_call(), self._control.unregister, graph_id)
+        self._await(self._lifecycle.bridge.session_for_call(), self._lifecycle.unregister, graph_id)
 
     def pause_work(self) -> None:
         """Refuse new calls with `WorkPausedError`. Those already accepted carry on."""
-        self._on_loop(lambda: self._control.set_paused(True))
+        self._on_loop(lambda: self._lifecycle.set_paused(True))
 
     def resume_work(self) -> None:
-        self._on_loop(lambda: self._control.set_paused(False))
+        self._on_loop(lambda: self._lifecycle.set_paused(False))
 
     def get_active_task_count(self) -> int:
         """How many calls are running or queued."""
-        return self._on_loop(self._control.active_count)
+        return self._on_loop(self._status.active_count)
 
     def get_health(self) -> Health:
-        return self._on_loop(self._control.health)
+        return self._on_loop(self._status.health)
 
     def get_metrics(self) -> Metrics:
         """Counts, times, workers and recent incidents. It answers even if every worker is stuck."""
-        return self._control.metrics()
+        return self._status.metrics()
 
     def get_topology(self) -> Topology:
-        return self._on_loop(self._control.topology)
+        return self._on_loop(self._status.topology)
 
     def _running_session(self) -> Session | None:
-        session = self._control.bridge.session
+        session = self._lifecycle.bridge.session
         return None if session is None or session.loop.is_closed() else session
 
     def _on_loop(self, action: Callable[[], T]) -> T:
@@ -132,7 +134,7 @@ class BlockingRuntime(BlockingCaller):
     def _await(
         self, session: Session, function: Callable[..., Coroutine[Any, Any, T]], *args: object
     ) -> T:
-        self._control.bridge.check_thread(session)
+        self._lifecycle.bridge.check_thread(session)
         coroutine = function(*args)
         try:
             future = run_from_thread(coroutine, session.loop)

@@ -10,11 +10,10 @@ from typing import Any, Generic, TypeVar
 
 from yatta._threads import LightFuture
 from yatta._wire import values
-from yatta._wire.frames import MIN_ITEM_BYTES, STREAM_WINDOW_BYTES
 from yatta._wire.values import Packed
-from yatta.runtime._api.stream import KILL_S
+from yatta.runtime._api.stream_state import Credit, cannot_load, send_credit, stopping_time_s
 from yatta.runtime._blocking.reader import Mailbox
-from yatta.runtime._submit.blocking_call import BlockingCall
+from yatta.runtime._submit.thread_call import BlockingCall
 
 T = TypeVar("T", covariant=True)
 
@@ -25,7 +24,7 @@ class BlockingStream(Generic[T]):
     def __init__(self, dispatch: Callable[[BlockingStream[Any]], BlockingCall]) -> None:
         self._dispatch = dispatch
         self._mailbox = Mailbox[Packed | BlockingCall]()  # the items, and last the call
-        self._taken = 0  # the weight of items that the worker does not yet know were read
+        self._credit = Credit()
         self._is_over = True
         self._released = LightFuture[None]()  # the call has ended, and no worker holds it
 
@@ -47,12 +46,9 @@ class BlockingStream(Generic[T]):
             item: T = values.unpack(packed)
         except Exception as error:
             self.stop()
-            what = f"An item of {self._call.task and self._call.task.route}"
-            raise values.cannot_cross(what, "unpickled in the host", error) from error
-        self._taken += max(len(packed or b""), MIN_ITEM_BYTES)
-        if self._taken * 2 >= STREAM_WINDOW_BYTES:
-            self._call.inbox.call_soon(partial(self._credit, self._taken))
-            self._taken = 0
+            raise cannot_load(self._call.task, error) from error
+        if weight := self._credit.earn(packed):
+            self._call.inbox.call_soon(partial(send_credit, self._call.task, weight))
         return item
 
     def stop(self) -> None:
@@ -64,7 +60,7 @@ class BlockingStream(Generic[T]):
     def wait_until_stopped(self) -> None:
         """Wait for the generator's `finally`, but no longer than it is allowed to take."""
         if (task := self._call.task) is not None and task.worker is not None:
-            wait([self._released], task.route.subsystem.policy.kill_grace_ms / 1000 + KILL_S)
+            wait([self._released], stopping_time_s(task))
 
     # On the loop.
 
@@ -79,9 +75,7 @@ class BlockingStream(Generic[T]):
         call.inbox.call_soon(self._on_settled)
 
     def _on_settled(self) -> None:
-        # Say that the reader has left. An interrupt cannot reach a generator that is suspended at
-        # a `yield`, waiting for credit.
-        self._credit(0)
+        send_credit(self._call.task, 0)
         self._wake()
 
     def _note_release(self) -> None:
@@ -89,7 +83,3 @@ class BlockingStream(Generic[T]):
             task = self._call.task
             if task is None or task.worker is None:
                 self._released.set_result(None)
-
-    def _credit(self, weight: int) -> None:
-        if (task := self._call.task) is not None and task.worker is not None:
-            task.worker.link.credit(task, weight)

@@ -1,78 +1,83 @@
-"""A runtime's options, checked."""
+"""A runtime's options. Each stands here once, with its default and its check."""
 
 from __future__ import annotations
 
-from collections.abc import Container
+from collections.abc import Container, Iterable
 from contextvars import ContextVar
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, fields
 from typing import Any, get_args
 
 from yatta import _checks as check
-from yatta._core.task import OnCrash, OnTimeout, Order, Policy
+from yatta._core.policy import OnCrash, OnTimeout, Order, Policy
+from yatta._cores import our_cores, our_memory_bytes
 from yatta._launch.interface import LauncherChoice
+from yatta._options import check_options, option
 from yatta.runtime._config.subsystem import Subsystem
 
 
 @dataclass(frozen=True, kw_only=True)
-class Settings:
+class RuntimeOptions:
+    """As they are given to `create_runtime`."""
+
+    subsystems: Iterable[Subsystem] = ()
+    cpu_workers: int | None = option(None, check.count, 0)
+    io_workers: int | None = option(None, check.count, 0)
+    io_concurrency: int = option(500, check.count, 1, check.MAX_CONCURRENCY)
+    task_timeout_ms: float = option(30_000, check.duration)
+    on_timeout: OnTimeout = option("interrupt", check.choice, get_args(OnTimeout))
+    on_cancel: OnTimeout | None = option(None, check.choice, get_args(OnTimeout))
+    kill_grace_ms: float = option(500, check.duration)
+    on_crash: OnCrash = option("reject", check.choice, get_args(OnCrash))
+    mount_timeout_ms: float = option(60_000, check.positive_duration)
+    drain_timeout_ms: float = option(10_000, check.duration)
+    order: Order = option("adaptive", check.choice, get_args(Order))
+    queue_timeout_ms: float | None = option(None, check.duration)
+    max_queue: int = option(100_000, check.count, 1)
+    max_queue_mb: float | None = option(None, check.megabytes)
+    max_payload_bytes: int = option(2**30, check.count, 1)
+    max_tasks_per_worker: int | None = option(None, check.count, 1)
+    max_worker_memory_mb: int | None = option(None, check.count, 1)
+    hard_memory_limit_mb: int | None = option(None, check.count, 1)
+    preload: Iterable[str] = ()
+    context: Iterable[ContextVar[Any]] = ()
+    tracing: bool = option(False, check.flag)
+    launcher: LauncherChoice | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Settings(RuntimeOptions):
+    """The same, checked, and with the defaults that depend on the machine filled in."""
+
     subsystems: tuple[Subsystem, ...]
     cpu_workers: int
     io_workers: int
-    io_concurrency: int
-    task_timeout_ms: float
-    on_timeout: OnTimeout
-    on_cancel: OnTimeout | None
-    kill_grace_ms: float
-    on_crash: OnCrash
-    mount_timeout_ms: float
-    drain_timeout_ms: float
-    order: Order
-    queue_timeout_ms: float | None
-    max_queue: int
     max_queue_mb: float
-    max_payload_bytes: int
-    max_tasks_per_worker: int | None
-    max_worker_memory_mb: int | None
-    hard_memory_limit_mb: int | None
     preload: tuple[str, ...]
     context: tuple[ContextVar[Any], ...]
-    tracing: bool
-    launcher: LauncherChoice | None
-    # These two are not options of `create_runtime`.
     initializer: bytes | None = None  # an `Executor`'s, pickled
     inline: bool = False  # one worker a pool, and no deadlines, which a breakpoint would miss
 
+    @classmethod
+    def of(cls, options: RuntimeOptions) -> Settings:
+        check_options(options)
+        cores = our_cores()
+        values: dict[str, Any] = {
+            "cpu_workers": cores,
+            "io_workers": max(1, cores // 4),
+            "max_queue_mb": our_memory_bytes() / 2 / 2**20,
+        }
+        values |= {name: value for name, value in vars(options).items() if value is not None}
+        for name in "subsystems", "preload", "context":
+            values[name] = check.several(name, getattr(options, name))
+        return cls(**values)
+
     def __post_init__(self) -> None:
-        check.count("cpu_workers", self.cpu_workers, 0)
-        check.count("io_workers", self.io_workers, 0)
-        check.count("io_concurrency", self.io_concurrency, 1, check.MAX_CONCURRENCY)
-        check.duration("task_timeout_ms", self.task_timeout_ms)
-        check.choice("on_timeout", self.on_timeout, get_args(OnTimeout))
-        if self.on_cancel is not None:
-            check.choice("on_cancel", self.on_cancel, get_args(OnTimeout))
-        check.duration("kill_grace_ms", self.kill_grace_ms)
-        check.choice("on_crash", self.on_crash, get_args(OnCrash))
-        check.duration("mount_timeout_ms", self.mount_timeout_ms, zero=False)
-        check.duration("drain_timeout_ms", self.drain_timeout_ms)
-        check.choice("order", self.order, get_args(Order))
-        if self.queue_timeout_ms is not None:
-            check.duration("queue_timeout_ms", self.queue_timeout_ms)
-        check.count("max_queue", self.max_queue, 1)
-        check.megabytes("max_queue_mb", self.max_queue_mb)
-        if self.hard_memory_limit_mb is not None:
-            check.count("hard_memory_limit_mb", self.hard_memory_limit_mb, 1)
-        check.count("max_payload_bytes", self.max_payload_bytes, 1)
-        if self.max_tasks_per_worker is not None:
-            check.count("max_tasks_per_worker", self.max_tasks_per_worker, 1)
-        if self.max_worker_memory_mb is not None:
-            check.count("max_worker_memory_mb", self.max_worker_memory_mb, 1)
         for name in self.preload:
             if not (isinstance(name, str) and all(map(str.isidentifier, name.split(".")))):
                 raise ValueError(f"preload must hold the dotted names of modules, not {name!r}")
         for variable in self.context:
             if not isinstance(variable, ContextVar):
                 raise TypeError(f"context must hold ContextVars, not {variable!r}")
-        check.flag("tracing", self.tracing)
         if not isinstance(self.launcher, LauncherChoice | None):
             raise TypeError(f"launcher must be a yatta.ray.Launcher or None, not {self.launcher!r}")
         names: set[str] = set()
@@ -98,14 +103,10 @@ class Settings:
 
     def policy(self, subsystem: Subsystem | None = None) -> Policy:
         """The runtime's policy, overridden by whatever the subsystem sets."""
-        policy = Policy(
-            self.task_timeout_ms,
-            self.on_timeout,
-            self.kill_grace_ms,
-            self.on_crash,
-            self.order,
-            self.queue_timeout_ms or 0,
-            on_cancel=self.on_cancel,
-        )
-        own = {each.name: getattr(subsystem, each.name, None) for each in fields(Policy)}
-        return replace(policy, **{name: value for name, value in own.items() if value is not None})
+        values: dict[str, Any] = {"timeout_ms": self.task_timeout_ms}
+        for each in fields(Policy):
+            # The runtime's own `max_queue` bounds all subsystems together.
+            for source in (subsystem,) if each.name == "max_queue" else (self, subsystem):
+                if (value := getattr(source, each.name, None)) is not None:
+                    values[each.name] = value
+        return Policy(**values)

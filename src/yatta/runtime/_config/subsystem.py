@@ -5,159 +5,81 @@ from __future__ import annotations
 import math
 import os
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field, fields
+from dataclasses import KW_ONLY, dataclass, field, fields, replace
 from types import MappingProxyType, ModuleType
-from typing import Literal, Never, get_args
+from typing import Literal, get_args
 
 from yatta import _checks as check
-from yatta._core.task import OnCrash, OnTimeout, Order
+from yatta._core.policy import OnCrash, OnTimeout, Order
+from yatta._options import check_options, option, takes
 
 Workload = Literal["cpu", "io", "dedicated"]
 Entrypoint = str | os.PathLike[str] | ModuleType
 Env = Mapping[str, str] | Sequence[Mapping[str, str]]  # for all workers, or one for each
 
+_HOOK = "the name of a function in the module"
+_DEDICATED_ONLY = {
+    "workers", "concurrency", "exclusive", "env", "resources", "max_tasks_per_worker",
+    "hard_memory_limit_mb",
+}  # fmt: skip
 
-@dataclass(frozen=True, kw_only=True)
+
+@dataclass(frozen=True)
 class Subsystem:
     """Made by `define_subsystem`. It holds no state, so any number of runtimes can mount it."""
 
     name: str
     entrypoint: Entrypoint
-    workload: Workload
-    workers: int
-    concurrency: int
-    exclusive: bool
-    env: Env = field(repr=False, hash=False)  # it may hold secrets
-    resources: Mapping[str, float] = field(hash=False)
-    max_tasks_per_worker: int | None
-    hard_memory_limit_mb: int | None
-    timeout_ms: float | None
-    on_timeout: OnTimeout | None
-    on_cancel: OnTimeout | None
-    kill_grace_ms: float | None
-    on_crash: OnCrash | None
-    retries: int
-    max_concurrency: int | None
-    priority: int
-    order: Order | None
-    queue_timeout_ms: float | None
-    max_queue: int | None
-    setup: str | None
-    teardown: str | None
+    _: KW_ONLY
+    workload: Workload = option("cpu", check.choice, get_args(Workload))
+    workers: int = option(1, check.count, 1)
+    concurrency: int = option(1, check.count, 1, check.MAX_CONCURRENCY)
+    exclusive: bool = option(False, check.flag)
+    env: Env | None = field(default=None, repr=False, hash=False)  # it may hold secrets
+    resources: Mapping[str, float] | None = field(default=None, hash=False)
+    max_tasks_per_worker: int | None = option(None, check.count, 1)
+    hard_memory_limit_mb: int | None = option(None, check.count, 1)
+    timeout_ms: float | None = option(None, check.duration)
+    on_timeout: OnTimeout | None = option(None, check.choice, get_args(OnTimeout))
+    on_cancel: OnTimeout | None = option(None, check.choice, get_args(OnTimeout))
+    kill_grace_ms: float | None = option(None, check.duration)
+    on_crash: OnCrash | None = option(None, check.choice, get_args(OnCrash))
+    retries: int = option(0, check.count, 0)
+    max_concurrency: int | None = option(None, check.count, 1)
+    priority: int = option(0, check.priority)
+    order: Order | None = option(None, check.choice, get_args(Order))
+    queue_timeout_ms: float | None = option(None, check.duration)
+    max_queue: int | None = option(None, check.count, 1)
+    setup: str | None = option(None, check.text, _HOOK)
+    teardown: str | None = option(None, check.text, _HOOK)
 
     def _env_of(self, index: int) -> Mapping[str, str]:
-        return self.env if isinstance(self.env, Mapping) else self.env[index]
+        return self.env[index] if isinstance(self.env, Sequence) else self.env or {}
 
 
-def define_subsystem(
-    name: str,
-    entrypoint: Entrypoint,
-    *,
-    workload: Workload = "cpu",
-    workers: int = 1,
-    concurrency: int = 1,
-    exclusive: bool = False,
-    env: Env | None = None,
-    resources: Mapping[str, float] | None = None,
-    max_tasks_per_worker: int | None = None,
-    hard_memory_limit_mb: int | None = None,
-    timeout_ms: float | None = None,
-    on_timeout: OnTimeout | None = None,
-    on_cancel: OnTimeout | None = None,
-    kill_grace_ms: float | None = None,
-    on_crash: OnCrash | None = None,
-    retries: int = 0,
-    max_concurrency: int | None = None,
-    priority: int = 0,
-    order: Order | None = None,
-    queue_timeout_ms: float | None = None,
-    max_queue: int | None = None,
-    setup: str | None = None,
-    teardown: str | None = None,
-    **unknown: Never,
-) -> Subsystem:
+@takes(Subsystem)
+def define_subsystem(given: Subsystem) -> Subsystem:
     """Describe a module of handlers. Nothing is imported until a runtime mounts it.
 
     `entrypoint` is a dotted module name, a module, or the path of a file. `workers`, `concurrency`,
     `exclusive`, `env`, `resources`, `max_tasks_per_worker` and `hard_memory_limit_mb` are for
     `workload="dedicated"`. What is left as None is inherited from the runtime.
     """
-    check.no_others("define_subsystem", {**unknown}, [each.name for each in fields(Subsystem)])
-    check.text("name", name, "the subsystem's name")
-    if name in ("cpu-pool", "io-pool"):
-        raise ValueError(f"name cannot be {name!r}: that is a pool's own graph id")
-    if not isinstance(entrypoint, os.PathLike | ModuleType):
-        check.text("entrypoint", entrypoint, "a module, its dotted name or its path")
-    check.choice("workload", workload, get_args(Workload))
-    check.count("workers", workers, 1)
-    check.count("concurrency", concurrency, 1, check.MAX_CONCURRENCY)
-    check.count("retries", retries, 0)
-    if timeout_ms is not None:
-        check.duration("timeout_ms", timeout_ms)
-    if on_timeout is not None:
-        check.choice("on_timeout", on_timeout, get_args(OnTimeout))
-    if on_cancel is not None:
-        check.choice("on_cancel", on_cancel, get_args(OnTimeout))
-    check.flag("exclusive", exclusive)
-    if kill_grace_ms is not None:
-        check.duration("kill_grace_ms", kill_grace_ms)
-    if on_crash is not None:
-        check.choice("on_crash", on_crash, get_args(OnCrash))
-    check.priority(priority)
-    if order is not None:
-        check.choice("order", order, get_args(Order))
-    if queue_timeout_ms is not None:
-        check.duration("queue_timeout_ms", queue_timeout_ms)
-    for option, limit in (
-        ("max_concurrency", max_concurrency),
-        ("max_queue", max_queue),
-        ("max_tasks_per_worker", max_tasks_per_worker),
-        ("hard_memory_limit_mb", hard_memory_limit_mb),
-    ):
-        if limit is not None:
-            check.count(option, limit, 1)
-    for option, hook in (("setup", setup), ("teardown", teardown)):
-        if hook is not None:
-            check.text(option, hook, "the name of a function in the module")
-    dedicated_only = {
-        "workers": workers != 1,
-        "concurrency": concurrency != 1,
-        "exclusive": exclusive,
-        "env": bool(env),
-        "resources": bool(resources),
-        "max_tasks_per_worker": max_tasks_per_worker is not None,
-        "hard_memory_limit_mb": hard_memory_limit_mb is not None,
-    }
-    for option, given in dedicated_only.items():
-        if given and workload != "dedicated":
+    check.text("name", given.name, "the subsystem's name")
+    if given.name in ("cpu-pool", "io-pool"):
+        raise ValueError(f"name cannot be {given.name!r}: that is a pool's own graph id")
+    if not isinstance(given.entrypoint, os.PathLike | ModuleType):
+        check.text("entrypoint", given.entrypoint, "a module, its dotted name or its path")
+    check_options(given)
+    for each in fields(given) if given.workload != "dedicated" else ():
+        if each.name in _DEDICATED_ONLY and getattr(given, each.name) not in (each.default, {}, []):
             raise ValueError(
-                f'{option} needs workload="dedicated", because {workload} workers are shared'
+                f'{each.name} needs workload="dedicated", '
+                f"because {given.workload} workers are shared"
             )
-    return Subsystem(
-        name=name,
-        entrypoint=entrypoint,
-        workload=workload,
-        workers=workers,
-        concurrency=concurrency,
-        exclusive=exclusive,
-        env=_checked_envs({} if env is None else env, workers),
-        resources=_checked_resources({} if resources is None else resources),
-        max_tasks_per_worker=max_tasks_per_worker,
-        timeout_ms=timeout_ms,
-        on_timeout=on_timeout,
-        on_cancel=on_cancel,
-        kill_grace_ms=kill_grace_ms,
-        on_crash=on_crash,
-        retries=retries,
-        max_concurrency=max_concurrency,
-        priority=priority,
-        order=order,
-        queue_timeout_ms=queue_timeout_ms,
-        max_queue=max_queue,
-        hard_memory_limit_mb=hard_memory_limit_mb,
-        setup=setup,
-        teardown=teardown,
-    )
+    env = _checked_envs({} if given.env is None else given.env, given.workers)
+    resources = _checked_resources({} if given.resources is None else given.resources)
+    return replace(given, env=env, resources=resources)
 
 
 def _checked_envs(env: Env, workers: int) -> Env:

@@ -8,9 +8,8 @@ from dataclasses import dataclass
 from heapq import nsmallest
 from time import monotonic
 
-from yatta._core.pool import Pool
+from yatta._core.model import Pool, Worker
 from yatta._core.stats import HandlerStats, StatsTable
-from yatta._core.worker import Worker
 from yatta.runtime._observe.metrics import MAX_TASKS, running_tasks
 from yatta.runtime._observe.snapshots import in_slot_order
 

@@ -12,10 +12,8 @@ from heapq import nsmallest
 from time import monotonic
 from types import MappingProxyType
 
-from yatta._core.pool import Pool
+from yatta._core.model import Pool, Task, Worker
 from yatta._core.stats import BOUNDS_S, Distribution, HandlerStats, StatsTable
-from yatta._core.task import Task
-from yatta._core.worker import Worker
 from yatta.runtime._observe.snapshots import in_slot_order
 
 MAX_INCIDENTS = 50

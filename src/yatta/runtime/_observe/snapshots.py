@@ -5,9 +5,8 @@ from __future__ import annotations
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from yatta._core.pool import Pool
-from yatta._core.task import SubsystemState
-from yatta._core.worker import GONE, Worker
+from yatta._core.model import Pool, SubsystemState, Worker
+from yatta._core.states import GONE
 
 
 @dataclass(frozen=True, slots=True)

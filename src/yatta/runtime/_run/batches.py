@@ -9,8 +9,8 @@ from __future__ import annotations
 from collections.abc import Callable
 
 from yatta._core.batches import Batch
+from yatta._core.model import Worker
 from yatta._core.scheduler import Scheduler
-from yatta._core.worker import Worker
 from yatta._wire.specs import Extras, Member, Request
 from yatta._wire.values import Packed, Payload
 from yatta.runtime._run import outcomes
@@ -44,15 +44,16 @@ class BatchLink:
         items = self._items.pop(batch.id, [])
         if len(items) == len(batch.members):
             has_raised = False
-        elif has_raised or batch.future is None:
+        elif has_raised or batch.is_settled:
             items = [(True, body)] * len(batch.members)  # each call gets an exception of its own
         else:
             return False
-        self._scheduler.finish_batch(self._worker, batch, began_at, seconds, has_raised)
-        loading = batch.route.subsystem.loading
+        ended = set(
+            self._scheduler.finish_batch(self._worker, batch, began_at, seconds, has_raised)
+        )
         for task, item in zip(batch.members, items, strict=True):
-            if task in loading:
-                outcomes.settle(self._scheduler, task, *item)
             if task.observer is not None:
-                task.observer.on_release(self._worker.id, began_at)
+                task.observer.on_reply(self._worker.id, began_at)
+            if task in ended and not task.is_settled:
+                outcomes.settle(self._scheduler, task, *item)
         return True

@@ -14,8 +14,7 @@ from weakref import WeakKeyDictionary
 
 from yatta._core.core import Core
 from yatta._core.interface import WorkerIncident
-from yatta._core.pool import Pool
-from yatta._core.worker import Worker
+from yatta._core.model import Pool, Worker
 from yatta._launch.interface import WorkerLauncher
 from yatta._wire import frames
 from yatta._wire.specs import Script, WorkerInfo, WorkerSpec

@@ -13,24 +13,25 @@ from time import monotonic
 
 from yatta._core.batches import Batch
 from yatta._core.core import Core
-from yatta._core.interface import Exit, MemoryExcess, Usage
-from yatta._core.task import Batching, SubsystemState, Task
-from yatta._core.worker import Worker
+from yatta._core.interface import Exit, MemoryExcess
+from yatta._core.link import Usage
+from yatta._core.model import SubsystemState, Task, Worker
+from yatta._core.policy import Batching
 from yatta._launch.interface import Process
 from yatta._polling import BACK_TO_BACK_S, POLL_S
 from yatta._wire import exceptions, frames, journal, records, segments
 from yatta._wire.by_value import WithAttachments
 from yatta._wire.frames import RAISED, RESULT, RESULTS, Frame, encode
-from yatta._wire.pickling import PROTOCOL, ImportNeeded, loads_without_importing
+from yatta._wire.pickling import PROTOCOL
 from yatta._wire.shared_buffers import SharedBuffer
 from yatta._wire.specs import Levels, ModuleCode
-from yatta._wire.values import Payload, unpack
+from yatta._wire.values import Payload
 from yatta.runtime._run import outcomes
 from yatta.runtime._run.batches import BatchLink
 from yatta.runtime._run.pins import PinLog
 from yatta.runtime._run.sharing import SegmentSender
 from yatta.runtime._run.stacks import StackLink
-from yatta.runtime._submit.loading import load_after_importing
+from yatta.runtime._submit.loading import load_then
 from yatta.runtime._submit.observer import log_record
 
 _log = logging.getLogger("yatta")
@@ -213,33 +214,12 @@ class WorkerLink:
             return False
         if type(task) is Batch:
             return self._batches.on_reply(task, kind == RAISED, body, began_at, seconds)
-        # Unpickling can run any code, even a `cancel`, so it comes before any bookkeeping.
-        result, missing = None, None
-        error: BaseException | None = None
         packed = body or self.process.receive_buffer()
-        try:
-            if task.future is None:
-                pass  # nobody is waiting for it any more
-            elif kind == RESULT:
-                result = unpack(packed, loads_without_importing)
-            else:
-                error = exceptions.unpack(body, loads_without_importing)
-        except ImportNeeded as needed:
-            (missing,) = needed.args
-        except KeyboardInterrupt:
-            raise
-        except BaseException as cause:
-            error = outcomes.cannot_load(task, cause)
-        if task.worker is not worker:  # that code revoked it, so it had never been claimed
-            return False
-        if not scheduler.finish(worker, task, began_at, seconds):
-            pass
-        elif missing is None:
-            scheduler.settle(task, "ok" if error is None else "error", result, error)
-        else:
-            outcomes.settle_after_importing(scheduler, task, kind == RAISED, packed, missing)
+        is_wanted = scheduler.finish(worker, task, began_at, seconds)
         if task.observer is not None:
-            task.observer.on_release(worker.id, began_at)
+            task.observer.on_reply(worker.id, began_at)
+        if is_wanted:
+            outcomes.settle(scheduler, task, kind == RAISED, packed)
         return True
 
     def _on_results(self, count: int, body: bytes) -> bool:
@@ -268,7 +248,7 @@ class WorkerLink:
         if str in map(type, results):  # as a job's is. No other task here has an observer
             for task, began_at in zip(tasks, began_ats, strict=True):
                 if task.observer is not None:
-                    task.observer.on_release(worker.id, began_at)
+                    task.observer.on_reply(worker.id, began_at)
         return True
 
     def _on_other_frame(self, kind: int, task_id: int, task: Task | None, body: bytes) -> bool:
@@ -279,14 +259,14 @@ class WorkerLink:
             return self._batches.on_item(task, kind == frames.ITEM_RAISED, packed)
         if kind == frames.ITEM and task and observer and observer.extras.streams:
             packed = body or self.process.receive_buffer()
-            task.retries = 0  # to run it again after a crash would repeat its items
-            if task.future is not None:
+            core.item_sent(task)
+            if not task.is_settled:
                 observer.on_item(packed)
         elif kind == frames.LOG:
             (observer.on_log if observer else log_record)(body)
         elif kind == frames.PROGRESS:
             for call in task.calls() if task else ():
-                if call.future is not None and call.observer:
+                if not call.is_settled and call.observer:
                     call.observer.on_progress(body)
         elif kind == frames.PONG:
             core.pong(worker)
@@ -320,29 +300,25 @@ class WorkerLink:
 
     def _on_mount_answer(self, body: bytes, *, succeeded: bool) -> bool:
         modules, self._mount_code = self._mount_code, []
-        outcome: dict[str, Batching | None] | BaseException
-        try:
-            if succeeded:
-                outcome = {name: each and Batching(*each) for name, each in loads(body).items()}
-            else:
-                outcome = exceptions.unpack(body, loads_without_importing)
-        except ImportNeeded as needed:
-            self._loading = asyncio.create_task(
-                self._fail_mount_after_importing(body, *needed.args)
-            )
+        if not succeeded:
+            self._loading = load_then(partial(exceptions.unpack, body), self._on_mount_failure)
             return True
+        try:
+            handlers = {name: each and Batching(*each) for name, each in loads(body).items()}
         except Exception:
             return False
-        if succeeded and (subsystem := self._worker.mounts.in_progress):
+        if subsystem := self._worker.mounts.in_progress:
             self._pins.on_mounted(subsystem, modules)
-        self._core.mounted(self._worker, outcome, monotonic())
+        self._core.mounted(self._worker, handlers, monotonic())
         return True
 
-    async def _fail_mount_after_importing(self, body: bytes, module: str) -> None:
-        error = await load_after_importing(module, partial(exceptions.unpack, body))
-        self._core.mounted(self._worker, error, monotonic())
-        self._core.after_replies(self._worker, monotonic())
-        self._dispatch()
+    def _on_mount_failure(self, error: BaseException | None, failure: BaseException | None) -> None:
+        if error is None:
+            self.on_garbage(f"an error that cannot be loaded ({failure!r})")
+        else:
+            self._core.mounted(self._worker, error, monotonic())
+            self._core.after_replies(self._worker, monotonic())
+            self._dispatch()
 
     def on_revoked(self, count: int) -> None:
         now = monotonic()
@@ -367,10 +343,6 @@ class WorkerLink:
         used_mb: int | None = None,
     ) -> None:
         worker = self._worker
-        for task in worker.tasks.values():
-            for call in task.calls():
-                if call.observer is not None:
-                    call.observer.on_release(worker.id, worker.began_at(task))
         self.stacks.on_exit(stack)
         self._segments.close()
         limit_mb = worker.slot.needs.hard_memory_limit_mb

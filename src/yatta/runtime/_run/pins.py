@@ -7,7 +7,7 @@ from __future__ import annotations
 
 from weakref import WeakKeyDictionary
 
-from yatta._core.task import SubsystemState
+from yatta._core.model import SubsystemState
 from yatta._wire.specs import ModuleCode, MountRequest
 
 

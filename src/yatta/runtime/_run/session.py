@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import os
+import signal
 import sys
 from collections.abc import Callable, Iterable
 from dataclasses import replace
@@ -11,8 +12,7 @@ from functools import partial
 from time import monotonic
 from typing import Any
 
-from yatta._core.pool import Pool
-from yatta._core.task import SubsystemState, Task
+from yatta._core.model import Pool, SubsystemState, Task
 from yatta._cores import STACKS_VARIABLE, member_count
 from yatta._errors import MountError, RuntimeClosedError
 from yatta._launch.interface import Origin
@@ -30,7 +30,17 @@ from yatta.runtime._submit.call import Call
 from yatta.runtime._submit.futures import ThreadFuture, run_from_thread
 from yatta.runtime._submit.inbox import Inbox
 from yatta.runtime._submit.intake import Intake
-from yatta.runtime._submit.job_run import JobRun
+from yatta.runtime._submit.life import (
+    ASKED_TO_CLOSE,
+    BROKE,
+    CLOSED,
+    CLOSING,
+    ENDED,
+    MOUNTED,
+    RUNNING,
+    STARTING,
+    Life,
+)
 from yatta.runtime._submit.router import Router
 
 _SHUTDOWN_S = 5.0
@@ -59,22 +69,45 @@ class Session:
         self.core = self._driver.core
         self.router = Router(history.stats_table)
         self.intake = Intake(settings, self.core, self.router)
-        self.inbox = Inbox(self.core, self.router, self.intake, callbacks)
+        self.life = Life()
+        self.inbox = Inbox(self.core, self.intake, self.life, callbacks)
         # A name is taken from the start of its mount to the end of its unmount.
         self._definitions: dict[str, Subsystem] = {}
         self.replaces: Session | None = None  # if this is a substitute, which must close that too
         self._all_exited: asyncio.Future[None] = self.loop.create_future()
-        self.closing: asyncio.Task[None] | None = None
+        self._opening: asyncio.Task[None] | None = None
+        self._starters = 0  # how many callers are waiting in `start`
+        self._closing: asyncio.Task[None] | None = None
 
-    async def open(self) -> None:
+    async def start(self, on_running: Callable[[], None]) -> None:
+        """Any number of callers may wait for the one start."""
+        if self.life.state is STARTING:
+            self._opening = self._opening or asyncio.create_task(self._open(on_running))
+            self._starters += 1
+            try:
+                await asyncio.shield(self._opening)
+            finally:
+                self._starters -= 1
+
+    def give_up_start(self) -> bool:
+        """For a caller whose `start` raised. Says whether the session should now be closed."""
+        if self._starters and self.life.state in (STARTING, RUNNING):
+            return False
+        if self._opening is not None:
+            self._opening.cancel()
+        return True
+
+    async def _open(self, on_running: Callable[[], None]) -> None:
         try:
             await self.launcher.start()
             await asyncio.gather(*self._begin_mounts(self._settings.subsystems))
             self._refuse_if_closing()
         except Exception as error:
-            self.inbox.close(error)
+            self.life.move(BROKE, error)
+            self.inbox.refuse_arrivals()
             raise
         self._admit_calls()
+        on_running()
 
     def open_blocking(self, definitions: Iterable[Subsystem], poll: Callable[[], None]) -> None:
         """Like `open`, for code on the loop that cannot await. `poll` reads from the workers."""
@@ -115,16 +148,18 @@ class Session:
         await removed
 
     async def drain(self, timeout_s: float) -> bool:
-        self.inbox.deliver()
-        if not self.core.scheduler.active or not timeout_s:
-            return not self.core.scheduler.active
-        idle: asyncio.Future[None] = self.loop.create_future()
-        self._driver.idle_waiters.add(idle)
-        try:
-            await asyncio.wait([idle], timeout=timeout_s)
-        finally:
-            self._driver.idle_waiters.discard(idle)
-        return idle.done()
+        give_up_at = monotonic() + timeout_s
+        while True:  # an executor's calls are admitted only a few at a time
+            self.inbox.deliver()
+            if not self.core.scheduler.active or (left_s := give_up_at - monotonic()) <= 0:
+                return not self.core.scheduler.active
+            self._driver.idle_waiters.add(idle := self.loop.create_future())
+            try:
+                await asyncio.wait([idle], timeout=left_s)
+            finally:
+                self._driver.idle_waiters.discard(idle)
+            if idle.done() and not self.inbox.arrivals:
+                return True
 
     async def live_stacks(self) -> dict[int, str]:
         busy = (each for pool in self.core.pools for each in pool.workers if each.tasks)
@@ -135,16 +170,17 @@ class Session:
 
     def close(self) -> asyncio.Task[None]:
         """Begin to shut down, once. It goes on whether or not anyone waits."""
-        if self.closing is None:
-            self.closing = self.loop.create_task(self._finish_closing())
-            self.closing.add_done_callback(self._abandon_if_cancelled)
-            self.inbox.close(RuntimeClosedError("The runtime was shut down."))
+        if self._closing is None:
+            self.life.move(ASKED_TO_CLOSE, RuntimeClosedError("The runtime was shut down."))
+            self._closing = self.loop.create_task(self._finish_closing())
+            self._closing.add_done_callback(self._on_closed)
+            self.inbox.refuse_arrivals()
             self.core.shutdown(monotonic())
             self.inbox.stop_watching_loop()
             self._check_all_exited()
             if self.replaces is not None:
                 self.replaces.close()
-        return self.closing
+        return self._closing
 
     def close_blocking(self, poll: Callable[[], None]) -> None:
         self.close()
@@ -152,8 +188,16 @@ class Session:
         while self.core.pools and monotonic() < give_up_at:
             poll()
 
+    def end_workers(self, number: signal.Signals, reason: str) -> bool:
+        """Send each worker SIGTERM or SIGKILL, and start no more. Says whether any could get it."""
+        self.core.expect_kills(reason, monotonic())
+        if isinstance(self.launcher, LocalLauncher):
+            self.launcher.end_workers(number)
+        return isinstance(self.launcher, LocalLauncher)
+
     def abandon(self) -> None:
         """Kill every worker at once, without the help of the loop."""
+        self.life.move(ENDED)
         self.launcher.abandon()
         if self.replaces is not None:
             self.replaces.abandon()
@@ -174,8 +218,6 @@ class Session:
     def _end_of(self, task: Task) -> asyncio.Future[Any]:
         if isinstance(task.future, Call):
             return task.future
-        if isinstance(task, JobRun):
-            return task.stopped()
         assert isinstance(task.future, ThreadFuture)
         ended: asyncio.Future[None] = self.loop.create_future()
         task.future.watch(lambda _: self.inbox.call_soon(partial(ended.set_result, None)))
@@ -186,8 +228,10 @@ class Session:
         settings, max_tasks = self._settings, self._settings.max_tasks_per_worker
         plain, one_cpu = self._needs, replace(self._needs, resources={"CPU": 1})
         for pool in (
-            Pool("cpu", "cpu-pool", one_cpu, settings.cpu_workers, 1, max_tasks),
-            Pool("io", "io-pool", plain, settings.io_workers, settings.io_concurrency, max_tasks),
+            Pool("cpu", "cpu-pool", [one_cpu] * settings.cpu_workers, 1, max_tasks),
+            Pool(
+                "io", "io-pool", [plain] * settings.io_workers, settings.io_concurrency, max_tasks
+            ),
         ):
             if pool.slots:
                 spec = MountSpec(
@@ -207,7 +251,8 @@ class Session:
             for subsystem in pool.subsystems:
                 if subsystem.name in self._definitions:
                     self.router.add(subsystem)
-        self.inbox.open()
+        self.life.move(MOUNTED)
+        self.inbox.deliver()
 
     async def _finish_closing(self) -> None:
         # `asyncio.run` cancels every task as it leaves, and then waits for them. Ignoring that
@@ -222,17 +267,18 @@ class Session:
         if self.replaces is not None:
             await self.replaces.close()
 
-    def _abandon_if_cancelled(self, closing: asyncio.Task[None]) -> None:
+    def _on_closed(self, closing: asyncio.Task[None]) -> None:
+        self.life.move(ENDED)
         if closing.cancelled():
             self._driver.stop_timer()
             self.abandon()
 
     def _check_all_exited(self) -> None:
-        if self.closing is not None and not self.core.pools and not self._all_exited.done():
+        if self.life.state is CLOSING and not self.core.pools and not self._all_exited.done():
             self._all_exited.set_result(None)
 
     def _refuse_if_closing(self) -> None:
-        if self.closing is not None:
+        if self.life.state in (CLOSING, CLOSED):
             raise RuntimeClosedError("The runtime was shut down while it was starting.")
 
     def _prepare(self, definition: Subsystem) -> SubsystemState:
@@ -255,14 +301,12 @@ class Session:
             limit_mb = definition.hard_memory_limit_mb or self._settings.hard_memory_limit_mb
             needs = replace(
                 self._needs,
-                resources=definition.resources,
+                resources=definition.resources or {},
                 hard_memory_limit_mb=limit_mb,
                 is_exclusive=definition.exclusive,
             )
-            pool = Pool(definition.name, "dedicated", needs, size, concurrency, max_tasks)
-            pool.is_exclusive = definition.exclusive
-            for slot in pool.slots:
-                slot.needs = replace(needs, env=definition._env_of(slot.index))
+            each_needs = [replace(needs, env=definition._env_of(index)) for index in range(size)]
+            pool = Pool(definition.name, "dedicated", each_needs, concurrency, max_tasks)
         else:
             pool = self.router.defaults[f"{definition.workload}-pool"].pool
         return SubsystemState(definition.name, self._settings.policy(definition), pool, spec)

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 from functools import partial
 
-from yatta._core.task import Task
+from yatta._core.model import Task
 from yatta._launch.interface import Process
 from yatta._wire import frames, segments
 from yatta._wire.by_value import WithAttachments

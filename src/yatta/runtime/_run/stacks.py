@@ -6,7 +6,7 @@ import asyncio
 from time import monotonic, time
 
 from yatta._core.blame import is_in_stack
-from yatta._core.worker import Worker
+from yatta._core.model import Worker
 from yatta._wire import stacks
 
 

@@ -5,12 +5,12 @@ from __future__ import annotations
 import asyncio
 import concurrent.futures
 from collections.abc import Callable
-from dataclasses import dataclass
 from time import monotonic
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 from yatta._core.core import Core
-from yatta._core.task import FROM_CALL, Task, Timing
+from yatta._core.model import Task
+from yatta._core.policy import FROM_CALL, Timing
 from yatta._wire.values import Packed
 
 Args = tuple[object, ...]
@@ -26,8 +26,14 @@ class ItemSink(Protocol):
     def _wake(self) -> None: ...
 
 
-@dataclass(frozen=True, slots=True)
-class Options:
+class JobAttempt(NamedTuple):
+    job_id: str
+    number: int
+    max_company: int | None  # if it is suspected of a crash: the most calls in its worker
+    on_release: Callable[[], None]  # a worker has let go of it
+
+
+class Options(NamedTuple):
     """None means that the subsystem's policy applies."""
 
     timeout_ms: float | None = None
@@ -39,7 +45,8 @@ class Options:
     stream: ItemSink | None = None
     timing: Timing = FROM_CALL
     is_chunk: bool = False
-    is_counted: bool = False  # it is part of a broadcast that has been found room already
+    is_counted: bool = False  # it has been found room already, as for the rest of a broadcast
+    job: JobAttempt | None = None
 
 
 DEFAULTS = Options()
@@ -56,6 +63,9 @@ class Call(asyncio.Future[Any]):
         if not super().cancel(msg):
             return False
         self.core.cancel(self.task, monotonic())
+        return True
+
+    def may_begin(self) -> bool:
         return True
 
 

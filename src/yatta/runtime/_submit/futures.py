@@ -49,6 +49,9 @@ class ThreadFuture(LightFuture[Any]):
     def done(self) -> bool:
         return self._state not in UNFINISHED
 
+    def may_begin(self) -> bool:
+        return True
+
     def add_done_callback(self, fn: Callable[[Any], object]) -> None:
         # A greenlet may go on to wait for what the callback does, with nothing else left to run.
         is_green = isinstance(self._waiters, green.GreenWaiters)

@@ -1,34 +1,37 @@
-"""Turns a call into a task. Every call takes this path, so it is kept short."""
+"""The one way in. `Intake.admit` turns every kind of call into a task.
+
+An awaited call, a blocking one, an executor's, a map's item and a job differ only in who packs the
+arguments, in which clock starts the deadline (`Options.timing`), and in who is told (the future).
+"""
 
 from __future__ import annotations
 
 import asyncio
 from asyncio import _get_running_loop
-from collections.abc import Callable, Iterable
 from contextvars import Context, copy_context
-from dataclasses import dataclass
 from threading import get_ident
 from time import monotonic
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from yatta._core.core import Core
-from yatta._core.task import FROM_CALL, IN_SERIES, Route, Task
-from yatta._errors import PayloadError, QueueFullError, YattaError
+from yatta._core.model import Route, Task
+from yatta._core.policy import FROM_CALL, FROM_SEND, IN_SERIES
+from yatta._errors import QueueFullError, YattaError
 from yatta._task_context import NO_CALLS_FROM_HANDLERS, in_a_handler
-from yatta._wire import values
-from yatta._wire.shared_buffers import TooLargeError
 from yatta._wire.specs import Extras
-from yatta._wire.values import MAX_INLINE_BYTES, Payload, pack_call
+from yatta._wire.values import MAX_INLINE_BYTES, Payload, pack_call, size_of
 from yatta.runtime._config.settings import Settings
-from yatta.runtime._submit.call import DEFAULTS, AnyFuture, Args, Call, Kwargs, Options
+from yatta.runtime._submit.call import DEFAULTS, Args, Call, Kwargs, Options
 from yatta.runtime._submit.context import CarriedContext
-from yatta.runtime._submit.job_run import JobGroup, JobRequest, JobRun
 from yatta.runtime._submit.observer import Observer
-from yatta.runtime._submit.router import Ref, Router, carries_function, is_carried
+from yatta.runtime._submit.packing import PackingFailure
+from yatta.runtime._submit.router import Router, is_carried
 
 if TYPE_CHECKING:
-    from yatta.runtime._submit.blocking_call import BlockingCall
     from yatta.runtime._submit.tracing import Tracer
+
+Captured = tuple[Context, bytes | None]  # the caller's context, and its carried variables, pickled
+PackedArgs = tuple[bool, Payload | PackingFailure]  # whether the function is among them, and they
 
 
 class Intake:
@@ -41,7 +44,7 @@ class Intake:
         self._accept = core.scheduler.accept
         self._router = router
         self._routes = router.known
-        self.max_payload_bytes = settings.max_payload_bytes
+        self._max_payload_bytes = settings.max_payload_bytes
         self._context = CarriedContext(settings.context)
         self._tracer = _tracer() if settings.tracing else None
         self._always_observed = bool(settings.context or settings.tracing)
@@ -64,118 +67,106 @@ class Intake:
         self.thread_id = get_ident()
 
     def call(self, function: object, args: Args, kwargs: Kwargs, options: Options) -> Call:
+        """Make a call that is awaited."""
         # On Python 3.11, to ask which loop is running is a system call.
         if get_ident() != self.thread_id or not self._loop.is_running():
             self.check_loop()
+        call = Call(loop=self._loop)
+        call.core = self._core
+        call.task = self.admit(call, function, args, kwargs, options)
+        return call
+
+    def admit(
+        self,
+        future: Any,
+        function: object,
+        args: Args,
+        kwargs: Kwargs,
+        options: Options,
+        captured: Captured | None = None,
+        packed: PackedArgs | None = None,
+    ) -> Task:
+        """Queue a task, or raise. The last two are what a caller's own thread has prepared."""
         try:
-            route = self._routes[function]
+            route = None if packed and packed[0] else self._routes[function]
         except (KeyError, TypeError):
             route = None
         if route is None:
             self._refuse_if_paused(function)
-            route, args = self._router.find(function, args)
-        policy = route.subsystem.policy
+            route, args = self._router.find(function, args, packed[0] if packed else None)
+        subsystem = route.subsystem
+        policy = subsystem.policy
         if (
             self._scheduler.active >= self._admission.check_from
             or policy.max_queue is not None
-            or route.subsystem.pool.waiting_bytes
+            or subsystem.pool.waiting_bytes
         ):
             self._refuse_if_paused(function)
             self._refuse_if_full(route, options)
         try:
-            payload = pack_call(args, kwargs, self.max_payload_bytes)
-        except Exception as error:
+            payload = packed[1] if packed else pack_call(args, kwargs, self._max_payload_bytes)
+        except BaseException as error:
+            # A `SystemExit` is for the caller, unless that is not on this stack.
+            if not (isinstance(error, Exception) or options.timing is FROM_SEND):
+                raise
+            payload = PackingFailure(args, kwargs, error)
+        if type(payload) is PackingFailure:
             route.stats.outcomes["refused"] += 1
-            raise explain_packing(route, args, kwargs, error, self.max_payload_bytes) from error
+            raise payload.explain(route, self._max_payload_bytes)
 
-        call = Call(loop=self._loop)
-        call.core = self._core
-        call.task = task = Task(route, payload, call, policy.timeout_ms, policy.retries)
+        task = Task(route, payload, future, policy.timeout_ms, policy.retries)  # type: ignore[arg-type]
         try:
             if type(payload) is not self._unmeasured:
                 self._measure(task, options)
             if options is not self._plain or policy.queue_timeout_ms:
-                self._apply(options, task, call)
+                self._apply(options, task, future, captured)
             self._accept(task, monotonic(), True)
         except YattaError as error:
-            _note_refusal(task, call, error)
+            route.stats.note_refusal(error)
+            if task.observer is not None and self._tracer:
+                future.set_exception(error)  # this ends its span
+                future.exception()
+            # The future and its task refer to each other, and would keep a large payload alive
+            # until the next garbage collection.
+            task.future = task.payload = None
             raise
-        return call
+        return task
 
-    # The same in two steps, for a call from another thread.
+    # For a caller on another thread.
 
-    def pack(self, function: object, args: Args, kwargs: Kwargs, options: Options) -> PackedCall:
-        """On the caller's thread. A failure is kept for `admit`, which can name the handler."""
-        route = self._router.find_known(function)
-        sent = (function, *args) if (carried := is_carried(function, route)) else args
+    def capture(self, options: Options) -> Captured | None:
+        """The caller's context, if these options could need it."""
+        return self._capture() if self._always_observed or _is_observed(options) else None
+
+    def pack(
+        self, function: object, args: Args, kwargs: Kwargs, options: Options
+    ) -> tuple[Captured | None, PackedArgs]:
+        """A failure is kept for `admit`, which can name the handler."""
+        carried = is_carried(function, self._router.find_known(function))
+        sent = (function, *args) if carried else args
         try:
-            captured = None if options is self._plain else self._capture()
-            payload = pack_call(sent, kwargs, self.max_payload_bytes)
-            return function, carried, route, payload, captured
+            captured = None if options is self._plain else self.capture(options)
+            return captured, (carried, pack_call(sent, kwargs, self._max_payload_bytes))
         except Exception as error:
-            return function, carried, None, PackingFailure(sent, kwargs, error), None
+            return None, (carried, PackingFailure(sent, kwargs, error))
 
-    def may_refuse(self, packed: PackedCall, options: Options, arriving: int) -> bool:
-        """Any thread: whether a call could be refused, behind `arriving` others."""
-        _, _, route, payload, _ = packed
-        if route is None or self._scheduler.active + arriving >= self._admission.check_from:
-            return True
-        assert not isinstance(payload, PackingFailure)
-        is_measured = type(payload) is not self._unmeasured
-        if is_measured and not self._admission.surely_fits(values.size_of(payload)):
+    def may_refuse(
+        self, function: object, packed: PackedArgs, options: Options, arriving: int
+    ) -> bool:
+        """Whether a call could be refused, behind `arriving` others."""
+        route, payload = self._router.find_known(function), packed[1]
+        if route is None or isinstance(payload, PackingFailure):
             return True
         subsystem, pool = route.subsystem, route.subsystem.pool
-        if options.slot is not None and pool.slots[options.slot % len(pool.slots)].outage:
-            return True
-        return subsystem.policy.max_queue is not None or pool.outage is not None
-
-    def admit(self, call: BlockingCall, packed: PackedCall, options: Options, now: float) -> None:
-        function, carried, route, payload, captured = packed
-        if route is None or not route.subsystem.is_open:
-            self._refuse_if_paused(function)
-            route, _ = self._router.find(function, (), carried)
-        policy = route.subsystem.policy
-        if (
-            self._scheduler.active >= self._admission.check_from
-            or policy.max_queue is not None
-            or route.subsystem.pool.waiting_bytes
-        ):
-            self._refuse_if_paused(function)
-            self._refuse_if_full(route, options)
-        if isinstance(payload, PackingFailure):
-            route.stats.outcomes["refused"] += 1
-            raise payload.explain(route, self.max_payload_bytes)
-        call.task = task = Task(route, payload, call, policy.timeout_ms, policy.retries)
-        try:
-            if type(payload) is not self._unmeasured:
-                self._measure(task, options)
-            if captured is not None or policy.queue_timeout_ms:
-                self._apply(options, task, call, captured)
-            self._accept(task, now, True)
-        except YattaError as error:
-            _note_refusal(task, call, error)
-            raise
-
-    def admit_jobs(
-        self, ref: Ref, requests: Iterable[JobRequest], on_stopped: Callable[[list[JobRun]], None]
-    ) -> list[JobRun]:
-        """No queue is too full for a job, since a host claims little more than it can begin."""
-        route, _ = self._router.find(ref, ())
-        group = JobGroup(self._core, self._loop, on_stopped)
-        runs, now = [], monotonic()
-        self._scheduler.dispatch_soon()  # so that they share one write
-        for owner, identity, arguments, wanted_ms, max_company in requests:
-            timeout_ms = 0 if self._no_deadlines else wanted_ms
-            runs.append(run := JobRun(group, route, owner, identity, timeout_ms, max_company))
-            try:
-                run.payload = pack_call((arguments,), {}, self.max_payload_bytes)
-                run.size_bytes = len(arguments)
-                self._accept(run, now, True)
-            except TooLargeError as error:
-                run.refuse(explain_packing(route, (), {}, error, self.max_payload_bytes))
-            except YattaError as error:
-                run.refuse(error)
-        return runs
+        slot = None if options.slot is None else pool.slots[options.slot % len(pool.slots)]
+        return (
+            self._scheduler.active + arriving >= self._admission.check_from
+            or subsystem.policy.max_queue is not None
+            or (slot or pool).outage is not None
+            or not (
+                type(payload) is self._unmeasured or self._admission.surely_fits(size_of(payload))
+            )
+        )
 
     def _capture(self) -> Captured:
         context = copy_context()
@@ -185,8 +176,8 @@ class Intake:
         """Ask before routing and pickling, which would be wasted and could fail another way."""
         try:
             self._admission.check_not_paused()
-        except YattaError:
-            self._router.stats_of(function).outcomes["refused"] += 1
+        except YattaError as error:
+            self._router.stats_of(function).note_refusal(error)
             raise
 
     def _refuse_if_full(self, route: Route, options: Options) -> None:
@@ -194,21 +185,18 @@ class Intake:
         try:
             if not options.is_counted:
                 self._scheduler.make_room(route, 0, monotonic())
-        except QueueFullError:
+        except QueueFullError as error:
             if options.timing is not IN_SERIES:  # a map waits, and asks again
-                route.stats.outcomes["refused"] += 1
-                route.stats.shed += 1
+                route.stats.note_refusal(error)
             raise
 
     def _measure(self, task: Task, options: Options) -> None:
-        task.size_bytes = values.size_of(task.payload)
+        task.size_bytes = size_of(task.payload)
         # A map's item may pass the bound. Otherwise a large one could wait for ever.
         if not (options.is_counted or options.timing is IN_SERIES):
             self._scheduler.make_room(task.route, task.size_bytes, monotonic())
 
-    def _apply(
-        self, options: Options, task: Task, call: AnyFuture, captured: Captured | None = None
-    ) -> None:
+    def _apply(self, options: Options, task: Task, future: Any, captured: Captured | None) -> None:
         route, subsystem = task.route, task.route.subsystem
         if self._no_deadlines:
             task.timeout_ms = 0
@@ -228,6 +216,12 @@ class Intake:
             task.key = options.slot
         elif options.priority is not None:
             task.queue = subsystem.queue(None, options.priority, route.batching)
+        elif (job := options.job) is not None:
+            # A job with a one-task worker to itself needs no limit on its company.
+            most = job.max_company if route.batching or subsystem.pool.multitask else None
+            task.queue = subsystem.queue(None, None, route.batching, True, most)
+            if route.batching is not None and job.number > 1:
+                task.membership.group = object()  # it may have made its last batch raise
         if options.stream is not None:
             if route.batching is not None:
                 raise TypeError(
@@ -240,72 +234,26 @@ class Intake:
             task.route = route.for_chunks()
             if route.batching is not None and options.slot is None:
                 task.queue = subsystem.queue(None, options.priority)
-        if (
-            self._always_observed
-            or options.is_chunk
-            or options.on_progress is not None
-            or options.stream is not None
-        ):
-            context, carried = captured or self._capture()
-            extras = Extras(
-                streams=options.stream is not None,
-                is_chunk=options.is_chunk,
-                reports_progress=options.on_progress is not None,
-                context=carried,
-            )
-            task.observer = observer = Observer(
-                extras, context, options.on_progress, options.stream
-            )
-            if self._tracer:
-                trace = context.run(self._tracer.begin, task, call, observer)
-                observer.extras = extras._replace(trace=trace)
+        if self._always_observed or _is_observed(options):
+            self._observe(options, task, future, *(captured or self._capture()))
+
+    def _observe(
+        self, options: Options, task: Task, future: Any, context: Context, carried: bytes | None
+    ) -> None:
+        stream, job, on_progress = options.stream, options.job, options.on_progress
+        extras = Extras(
+            stream is not None, options.is_chunk, on_progress is not None, carried, None,
+            job and job[:2],
+        )  # fmt: skip
+        wake = job.on_release if job else None if stream is None else stream._wake
+        task.observer = observer = Observer(extras, context, on_progress, stream, wake)
+        if self._tracer:
+            trace = context.run(self._tracer.begin, task, future, observer)
+            observer.extras = extras._replace(trace=trace)
 
 
-def _note_refusal(task: Task, call: AnyFuture, error: YattaError) -> None:
-    task.route.stats.outcomes["refused"] += 1
-    task.route.stats.shed += isinstance(error, QueueFullError)
-    if task.observer is not None:
-        call.set_exception(error)  # this ends its span, if it has one
-        call.exception()
-    # The call and its task refer to each other, and would keep a large payload alive until the
-    # next garbage collection.
-    task.future = task.payload = None
-
-
-@dataclass(frozen=True, slots=True)
-class PackingFailure:
-    args: Args
-    kwargs: Kwargs
-    error: Exception
-
-    def explain(self, route: Route, max_bytes: int) -> PayloadError:
-        if isinstance(self.error, PayloadError):  # of a context variable
-            return self.error
-        return explain_packing(route, self.args, self.kwargs, self.error, max_bytes)
-
-
-Captured = tuple[Context, bytes | None]  # the caller's context, and its carried variables, pickled
-# The function, whether it is among the arguments, its route if that is known already, the
-# arguments, and the caller's context if the options need it. It is a plain tuple because one is
-# built for every blocking call.
-PackedCall = tuple[object, bool, Route | None, Payload | PackingFailure, Captured | None]
-
-
-def explain_packing(
-    route: Route, args: Args, kwargs: Kwargs, error: BaseException, max_bytes: int
-) -> PayloadError:
-    """The error for a call that could not be pickled. It names the argument at fault."""
-    if isinstance(error, TooLargeError):
-        return values.too_large(f"The arguments of {route}", error, max_bytes)
-    if carries_function(route):
-        function, *rest = args
-        if not values.can_pickle(function):
-            variable = values.blame_variable(function)
-            what = f"{variable} of {route}" if variable else f"The callable {route}"
-            return values.cannot_cross(what, "pickled", error)
-        args = tuple(rest)
-    what = f"{values.blame_argument(args, kwargs)} of {route}"
-    return values.cannot_cross(what, "pickled", error)
+def _is_observed(options: Options) -> bool:
+    return options.is_chunk or options.on_progress is not None or options.stream is not None
 
 
 def _tracer() -> Tracer:

@@ -1,185 +1,153 @@
-"""One attempt at a job, as a task of the runtime."""
+"""One attempt at a job, as a call of the runtime."""
 
 from __future__ import annotations
 
 import asyncio
-import pickle
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
+from contextvars import Context
 from time import monotonic
 from typing import Any
 
-from yatta._core.batches import Membership
 from yatta._core.core import Core
-from yatta._core.task import FROM_SEND, Route, Task
-from yatta._errors import RuntimeClosedError
-from yatta._wire.specs import Extras
-from yatta._wire.values import Packed
-from yatta.runtime._submit.observer import log_record
+from yatta._core.policy import FROM_SEND
+from yatta._core.states import ENDED, QUEUED
+from yatta._errors import RuntimeClosedError, YattaError
+from yatta.runtime._submit.call import Call, JobAttempt, Options
+from yatta.runtime._submit.intake import Intake
+from yatta.runtime._submit.observer import Observer
+from yatta.runtime._submit.router import Ref
 
-# Whatever its caller knows it by; its id and the attempt's number; its arguments, as JSON; its
+# Whatever its caller knows it by; its id; the attempt's number; its arguments, as JSON; its
 # timeout; and, if it is suspected of a crash, the most calls that may share its worker.
-JobRequest = tuple[Any, tuple[str, int], str, float, int | None]
+JobRequest = tuple[Any, str, int, str, float, int | None]
+OnStopped = Callable[[list["JobRun"]], None]
 
 
-class JobGroup:
-    """Attempts that were started together. Those that stop in one turn of the loop are reported
-    together, in a turn of their own."""
+def start_jobs(
+    core: Core, intake: Intake, ref: Ref, requests: Iterable[JobRequest], on_stopped: OnStopped
+) -> list[JobRun]:
+    """No queue is too full for a job, since a host claims little more than it can begin."""
+    loop, reporter, runs = asyncio.get_running_loop(), _Reporter(on_stopped), []
+    captured = Context(), None  # whoever enqueued them is not here
+    core.scheduler.dispatch_soon()  # so that they share one write
+    for owner, job_id, number, arguments, timeout_ms, max_company in requests:
+        runs.append(run := JobRun(loop=loop))
+        run.core, run.owner, run.timeout_ms, run.reporter = core, owner, timeout_ms, reporter
+        attempt = JobAttempt(job_id, number, max_company, run.check_soon)
+        options = Options(
+            timeout_ms, 0, None, run.note_progress, timing=FROM_SEND, is_counted=True, job=attempt
+        )
+        try:
+            run.task = intake.admit(run, ref, (arguments,), {}, options, captured)
+        except YattaError as error:
+            run.is_refused = True
+            if not run.done():
+                run.set_exception(error)
+    return runs
 
-    def __init__(
-        self,
-        core: Core,
-        loop: asyncio.AbstractEventLoop,
-        on_stopped: Callable[[list[JobRun]], None],
-    ) -> None:
-        self.core = core
-        self.loop = loop
+
+class _Reporter:
+    """Reports together, in a turn of the loop of their own, the attempts that have stopped."""
+
+    def __init__(self, on_stopped: OnStopped) -> None:
         self._on_stopped = on_stopped
         self._changed: list[JobRun] = []
 
     def check_soon(self, run: JobRun) -> None:
         if not self._changed:
-            self.loop.call_soon(self._report)
+            run.get_loop().call_soon(self._report)
         self._changed.append(run)
 
     def _report(self) -> None:
-        changed, self._changed, stopped = self._changed, [], []
-        for run in changed:
-            if run.observer is not None and run.future is None and run.worker is None:
-                run.observer = None  # it refers to itself
-                stopped.append(run)
-                if run.stopped_future is not None and not run.stopped_future.done():
-                    run.stopped_future.set_result(None)
-        if stopped:
+        changed, self._changed = self._changed, []
+        if stopped := [run for run in changed if run.note_if_stopped()]:
             self._on_stopped(stopped)
 
 
-class JobRun(Task):
-    """A task that is its own future and observer. Use it on the loop.
+class JobRun(Call):
+    """Like any call it ends at its deadline, but it is reported only when its work has stopped.
 
-    Unlike a call, which ends at its deadline, it ends only when its work has stopped: a job must
-    not be tried again until then.
+    A job must not be tried again until then. Use it on the loop.
     """
 
-    __slots__ = (
-        "_group", "_is_withdrawn", "_worker_id", "began_at", "error", "extras", "owner", "progress",
-        "result", "stopped_future", "suspects", "was_shut_down",
-    )  # fmt: skip
-
-    def __init__(
-        self,
-        group: JobGroup,
-        route: Route,
-        owner: Any,
-        identity: tuple[str, int],
-        timeout_ms: float,
-        max_company: int | None,
-    ) -> None:
-        super().__init__(route, None, self, timeout_ms, 0)
-        batching = route.batching
-        if not (batching or route.subsystem.pool.multitask):
-            max_company = None  # it has its worker to itself anyway
-        self.queue = route.subsystem.queue(None, None, batching, True, max_company)
-        if batching is not None and identity[1] > 1:
-            self.membership = Membership(group=object())  # it may have made its last batch raise
-        self.timing = FROM_SEND
-        self.observer = self
-        self.owner = owner
-        self.extras = Extras(False, False, True, None, None, identity)
-        self.progress: tuple[float, float | None] | None = None
-        # These are final once it has stopped. After `cancel` it has no result or error.
-        self.result: str | None = None  # JSON, or `UNSTORED` and the reason
-        self.error: BaseException | None = None
-        self.began_at: float | None = None  # on the monotonic clock; None if it certainly did not
-        self.suspects: int | None = None  # if its worker died with it: see `Task.note_crash`
-        self.was_shut_down = False  # or its subsystem was unregistered
-        self.stopped_future: asyncio.Future[None] | None = None
-        self._group = group
-        self._worker_id: str | None = None
-        self._is_withdrawn = False
+    owner: Any
+    timeout_ms: float
+    reporter: _Reporter | None  # until it has been reported
+    progress: tuple[float, float | None] | None = None
+    is_refused = False  # if so, it has no task
+    # These are final once it has stopped. After `cancel` it has no result or error.
+    json: str | None = None  # its result, or `UNSTORED` and the reason
+    error: BaseException | None = None
+    was_shut_down = False  # or its subsystem was unregistered
+    began_at: float | None = None  # on the monotonic clock; None if it certainly did not
+    suspects: int | None = None  # if its worker died with it: see `TaskObserver.on_crash`
+    _worker_id: str | None = None
 
     def worker_id(self) -> str | None:
         """Any thread: the worker that has it or had it, if it has been sent to one."""
-        worker = self.worker
+        worker = None if self.is_refused else self.task.worker
         return worker.id if worker else self._worker_id
 
     def is_waiting_for_a_job(self) -> bool:
-        worker = self.worker
+        worker = None if self.is_refused else self.task.worker
         waits = (worker.tasks.get(each) for each in worker.job_waits) if worker else ()
-        return any(self in task.calls() for task in waits if task)
-
-    def stopped(self) -> asyncio.Future[None]:
-        """For the runtime to wait on. Ask only before it has stopped."""
-        self.stopped_future = self.stopped_future or self._group.loop.create_future()
-        return self.stopped_future
+        return any(self.task in task.calls() for task in waits if task)
 
     def withdraw(self) -> None:
         """End it if it has not begun."""
-        scheduler = self._group.core.scheduler
-        if self.worker is not None:
-            scheduler.revoke(self.worker, monotonic())
-            scheduler.dispatch_soon()
-        if not self.started:
-            self.cancel()
-
-    def cancel(self) -> None:
-        if self.future is not None:
-            self._is_withdrawn = True
-            self._group.core.cancel(self, monotonic())
-            self._group.check_soon(self)
+        if not self.done():
+            if (worker := self.task.worker) is not None:
+                self.core.scheduler.revoke(worker, monotonic())
+                self.core.scheduler.dispatch_soon()
+            if self.task.state is QUEUED:
+                self.cancel()
 
     def retire_worker(self) -> None:
         """Keep other tasks away from its worker, which may have to be killed."""
-        if self.worker is not None and self.worker.multitask:
-            self._group.core.retire(self.worker, monotonic())
+        if not self.is_refused and (worker := self.task.worker) and worker.multitask:
+            self.core.retire(worker, monotonic())
 
     def kill_worker(self, reason: str) -> None:
         """Any thread: kill the worker that holds it; if that is local, without the loop's help."""
-        if worker := self.worker:
-            core, loop = self._group.core, self._group.loop
+        if not self.is_refused and (worker := self.task.worker):
             with suppress(RuntimeError):  # the loop has closed
-                loop.call_soon_threadsafe(lambda: core.kill(worker, reason, monotonic()))
+                kill = self.core.kill
+                self.get_loop().call_soon_threadsafe(lambda: kill(worker, reason, monotonic()))
             worker.link.kill_now()
 
-    def refuse(self, error: BaseException) -> None:
-        self.future = self.payload = None
-        self.set_exception(error)
-
-    # From the core and the link.
-
-    def done(self) -> bool:
-        return self._is_withdrawn
+    def cancel(self, msg: object = None) -> bool:
+        self.check_soon()
+        return super().cancel(msg)
 
     def set_result(self, result: Any, /) -> None:
-        self.result = result
-        self._group.check_soon(self)
+        self.json = result
+        super().set_result(None)
+        self.check_soon()
 
-    def set_exception(self, error: BaseException, /) -> None:
-        subsystem = self.route.subsystem
-        is_closing = subsystem.pool.closed or not subsystem.is_open
-        self.error, self.was_shut_down = error, is_closing and isinstance(error, RuntimeClosedError)
-        self._group.check_soon(self)
+    def set_exception(self, error: Any, /) -> None:
+        self.error = error
+        if isinstance(error, RuntimeClosedError) and not self.is_refused:
+            subsystem = self.task.route.subsystem
+            self.was_shut_down = subsystem.pool.closed or not subsystem.is_open
+        super().set_exception(error)
+        self.exception()  # so that asyncio does not log it
+        self.check_soon()
 
-    def release(self) -> None:
-        self.worker = None
-        self._group.check_soon(self)  # another machine may give back one that has been settled
+    def note_progress(self, done: float, total: float | None) -> None:
+        self.progress = done, total
 
-    def note_crash(self, suspects: int) -> None:
-        assert self.worker is not None
-        self.suspects, self._worker_id = suspects, self.worker.id
-        self.began_at = self.worker.began_at(self)
+    def check_soon(self) -> None:
+        if self.reporter is not None:
+            self.reporter.check_soon(self)
 
-    def on_release(self, worker_id: str, began_at: float) -> None:
-        if self.worker is None:  # else its worker has died, and may have held it unclaimed
-            self._worker_id, self.began_at = worker_id, began_at
-            if self.result is None:
-                self._group.check_soon(self)
-
-    def on_progress(self, body: bytes) -> None:
-        self.progress = pickle.loads(body)
-
-    def on_log(self, body: bytes) -> None:
-        log_record(body)
-
-    def on_item(self, item: Packed) -> None:
-        raise AssertionError("a job is no stream")
+    def note_if_stopped(self) -> bool:
+        """True only the first time that it has."""
+        if self.reporter is None or not (self.is_refused or self.task.state is ENDED):
+            return False
+        self.reporter = None
+        if not self.is_refused and isinstance(seen := self.task.observer, Observer):
+            self._worker_id, self.began_at = seen.worker_id, seen.began_at
+            self.suspects = seen.suspects
+            seen.wake = seen.progress_callback = None  # they refer to this, and make a cycle
+        return True

@@ -1,4 +1,4 @@
-"""Unpickles what would stall the loop, because it has to import a module first."""
+"""Unpickles on the loop, without stalling it to import a module: that is done on a thread."""
 
 from __future__ import annotations
 
@@ -18,20 +18,49 @@ _Key = tuple[asyncio.AbstractEventLoop, str]
 _imports: dict[_Key, asyncio.Future[bool]] = {}  # those in progress, so that each takes one thread
 
 
-async def load_after_importing(name: str, unpack: Callable[[Loader], T]) -> T:
-    """Import the module `name` on a thread, and any other that `unpack` turns out to need.
+async def load(unpack: Callable[[Loader], T]) -> T:
+    """It suspends only if a module must be imported.
 
-    A module may refuse to be imported there, as one that sets a signal handler does. The pickle is
-    then loaded on the loop, which also reports a module that is missing or broken.
+    A module may refuse to be imported on a thread, as one that sets a signal handler does. The
+    pickle is then loaded on the loop, which also reports a module that is missing or broken.
     """
-    tried = set()
-    while name not in tried and await asyncio.shield(_import_on_thread(name)):
-        tried.add(name)
+    tried: tuple[str, ...] = ()
+    while True:
         try:
             return unpack(loads_without_importing)
         except ImportNeeded as needed:
             (name,) = needed.args
-    return unpack(pickle.loads)
+        if name in tried or not await asyncio.shield(_import_on_thread(name)):
+            return unpack(pickle.loads)
+        tried += (name,)
+
+
+def load_then(
+    unpack: Callable[[Loader], T], on_loaded: Callable[[T | None, BaseException | None], None]
+) -> asyncio.Task[None] | None:
+    """Pass on the value, or else the failure. If that has to wait, returns the task that will."""
+    try:
+        value = unpack(loads_without_importing)
+    except ImportNeeded:
+        return asyncio.create_task(_load_later(unpack, on_loaded))
+    except BaseException as failure:
+        on_loaded(None, failure)
+        if isinstance(failure, KeyboardInterrupt):
+            raise
+    else:
+        on_loaded(value, None)
+    return None
+
+
+async def _load_later(
+    unpack: Callable[[Loader], T], on_loaded: Callable[[T | None, BaseException | None], None]
+) -> None:
+    try:
+        value = await load(unpack)
+    except (Exception, SystemExit) as failure:
+        on_loaded(None, failure)
+    else:
+        on_loaded(value, None)
 
 
 def _import_on_thread(name: str) -> asyncio.Future[bool]:

@@ -25,7 +25,10 @@ class Observer:
     context: Context
     progress_callback: OnProgress | None
     stream: ItemSink | None
-    began_at: float | None = None
+    wake: Callable[[], None] | None  # called when a worker lets go of the task
+    worker_id: str | None = None
+    began_at: float | None = None  # on the monotonic clock
+    suspects: int | None = None  # if its worker died with it
 
     def on_item(self, item: Packed) -> None:
         assert self.stream is not None
@@ -38,10 +41,16 @@ class Observer:
     def on_log(self, body: bytes) -> None:
         self.context.run(log_record, body)
 
-    def on_release(self, worker_id: str, began_at: float) -> None:
-        self.began_at = began_at
-        if self.stream is not None:
-            self.stream._wake()
+    def on_reply(self, worker_id: str, began_at: float) -> None:
+        self.worker_id, self.began_at = worker_id, began_at
+        self.on_release()
+
+    def on_crash(self, worker_id: str, began_at: float, suspects: int) -> None:
+        self.worker_id, self.began_at, self.suspects = worker_id, began_at, suspects
+
+    def on_release(self) -> None:
+        if self.wake is not None:
+            self.wake()
 
 
 def log_record(body: bytes) -> None:

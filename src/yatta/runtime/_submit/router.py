@@ -10,8 +10,9 @@ from contextlib import suppress
 from types import BuiltinFunctionType, FunctionType, ModuleType
 from typing import NamedTuple
 
+from yatta._core.model import Route, SubsystemState
+from yatta._core.policy import Batching
 from yatta._core.stats import MAX_HANDLERS, OTHER, HandlerStats, StatsTable
-from yatta._core.task import Batching, Route, SubsystemState
 from yatta._errors import HandlerNotFoundError, MountError, YattaError
 from yatta._wire import by_value, pickling, values
 from yatta._wire.handlers import as_batched
@@ -52,7 +53,7 @@ class Router:
         self._forget_routes()
 
     def remove(self, subsystem: SubsystemState) -> None:
-        subsystem.is_open = False
+        subsystem.close()
         del self.subsystems[subsystem.name]
         del self._by_module[subsystem.spec.module][subsystem.name]
         self._forget_routes()
@@ -69,8 +70,8 @@ class Router:
             pass
         try:
             return self._find(function, args, carried)
-        except YattaError:
-            self.stats_of(function).outcomes["refused"] += 1
+        except YattaError as error:
+            self.stats_of(function).note_refusal(error)
             raise
 
     def find_known(self, function: object) -> Route | None:
@@ -188,7 +189,7 @@ def _batching_of(function: object, subsystem: SubsystemState, name: str) -> Batc
     if (handler := as_batched(function)) is None:
         return None
     key = f"{function.__module__}:{name}"  # a pool's default subsystem serves many modules
-    return subsystem.batchings.setdefault(key, Batching(*handler.options))
+    return subsystem.batching_for(key, Batching(*handler.options))
 
 
 def _is_global(function: object) -> bool:

@@ -7,7 +7,7 @@ from functools import partial
 
 from opentelemetry import context, propagate, trace
 
-from yatta._core.task import Task
+from yatta._core.model import Task
 from yatta.runtime._submit.call import AnyFuture
 from yatta.runtime._submit.observer import Observer
 

@@ -1,11 +1,10 @@
-"""An executor's futures, whose errors are also those of the standard pool."""
+"""An executor's errors, which are also those of the standard pool."""
 
 from __future__ import annotations
 
 from concurrent.futures.process import BrokenProcessPool
 
 from yatta._errors import MemoryLimitError, MountError, WorkerCrashError, rebuild
-from yatta.runtime._control import ThreadFuture
 
 
 class BrokenWorkerError(WorkerCrashError, BrokenProcessPool):
@@ -34,8 +33,3 @@ def as_broken(error: BaseException) -> BaseException:
     broken = rebuild(_BROKEN[type(error)], error.args, vars(error))
     broken.__cause__ = error.__cause__
     return broken
-
-
-class ExecutorFuture(ThreadFuture):
-    def set_exception(self, exception: BaseException | None) -> None:
-        super().set_exception(None if exception is None else as_broken(exception))

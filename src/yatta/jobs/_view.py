@@ -1,0 +1,47 @@
+"""What a queue, its blocking form and their views have in common."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from datetime import datetime
+from typing import Generic, Never, TypeVar
+
+from yatta import _checks as check
+from yatta.jobs._control import QueueControl
+from yatta.jobs._options import JobOptions, OnDuplicate
+
+V = TypeVar("V")
+
+
+class WithJobOptions(ABC, Generic[V]):
+    """`V` is the class of its views."""
+
+    def __init__(self, shared: QueueControl, options: JobOptions) -> None:
+        self._shared = shared
+        self._job_options = options
+
+    def options(
+        self,
+        *,
+        delay_ms: float | None = None,
+        run_at: datetime | None = None,
+        priority: int | None = None,
+        timeout_ms: float | None = None,
+        max_attempts: int | None = None,
+        backoff_ms: float | None = None,
+        unique: str | None = None,
+        on_duplicate: OnDuplicate | None = None,
+        connection: object = None,
+        **unknown: Never,
+    ) -> V:
+        """A view with the same `enqueue` and `enqueue_many`."""
+        allowed = list(WithJobOptions.options.__kwdefaults__ or ())
+        check.no_others("options", {**unknown}, allowed)
+        options = self._job_options.overridden(
+            delay_ms, run_at, priority, timeout_ms, max_attempts, backoff_ms, unique, on_duplicate,
+            self._shared.checked(connection),
+        )  # fmt: skip
+        return self._view(options)
+
+    @abstractmethod
+    def _view(self, options: JobOptions) -> V: ...

@@ -1,0 +1,211 @@
+"""The calls that other threads make: through `runtime.blocking`, or through an `Executor`."""
+
+from __future__ import annotations
+
+from asyncio import _get_running_loop
+from collections.abc import Callable
+from concurrent.futures import CancelledError
+from concurrent.futures._base import CANCELLED_AND_NOTIFIED, PENDING, RUNNING
+from contextlib import nullcontext
+from contextvars import copy_context
+from functools import partial
+from time import monotonic
+from typing import Any
+
+from yatta._core.admission import is_stocked
+from yatta._core.model import Route, Task
+from yatta._core.policy import FROM_SEND, IN_SERIES
+from yatta._errors import QueueFullError
+from yatta._threads import CallbackThread, LightFuture
+from yatta._wire import segments
+from yatta.runtime._submit.call import Args, Kwargs, Options
+from yatta.runtime._submit.futures import ThreadFuture
+from yatta.runtime._submit.inbox import Inbox
+from yatta.runtime._submit.intake import Captured, PackedArgs
+
+_MAX_PENDING_REPORTS = 1024  # behind a slow `on_progress`
+_EXECUTOR_OPTIONS = Options(timing=FROM_SEND, is_counted=True)
+_NOTHING = nullcontext()
+
+Request = tuple[object, Args, Kwargs, Options, Captured | None, PackedArgs | None]
+
+
+class BlockingCall(ThreadFuture):
+    """It can be cancelled unless it is marked as running, and that stops its work."""
+
+    __slots__ = ("admitted", "inbox", "request", "task")
+
+    def __init__(
+        self, inbox: Inbox, function: object, args: Args, kwargs: Kwargs, options: Options
+    ) -> None:
+        """On the caller's thread, which also pickles the arguments."""
+        super().__init__(inbox.callback_thread)
+        self.inbox = inbox
+        self.admitted: LightFuture[None] | None = None  # if its caller waits to hear of a refusal
+        self.task: Task | None = None  # once it has been admitted
+        # Until then, the rest of the arguments for `Intake.admit`.
+        self.request: Request | None = self._prepare(function, args, kwargs, options)
+
+    def _prepare(self, function: object, args: Args, kwargs: Kwargs, options: Options) -> Request:
+        return function, (), {}, options, *self.inbox.intake.pack(function, args, kwargs, options)
+
+    def may_be_refused(self) -> bool:
+        assert self.request is not None
+        function, _, _, options, _, packed = self.request
+        assert packed is not None
+        return self.inbox.intake.may_refuse(function, packed, options, len(self.inbox.arrivals))
+
+    def must_wait(self) -> bool:
+        return False
+
+    def admit(self) -> None:
+        """On the loop."""
+        if (request := self.request) is not None and not self.done():
+            try:
+                self.task = self.inbox.intake.admit(self, *request)
+            except Exception as error:
+                if isinstance(error, QueueFullError) and request[3].timing is IN_SERIES:
+                    self.inbox.post_when_room(self)
+                else:
+                    self.refuse(error)
+                return
+        self.request = None
+        if self.admitted is not None:
+            self.admitted.set_result(None)
+
+    def refuse(self, error: BaseException) -> None:
+        self.request = None
+        self.set_exception(error)
+        if self.admitted is not None:
+            self.admitted.set_exception(error)
+
+    def cancel(self) -> bool:
+        with self._condition:
+            if self._state is not PENDING:
+                return self._state is CANCELLED_AND_NOTIFIED
+            self._state = CANCELLED_AND_NOTIFIED
+            self.inbox.call_soon(self._stop_work)
+            for waiter in self._waiters:
+                waiter.add_cancelled(self)
+            self._condition.notify_all()
+        invoke_callbacks = self._invoke_callbacks  # type: ignore[attr-defined]
+        if self._done_callbacks and _get_running_loop() is self.inbox.loop:
+            self._callback_thread.put(invoke_callbacks)
+        else:
+            invoke_callbacks()
+        return True
+
+    def _stop_work(self) -> None:
+        if self.task is not None:
+            self.inbox.core.cancel(self.task, monotonic())
+
+
+class ReportingCall(BlockingCall):
+    """Has an `on_progress`, which runs on a thread of its own. The result follows the last report.
+
+    An error does not wait for them, so that a slow callback cannot put off a deadline.
+    """
+
+    __slots__ = ("_reports",)
+
+    def _prepare(self, function: object, args: Args, kwargs: Kwargs, options: Options) -> Request:
+        self._reports = reports = CallbackThread()
+        context, on_progress = copy_context(), options.on_progress
+        assert on_progress is not None
+
+        def report(*numbers: object) -> None:
+            reports.put(partial(context.run, on_progress, *numbers), _MAX_PENDING_REPORTS)
+
+        self.watch(lambda _: reports.close())
+        return super()._prepare(function, args, kwargs, options._replace(on_progress=report))
+
+    def set_result(self, result: Any) -> None:
+        if self._reports.is_running:
+            feeders = self._callback_thread.feeders
+            feeders.add(self._reports)
+            self._reports.put(partial(super().set_result, result))
+            self._reports.put(partial(feeders.discard, self._reports))
+        else:
+            super().set_result(result)
+
+
+class ExecutorCall(BlockingCall):
+    """Has the standard library's rules: it runs, and cannot be cancelled, once it has been sent.
+
+    It is pickled on the loop, and only when few wait ahead of it, so a long queue stays small.
+    """
+
+    __slots__ = ("_calls", "kept")
+
+    def __init__(self, calls: ExecutorCalls, function: object, args: Args, kwargs: Kwargs) -> None:
+        self._calls = calls
+        self.kept: tuple[object, ...] = ()  # what its arguments need until they are pickled
+        super().__init__(calls.inbox, function, args, kwargs, _EXECUTOR_OPTIONS)
+
+    def _prepare(self, function: object, args: Args, kwargs: Kwargs, options: Options) -> Request:
+        return function, args, kwargs, options, self.inbox.intake.capture(options), None
+
+    def must_wait(self) -> bool:
+        route = self._calls.last_route
+        return route is not None and not self.done() and is_stocked(route)
+
+    def admit(self) -> None:
+        with segments.honouring(self.kept) if self.kept else _NOTHING:
+            super().admit()
+        self.kept = ()
+        if self.task is not None:
+            self._calls.last_route = self.task.route
+
+    def may_begin(self) -> bool:
+        self._calls.unsent.pop(self, None)
+        with self._condition:
+            if self._state is PENDING:
+                self._state = RUNNING
+            return self._state is RUNNING
+
+    def cancel(self) -> bool:
+        if is_cancelled := super().cancel():
+            self._calls.unsent.pop(self, None)
+        return is_cancelled
+
+    def set_exception(self, exception: BaseException | None) -> None:
+        self._calls.unsent.pop(self, None)
+        super().set_exception(None if exception is None else self._calls.translate(exception))
+
+
+class ExecutorCalls:
+    """The calls of one executor. Any thread may use it, except for `withdraw_waiting`."""
+
+    def __init__(self, inbox: Inbox, translate: Callable[[BaseException], BaseException]) -> None:
+        self.inbox = inbox
+        self.translate = translate  # into an error that the standard pool would raise
+        self.unsent: dict[ExecutorCall, None] = {}  # an ordered set, which `max_queue` bounds
+        self.last_route: Route | None = None
+        segments.late_picklers.add(self)
+
+    def submit(self, function: object, args: Args, kwargs: Kwargs) -> ExecutorCall:
+        if (error := self.inbox.life.error) is not None:
+            raise error
+        self.inbox.core.admission.check_queue_length(None, len(self.unsent))
+        call = ExecutorCall(self, function, args, kwargs)
+        self.unsent[call] = None
+        self.inbox.post(call)
+        return call
+
+    def keep_for_unpickled_calls(self, kept: object) -> None:
+        for call in self.unsent.copy():
+            if call.task is None:
+                call.kept += (kept,)
+
+    def cancel_waiting(self) -> None:
+        for call in self.unsent.copy():
+            call.cancel()
+        self.inbox.call_soon(self.withdraw_waiting)
+
+    def withdraw_waiting(self) -> None:
+        """End the calls that have not begun, even if they were prefetched and marked as running."""
+        self.inbox.deliver()
+        for task in self.inbox.core.tasks():
+            if not task.started and task.future is not None:
+                task.future.set_exception(CancelledError())
+                self.inbox.core.cancel(task, monotonic())

@@ -5,7 +5,7 @@ from pathlib import Path
 from benchmarks.pools import SUBJECT
 from benchmarks.report import Figure, Result, number
 
-PAGE = Path(__file__).parent.parent / "docs" / "performance.md"
+PAGE = Path(__file__).parent.parent / "docs/reference/performance.md"
 
 
 def replace_figures(page: Path, text: str, mark: str = "figures") -> None:

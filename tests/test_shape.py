@@ -1,4 +1,4 @@
-"""Imports follow the arrows in docs/architecture.md."""
+"""Imports follow the arrows in docs/internals/architecture.md."""
 
 import ast
 import subprocess

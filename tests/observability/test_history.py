@@ -146,5 +146,5 @@ def test_the_manual_names_every_metric_and_no_other(service):
         each.name + "_total" * (each.type == "counter")
         for each in families.of_service(service.after(1))
     }
-    manual = (Path(__file__).parents[2] / "docs/observability.md").read_text()
+    manual = (Path(__file__).parents[2] / "docs/reference/observability.md").read_text()
     assert {name.removesuffix("_bucket") for name in re.findall(r"yatta_\w+", manual)} == metrics

@@ -1,4 +1,4 @@
-"""Takes the code and the commands from docs/recipes.md, and runs them."""
+"""Takes the code and the commands from docs/guides/recipes.md, and runs them."""
 
 import re
 import shlex
@@ -12,7 +12,7 @@ import psutil
 from support.door import is_running, until
 from support.server import environment, launched
 
-TEXT = (Path(__file__).parents[2] / "docs" / "recipes.md").read_text()
+TEXT = (Path(__file__).parents[2] / "docs/guides/recipes.md").read_text()
 # What each server needs to take a free port on loopback, and to write nowhere else.
 OPTIONS = {
     "gunicorn": ["--bind", "127.0.0.1:0", "--no-control-socket"],

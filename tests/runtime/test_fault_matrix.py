@@ -1,4 +1,4 @@
-"""The fourteen faults of docs/faults.md, on asyncio's loop and on uvloop."""
+"""The fourteen faults of docs/reference/faults.md, on asyncio's loop and on uvloop."""
 
 import asyncio
 import os

@@ -9,7 +9,7 @@ from yatta.db._errors import MigrationError
 from yatta.db._find import Found, Migration
 from yatta.db._transaction import transaction
 
-# A stored format: docs/database.md describes it, and every later release must read it.
+# A stored format: docs/reference/database.md describes it, and every later release must read it.
 _CREATE_MIGRATIONS_TABLE = """
 CREATE TABLE IF NOT EXISTS yatta_migrations (
     version INTEGER PRIMARY KEY,

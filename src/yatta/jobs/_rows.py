@@ -1,4 +1,4 @@
-"""A job as it is stored, and what a host reports of an attempt. See docs/job-format.md.
+"""A job as it is stored, and what a host reports of an attempt. See docs/reference/job-format.md.
 
 Times are whole microseconds since 1970, by the store's clock.
 """

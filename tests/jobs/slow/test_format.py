@@ -1,4 +1,4 @@
-"""The stored format, which every later release must open. See docs/job-format.md."""
+"""The stored format, which every later release must open. See docs/reference/job-format.md."""
 
 import asyncio
 import re
@@ -58,7 +58,7 @@ async def test_format_1_opens_whole_and_its_jobs_go_on(database, start, tmp_path
 
 async def test_the_page_names_every_table_and_index(database, client):
     await client.list()
-    page = (FOLDER.parents[2] / "docs" / "job-format.md").read_text()
+    page = (FOLDER.parents[2] / "docs/reference/job-format.md").read_text()
     names = {name for name, _ in schema_of(database) if re.fullmatch(r"yatta_\w+", name)}
     names |= set(rows_of(database)) | set(columns_of(database, "yatta_jobs"))
     assert [name for name in names if f"`{name}`" not in page and "_pkey" not in name] == []

@@ -216,7 +216,7 @@ def test_the_backend_imports_with_no_settings_or_says_which_django_it_needs(tmp_
 
 @needs_tasks
 async def test_the_project_in_the_guide_works(project):
-    guide = (Path(__file__).parents[3] / "docs" / "django-tasks.md").read_text()
+    guide = (Path(__file__).parents[3] / "docs/guides/django-tasks.md").read_text()
     blocks = re.findall(r"^```py\n# (\S+)\n(.*?)^```", guide, re.MULTILINE | re.DOTALL)
     assert len(blocks) == 4
     change_settings(project, "import pathlib; BASE_DIR = pathlib.Path(__file__).parent.parent")

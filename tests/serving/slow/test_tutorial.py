@@ -1,4 +1,4 @@
-"""docs/tutorial.md, followed from top to bottom, on ports that are free."""
+"""docs/guides/tutorial.md, followed from top to bottom, on ports that are free."""
 
 import os
 import re
@@ -8,7 +8,7 @@ from contextlib import AsyncExitStack
 
 from support.server import TESTS, serving
 
-PAGE = (TESTS.parent / "docs" / "tutorial.md").read_text()
+PAGE = (TESTS.parent / "docs/guides/tutorial.md").read_text()
 BLOCK = re.compile(r"^```(python|console|ini)\n(.*?)^```", re.MULTILINE | re.DOTALL)
 COMMAND = re.compile(r"^\$ (.*)\n((?:[^$].*\n)*)", re.MULTILINE)
 JOB_ID = "1798371923456789"

@@ -1,4 +1,4 @@
-"""The tables, as numbered steps. A new queue takes them all. See docs/job-format.md.
+"""The tables, as numbered steps. A new queue takes them all. See docs/reference/job-format.md.
 
 A step that has been released never changes. Each store runs the steps that it lacks in one
 transaction, so one that is killed leaves the format whole.

@@ -144,7 +144,9 @@ faults: $(VENV)/.has-bench
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)
 
-# One stamp for each extra, so that the demo does not wait for the test tools.
+# One stamp for each dependency group, so that the demo does not wait for the test tools.
+# The pip that comes with Python may be older than 25.1, which brought `--group`.
 $(VENV)/.has-%: pyproject.toml constraints.txt | $(BIN)/python
-	$(BIN)/python -m pip install --quiet --constraint constraints.txt --editable ".[$*]"
+	$(BIN)/python -m pip install --quiet --constraint constraints.txt pip
+	$(BIN)/python -m pip install --quiet --constraint constraints.txt --editable . --group $*
 	@touch $@

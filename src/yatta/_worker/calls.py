@@ -12,10 +12,10 @@ from typing import Any, TypeVar
 from yatta._errors import HandlerNotFoundError, MountError, PayloadError, TaskInterrupted
 from yatta._wire import exceptions, values
 from yatta._wire.frames import RAISED, RESULT
+from yatta._wire.handlers import Function
 from yatta._wire.shared_buffers import SharedBuffer, TooLargeError
 from yatta._wire.specs import Extras, Target, TargetView
 from yatta._wire.values import pack, unpack
-from yatta._worker.mounts import Function, FunctionCache
 from yatta._worker.script import ScriptError
 
 F = TypeVar("F", bound=Function)
@@ -108,6 +108,27 @@ def restore_context(extras: Extras, target: Target) -> None:
         from yatta._worker import spans  # imported late, because it imports OpenTelemetry
 
         spans.join(extras.trace)
+
+
+class FunctionCache(dict[Target, Function]):
+    """Maps each target to its function, which is looked up or unpickled on first use."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.handlers: dict[str, dict[str, Function]] = {}  # of each mounted subsystem
+
+    def __missing__(self, target: Target) -> Function:
+        graph_id, name, pickled = target
+        if pickled is not None:
+            function: Function = pickle.loads(pickled)
+        elif name in (handlers := self.handlers[graph_id]):
+            function = handlers[name]
+        else:  # the module defines other names here than it did in the first worker
+            raise HandlerNotFoundError(
+                f"{graph_id} no longer has {name!r}. Its handlers are: {', '.join(handlers)}."
+            )
+        self[target] = function
+        return function
 
 
 class Codec:

@@ -9,10 +9,10 @@ from types import CoroutineType
 from typing import Any
 
 from yatta._wire.chunks import ChunkResult, Failed
+from yatta._wire.handlers import Function
 from yatta._wire.specs import Target
 from yatta._wire.values import SCALARS
 from yatta._worker.calls import Codec, handler_boundary
-from yatta._worker.mounts import Function
 
 _NUMBER_BYTES = 9  # in a pickle, at most, unless it is huge
 

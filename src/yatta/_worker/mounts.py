@@ -1,4 +1,4 @@
-"""Mounts and unmounts subsystems, and finds the function that a request names.
+"""Mounts and unmounts subsystems.
 
 To mount a subsystem is to import its module and call its `setup` hook. To unmount it is to call its
 `teardown` hook and forget its handlers.
@@ -14,20 +14,15 @@ from collections import Counter
 from collections.abc import Awaitable, Callable
 from contextvars import Context
 from types import ModuleType
-from typing import TYPE_CHECKING
 
-from yatta._errors import HandlerNotFoundError
 from yatta._wire import frames
-from yatta._wire.handlers import Function as Function
-from yatta._wire.handlers import as_batched, find_handlers
-from yatta._wire.specs import MountRequest, MountSpec, Target
+from yatta._wire.handlers import Function, as_batched, find_handlers
+from yatta._wire.specs import MountRequest, MountSpec
 from yatta._worker import script
+from yatta._worker.calls import Codec
+from yatta._worker.channel import Channel
 from yatta._worker.pins import pins
 from yatta._worker.variables import BaseVariables
-
-if TYPE_CHECKING:
-    from yatta._worker.calls import Codec
-    from yatta._worker.channel import Channel
 
 _log = logging.getLogger("yatta")
 
@@ -45,35 +40,6 @@ class Mount:
         )
         self.teardown = _find_hook(module, spec.teardown)
         self.handlers = find_handlers(module, hooks=(spec.setup, spec.teardown))
-
-    def log_failed_teardown(self) -> None:
-        _log.exception("The teardown of %s failed.", self.graph_id)
-
-
-class FunctionCache(dict[Target, Function]):
-    """Maps each target to its function, which is looked up or unpickled on first use."""
-
-    def __init__(self) -> None:
-        super().__init__()
-        self.mounts: dict[str, Mount] = {}
-
-    def __missing__(self, target: Target) -> Function:
-        graph_id, name, pickled = target
-        if pickled is not None:
-            function: Function = pickle.loads(pickled)
-        elif name in (handlers := self.mounts[graph_id].handlers):
-            function = handlers[name]
-        else:  # the module defines other names here than it did in the first worker
-            raise HandlerNotFoundError(
-                f"{graph_id} no longer has {name!r}. Its handlers are: {', '.join(handlers)}."
-            )
-        self[target] = function
-        return function
-
-    def unmount(self, graph_id: str) -> Mount | None:
-        """Remove a mount and return it. The cache is emptied, as it may hold its functions."""
-        self.clear()
-        return self.mounts.pop(graph_id, None)
 
 
 class MountManager:
@@ -97,6 +63,7 @@ class MountManager:
         self._channel = channel
         self._codec = codec
         self._functions = codec.functions
+        self._mounts: dict[str, Mount] = {}
         self._variables = variables
         self._entrypoints = Counter[str]()
         self._call_hook = call_hook
@@ -116,7 +83,8 @@ class MountManager:
             _, packed = self._codec.error(error)
             self._channel.send(frames.MOUNT_FAILED, packed)
         else:
-            self._functions.mounts[mount.graph_id] = mount
+            self._mounts[mount.graph_id] = mount
+            self._functions.handlers[mount.graph_id] = mount.handlers
             self._entrypoints[mount.entrypoint] += 1
             self._variables.keep_changes(before, context)
             self._on_mounted()
@@ -131,11 +99,13 @@ class MountManager:
 
     async def tear_down_all(self) -> None:
         """Tear down every subsystem, newest first. This is for a worker that is about to exit."""
-        for graph_id in reversed(list(self._functions.mounts)):
+        for graph_id in reversed(list(self._mounts)):
             await self._tear_down(graph_id)
 
     async def _tear_down(self, graph_id: str) -> None:
-        if mount := self._functions.unmount(graph_id):
+        self._functions.clear()  # it may hold functions of this subsystem
+        if mount := self._mounts.pop(graph_id, None):
+            del self._functions.handlers[graph_id]
             self._entrypoints[mount.entrypoint] -= 1
             if not self._entrypoints[mount.entrypoint]:
                 del self._entrypoints[mount.entrypoint]
@@ -143,7 +113,7 @@ class MountManager:
                 if (pending := self._call_hook(mount.teardown, mount.context)) is not None:
                     await pending
             except BaseException:
-                mount.log_failed_teardown()
+                _log.exception("The teardown of %s failed.", graph_id)
 
 
 def _import(spec: MountSpec) -> ModuleType:

@@ -20,6 +20,7 @@ import uvloop
 
 from yatta._task_context import TaskContext, current_context
 from yatta._wire import frames, stacks
+from yatta._wire.handlers import Function
 from yatta._wire.json_values import load_job_arguments, result_to_json
 from yatta._wire.specs import Request, RequestView, Target, WorkerSpec
 from yatta._worker import hooks, logs
@@ -28,7 +29,7 @@ from yatta._worker.calls import Codec, invoke, restore_context
 from yatta._worker.channel import Channel
 from yatta._worker.chunks import run_chunk
 from yatta._worker.memory import MemoryLimit
-from yatta._worker.mounts import Function, MountManager
+from yatta._worker.mounts import MountManager
 from yatta._worker.pins import pins
 from yatta._worker.serial import RETRY_INTERRUPT_S
 from yatta._worker.stacks import of_task, of_thread

@@ -24,6 +24,7 @@ from yatta._polling import BACK_TO_BACK_S, BusyPoll
 from yatta._task_context import TaskContext, current_context
 from yatta._wire import frames, stacks
 from yatta._wire.frames import RESULT, RESULTS, Frame
+from yatta._wire.handlers import Function
 from yatta._wire.journal import MAX_RESULT_BYTES
 from yatta._wire.json_values import load_job_arguments, result_to_json
 from yatta._wire.specs import Extras, Request, Target, WorkerSpec
@@ -35,7 +36,7 @@ from yatta._worker.channel import Channel
 from yatta._worker.child_processes import MIN_SPAWN_S, ChildProcesses
 from yatta._worker.chunks import run_chunk
 from yatta._worker.memory import MemoryLimit
-from yatta._worker.mounts import Function, MountManager
+from yatta._worker.mounts import MountManager
 from yatta._worker.pins import pins
 from yatta._worker.replies import ResultBuffer
 from yatta._worker.scheduling_policy import SchedulingPolicy

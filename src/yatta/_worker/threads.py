@@ -9,9 +9,9 @@ from typing import Any
 
 from yatta._errors import TaskInterrupted
 from yatta._platform import frames_by_thread
+from yatta._wire.handlers import Function
 from yatta._worker import hooks
 from yatta._worker.calls import called_from_handler, in_handler, invoke
-from yatta._worker.mounts import Function
 
 
 class ThreadCall:

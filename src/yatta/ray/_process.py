@@ -4,16 +4,22 @@ from __future__ import annotations
 
 import asyncio
 from pickle import PickleBuffer
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 
 from yatta._launch.interface import Watcher
 from yatta._wire.frames import STOP, Frame, kind_of
 from yatta._wire.shared_buffers import SharedBuffer
-
-if TYPE_CHECKING:
-    from yatta.ray._connection import ActorConnection
+from yatta.ray._pieces import Message
 
 _KILL_WAIT_S = 0.3  # how long to wait for the exit of a worker that is killed while it is stopping
+
+
+class ToActor(Protocol):
+    """What a worker needs of the `ActorConnection` that made it."""
+
+    def send(self, request: Message) -> None: ...
+    def forget(self, number: int) -> None: ...
+    def close_unless_placed(self) -> None: ...
 
 
 class RemoteProcess:
@@ -21,7 +27,7 @@ class RemoteProcess:
 
     lag_s = 0.01
 
-    def __init__(self, connection: ActorConnection, number: int, watcher: Watcher) -> None:
+    def __init__(self, connection: ToActor, number: int, watcher: Watcher) -> None:
         self.pid: int | None = None
         self.last_usage: tuple[int, float] | None = None
         self._connection = connection

@@ -1,32 +1,51 @@
-"""Wrappers for features of the operating system, with fallbacks for systems other than Linux."""
+"""Wrappers for features of the operating system, with fallbacks for systems other than Linux.
+
+No other file asks which system this is. It calls a wrapper here, or asks about one feature by name.
+"""
+
+import os
+
+if os.name != "posix":  # this comes before the imports that would fail there
+    raise OSError(
+        "Yatta needs fork, process groups and signals, which Windows does not have. "
+        "Run it under WSL or in a Linux container."
+    )
 
 import atexit
 import ctypes
+import errno
+import fcntl
 import gc
-import os
+import resource
+import signal
+import socket
+import struct
 import sys
 import tempfile
+import termios
 from collections.abc import Callable
 from contextlib import suppress
 from io import FileIO
 from operator import call
+from pathlib import Path
 from types import FrameType
 from typing import NoReturn, cast
 
 # Set for a fork server until it has booted. A program that sees it was started in Python's place.
 BOOTING_VARIABLE = "_YATTA_BOOTING"
 
+NO_SIGPIPE = getattr(socket, "MSG_NOSIGNAL", 0)  # a flag for `sendmsg`
+
 _PR_SET_DUMPABLE = 4
 _PR_SET_CHILD_SUBREAPER = 36
 _MFD_CLOEXEC = 1
 _MFD_ALLOW_SEALING = 2
-
-
-if os.name != "posix":
-    raise OSError(
-        "Yatta needs fork, process groups and signals, which Windows does not have. "
-        "Run it under WSL or in a Linux container."
-    )
+_F_ADD_SEALS = 1033
+_ALL_SEALS = 0b1111  # against writing, growing, shrinking and further seals
+_SO_NWRITE = 0x1024  # on macOS
+# `tcpi_bytes_acked` and `tcpi_bytes_received`, in Linux's `struct tcp_info`.
+_TCP_INFO = 11
+_TCP_TOTALS = struct.Struct("120xQQ")
 
 libc = ctypes.CDLL(None, use_errno=True)
 
@@ -36,6 +55,84 @@ _memfd_is_safe: bool | None = None  # None until it is first needed
 def has_linux_extras() -> bool:
     """Whether to use Linux-only features. Tests set `_YATTA_PORTABLE` to run the fallbacks."""
     return sys.platform == "linux" and "_YATTA_PORTABLE" not in os.environ
+
+
+# Features that only Linux has, and whose fallbacks are their callers' business.
+has_memfd = has_linux_extras
+has_batch_scheduling = has_linux_extras  # SCHED_BATCH
+balances_reused_ports = has_linux_extras  # spreads connections over SO_REUSEPORT sockets
+
+
+def has_memory_maps() -> bool:
+    """Whether psutil can tell a process's private pages from the others, area by area."""
+    return sys.platform == "linux"
+
+
+def proc(name: str = "") -> Path:
+    """A path under /proc. Off Linux this raises, as reading it does where a sandbox hides it."""
+    if not has_linux_extras():
+        raise FileNotFoundError(errno.ENOENT, "Only Linux has /proc", name)
+    return Path("/proc", name)
+
+
+def has_proc() -> bool:
+    return has_linux_extras() and os.path.exists("/proc/self/stat")
+
+
+def allowed_cores() -> int:
+    """How many cores this process's affinity allows."""
+    try:
+        return len(os.sched_getaffinity(0))
+    except (AttributeError, OSError):  # macOS has no such call, and a sandbox may refuse it
+        return os.cpu_count() or 1
+
+
+def peak_resident_bytes() -> int:
+    unit = 1 if sys.platform == "darwin" else 1024
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit
+
+
+def send_signal(pid: int, number: int) -> None:
+    """Signal a process, or the group of a negative `pid`, unless it has gone."""
+    with suppress(ProcessLookupError, PermissionError):  # macOS gives the second for a zombie
+        os.kill(pid, number)
+
+
+def open_pidfd(pid: int) -> FileIO:
+    """A file that becomes readable when the process exits. Raises where there is no such thing."""
+    if not (has_linux_extras() and hasattr(os, "pidfd_open")):
+        raise OSError(errno.ENOSYS, "This system has no pidfd")
+    return FileIO(os.pidfd_open(pid))
+
+
+def kill_group_on_close(pipe: int) -> bool:
+    """Have the kernel kill this process group when the pipe's other end closes, if it can."""
+    if not has_linux_extras():
+        return False
+    fcntl.fcntl(pipe, fcntl.F_SETOWN, -os.getpgrp())
+    fcntl.fcntl(pipe, fcntl.F_SETSIG, signal.SIGKILL)
+    fcntl.fcntl(pipe, fcntl.F_SETFL, os.O_ASYNC)
+    return True
+
+
+def queued_bytes(connection: socket.socket) -> int:
+    """How much the kernel holds that the peer has not taken yet, or 0 if it does not say."""
+    with suppress(OSError, ValueError):  # the socket may have just closed
+        if sys.platform == "darwin":
+            return connection.getsockopt(socket.SOL_SOCKET, _SO_NWRITE)
+        return int.from_bytes(fcntl.ioctl(connection, termios.TIOCOUTQ, bytes(4)), sys.byteorder)
+    return 0
+
+
+def tcp_totals(connection: socket.socket) -> tuple[int, int] | None:
+    """The bytes that the peer has taken and sent so far, or None if the system does not say."""
+    if has_linux_extras():
+        with suppress(OSError, ValueError, struct.error):
+            info = connection.getsockopt(socket.IPPROTO_TCP, _TCP_INFO, _TCP_TOTALS.size)
+            taken, sent = _TCP_TOTALS.unpack(info)
+            if sent:  # a sandbox that imitates Linux may leave both at zero
+                return taken, sent
+    return None
 
 
 def seccomp_filters() -> list[bytes]:
@@ -81,9 +178,16 @@ def memfd(name: str = "probe", *, can_be_sealed: bool = False) -> FileIO:
     return FileIO(descriptor, "r+")
 
 
+def seal(descriptor: int) -> None:
+    """Forbid every later change to this file, if it is a memfd that can be sealed."""
+    if has_memfd():
+        with suppress(OSError):
+            fcntl.fcntl(descriptor, _F_ADD_SEALS, _ALL_SEALS)
+
+
 def anonymous_file(name: str) -> FileIO:
     """A file with no path. It is freed with its last descriptor, so a crash cannot leak it."""
-    if not has_linux_extras():
+    if not has_memfd():
         return tempfile.TemporaryFile(buffering=0)
     if _memfd_is_safe is None:
         set_memfd_safe(not seccomp_filters())

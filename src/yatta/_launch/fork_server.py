@@ -20,14 +20,13 @@ from yatta._launch import pipes
 from yatta._launch.interface import Origin
 from yatta._launch.interpreter import Interpreter
 from yatta._launch.process import LocalProcess, explain
-from yatta._platform import BOOTING_VARIABLE, set_memfd_safe
+from yatta._platform import BOOTING_VARIABLE, NO_SIGPIPE, send_signal, set_memfd_safe
 from yatta._threads import green
 from yatta._wire.frames import FORK_SERVER_EVENT, FORKED
 from yatta._wire.specs import Inheritance
 
 _EXIT_HOOKS_S = 0.4  # what the workers' teardown leaves of a shutdown's five seconds
 _REAP_WAIT_S = 0.25  # how long a shutdown waits for a killed fork server to exit
-_NO_SIGPIPE = getattr(socket, "MSG_NOSIGNAL", 0)
 
 
 class ForkServerClient:
@@ -114,8 +113,7 @@ class ForkServerClient:
             self.closed = True
             if self._stop_timer:
                 self._stop_timer.cancel()
-            with suppress(ProcessLookupError, PermissionError):
-                os.killpg(self._popen.pid, signal.SIGKILL)
+            send_signal(-self._popen.pid, signal.SIGKILL)
             self._owner.close()
 
     def _reap(self, give_up_at: float) -> None:
@@ -138,7 +136,7 @@ class ForkServerClient:
             rights = socket.SOL_SOCKET, socket.SCM_RIGHTS, array("i", self._pending[0].descriptors)
             try:
                 # `socket.send_fds` ignores its flags, and SIGPIPE may be fatal to the host.
-                self._control.sendmsg([b"f"], [rights], _NO_SIGPIPE)
+                self._control.sendmsg([b"f"], [rights], NO_SIGPIPE)
             except ConnectionError:
                 self._loop.call_soon(self._on_death)
             except OSError as error:

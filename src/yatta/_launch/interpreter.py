@@ -11,7 +11,7 @@ from dataclasses import dataclass
 
 from yatta._errors import YattaError
 from yatta._launch.interface import Origin
-from yatta._platform import BOOTING_VARIABLE
+from yatta._platform import BOOTING_VARIABLE, has_proc, proc
 from yatta._wire.specs import Inheritance
 
 _VERSION = "{}.{}".format(*sys.version_info)
@@ -83,7 +83,7 @@ def _is_host_program(path: str) -> bool:
 
 
 def _is_running(path: str) -> bool:
-    return os.path.realpath(path) == os.path.realpath("/proc/self/exe")
+    return has_proc() and os.path.realpath(path) == os.path.realpath(proc("self/exe"))
 
 
 def _is_frozen() -> bool:

@@ -11,7 +11,6 @@ import os
 import signal
 from asyncio import AbstractEventLoop
 from contextlib import suppress
-from io import FileIO
 from math import ceil
 from time import monotonic
 
@@ -19,6 +18,7 @@ import psutil
 
 from yatta._launch.interface import Watcher
 from yatta._launch.process import LocalProcess
+from yatta._platform import has_memory_maps, proc, send_signal
 from yatta._threads import Flag, start_thread
 from yatta._wire import frames
 from yatta._wire.frames import Frame
@@ -106,11 +106,8 @@ class LimitedProcess(LocalProcess):
         self._measure_at = began + _PAUSE_FACTOR * (monotonic() - began)
         if used > self._limit_bytes and not self.ended:
             self.used_mb = ceil(used / _MB)
-            with suppress(ProcessLookupError, PermissionError):
-                os.killpg(self.pid, signal.SIGKILL)
-            for pid in members.difference(groups.get(self.pid, ())):
-                with suppress(ProcessLookupError, PermissionError):
-                    os.kill(pid, signal.SIGKILL)
+            for pid in (-self.pid, *members.difference(groups.get(self.pid, ()))):
+                send_signal(pid, signal.SIGKILL)
 
     def _deliver(self, received: list[Frame]) -> None:
         kinds = [kind for kind, *_ in received]
@@ -136,9 +133,9 @@ def _descendants(pid: int) -> list[int]:
     """Linux lists each thread's children. They are wanted in case some have left the group."""
     children: list[int] = []
     with suppress(OSError):
-        for thread in os.listdir(f"/proc/{pid}/task"):
-            with suppress(OSError), FileIO(f"/proc/{pid}/task/{thread}/children") as file:
-                children += map(int, file.readall().split())
+        for thread in proc(f"{pid}/task").iterdir():
+            with suppress(OSError):
+                children += map(int, (thread / "children").read_bytes().split())
     return [each for child in children for each in (child, *_descendants(child))]
 
 
@@ -152,7 +149,7 @@ def _own_bytes(pid: int, *, is_worker: bool) -> int:
     """What the process holds, less what is backed by files or shared with the fork server."""
     with suppress(psutil.Error, OSError):
         process = psutil.Process(pid)
-        if not psutil.LINUX:
+        if not has_memory_maps():
             return process.memory_full_info().uss
         private = anonymous = 0
         for area in process.memory_maps(grouped=True):

@@ -17,7 +17,7 @@ from yatta._launch.exclusive import has_live_member
 from yatta._launch.interface import Watcher
 from yatta._launch.journal import JournalReader
 from yatta._launch.stacks import StackRequester
-from yatta._platform import anonymous_file, has_linux_extras
+from yatta._platform import anonymous_file, open_pidfd
 from yatta._polling import BusyPoll
 from yatta._wire import journal, shared_buffers, stacks
 from yatta._wire.frames import (
@@ -207,9 +207,9 @@ class LocalProcess:
         assert self.pid is not None
         self._orphaned = True
         self.on_stuck = None
-        if has_linux_extras() and hasattr(os, "pidfd_open"):
+        if self.pid:
             try:
-                pidfd = self._owner.enter_context(FileIO(os.pidfd_open(self.pid)))
+                pidfd = self._owner.enter_context(open_pidfd(self.pid))
             except ProcessLookupError:
                 self.end()
             except OSError:

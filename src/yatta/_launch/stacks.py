@@ -11,13 +11,12 @@ from __future__ import annotations
 import os
 from asyncio import AbstractEventLoop, TimerHandle
 from collections.abc import Callable
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack
 from io import FileIO
-from pathlib import Path
 from typing import NamedTuple
 
 from yatta._launch import pipes
-from yatta._platform import has_linux_extras
+from yatta._platform import proc, send_signal
 from yatta._wire import stacks
 from yatta._wire.frames import INTERRUPT_TARGET, STACK_SIGNAL, STACK_THREAD, STACKS, Frame
 
@@ -71,8 +70,7 @@ class StackRequester:
         self._timer = None
         word = os.pread(self._control_file.fileno(), STACK_THREAD.size, INTERRUPT_TARGET.size)
         (thread_id,) = STACK_THREAD.unpack(word)
-        if thread_id and has_linux_extras():
-            before = _usage_by_thread(thread_id)
+        if thread_id and (before := _usage_by_thread(thread_id)):
             self._timer = self._loop.call_later(WATCH_S, self._dump_if_stuck, thread_id, before)
 
     def _dump_if_stuck(self, thread_id: int, before: dict[int, _ThreadUsage]) -> None:
@@ -84,8 +82,7 @@ class StackRequester:
         if _is_gil_kept(thread_id, before, after):
             self._dump_at = self._control_file.tell()
             # Linux gives a signal that is sent to a thread's id to that thread, and to no handler.
-            with suppress(ProcessLookupError, PermissionError):
-                os.kill(thread_id, STACK_SIGNAL)
+            send_signal(thread_id, STACK_SIGNAL)
             self._timer = self._loop.call_later(DUMP_S, self._read_dump, self._dump_at)
 
     def _read_dump(self, start: int) -> None:
@@ -106,7 +103,7 @@ def _usage_by_thread(thread_id: int) -> dict[int, _ThreadUsage]:
     """Of each thread in this one's process. It is empty if that cannot be read in full."""
     usage = {}
     try:
-        for folder in Path(f"/proc/{thread_id}/task").iterdir():
+        for folder in proc(f"{thread_id}/task").iterdir():
             cpu_ns, _, wakes = (folder / "schedstat").read_bytes().split()
             usage[int(folder.name)] = _ThreadUsage(int(cpu_ns) / 1e9, int(wakes))
     except (OSError, ValueError):

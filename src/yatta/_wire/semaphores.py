@@ -21,7 +21,7 @@ from io import FileIO
 from multiprocessing.synchronize import SemLock
 from typing import Any
 
-from yatta._platform import anonymous_file, has_linux_extras, last_error
+from yatta._platform import anonymous_file, has_proc, last_error, proc
 
 _ADVICE = 'make it with multiprocessing.get_context("spawn") instead'
 _MAP_FIXED = 0x10
@@ -38,7 +38,7 @@ def descriptor_of(lock: Any, relatives: Relatives) -> int:
     """The file that holds a lock's semaphore, which is first moved to one if need be."""
     address = lock._semlock.handle
     if address not in _files:
-        if not has_linux_extras():
+        if not has_proc():
             raise TypeError(f"only on Linux can a lock of the fork context be passed: {_ADVICE}")
         if not getattr(sys, "_is_gil_enabled", lambda: True)():
             # Only the GIL keeps other threads from using the lock while it is moved.
@@ -84,16 +84,16 @@ class Relatives:
 
     def _scan(self) -> None:
         self._own, self._sharers = _shared_files("self"), {}
-        me, program = os.readlink("/proc/self"), os.readlink("/proc/self/exe")
-        for pid in filter(str.isdigit, os.listdir("/proc")):
+        me, program = os.readlink(proc("self")), os.readlink(proc("self/exe"))
+        for pid in filter(str.isdigit, os.listdir(proc())):
             with suppress(OSError):
-                if pid != me and os.readlink(f"/proc/{pid}/exe") == program:
+                if pid != me and os.readlink(proc(f"{pid}/exe")) == program:
                     self._sharers |= dict.fromkeys(_shared_files(pid).values(), int(pid))
 
 
 def _shared_files(pid: str) -> dict[int, str]:
     """The device and inode of each file that a process has mapped as shared, by address."""
-    with open(f"/proc/{pid}/maps", errors="replace") as maps:
+    with proc(f"{pid}/maps").open(errors="replace") as maps:
         rows = [line.split() for line in maps if " rw-s " in line]
     return {int(row[0].partition("-")[0], 16): f"{row[3]} {row[4]}" for row in rows}
 
@@ -113,7 +113,7 @@ def _move(address: int, file: FileIO) -> None:
     if old_page.value == _FAILED:
         raise TypeError(f"this system cannot pass a lock of the fork context: {_ADVICE}")
     try:
-        other_threads = len(os.listdir("/proc/self/task")) - 1
+        other_threads = len(os.listdir(proc("self/task"))) - 1
         steps = (
             # A thread that has let go of the GIL to wait for the lock gets time to fall asleep.
             partial(_libc.usleep, _SETTLE_US if other_threads else 0),

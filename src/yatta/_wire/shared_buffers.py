@@ -21,7 +21,7 @@ from contextlib import suppress
 from io import BufferedWriter
 from typing import Any
 
-from yatta._platform import anonymous_file, last_error, libc
+from yatta._platform import NO_SIGPIPE, anonymous_file, last_error, libc
 
 LARGE_BYTES = 1 << 18  # a value of this size or more goes in a shared buffer
 # Each shared buffer takes a descriptor. While this many are open, large values use the pipe.
@@ -76,7 +76,7 @@ class SharedBuffer:
     def send(self, descriptor_socket: socket.socket) -> bool:
         """Send the descriptor. If this returns False, send `bytes(self)` through the pipe."""
         with suppress(OSError):
-            flags = socket.MSG_DONTWAIT | getattr(socket, "MSG_NOSIGNAL", 0)
+            flags = socket.MSG_DONTWAIT | NO_SIGPIPE
             rights = socket.SOL_SOCKET, socket.SCM_RIGHTS, array("i", [self.descriptor])
             return descriptor_socket.sendmsg([b"p"], [rights], flags) == 1
         return False

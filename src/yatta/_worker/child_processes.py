@@ -10,9 +10,8 @@ import threading
 import time
 from contextlib import suppress
 from io import FileIO
-from pathlib import Path
 
-from yatta._platform import has_linux_extras
+from yatta._platform import has_proc, proc
 from yatta._threads import green
 
 # A task that was quicker than this cannot have started a process, so it needs no checkpoint.
@@ -33,8 +32,8 @@ class ChildProcesses:
     """
 
     def __init__(self) -> None:
-        self._has_proc = has_linux_extras() and os.path.exists("/proc/self/stat")
-        self._loadavg = _open_loadavg() if self._has_proc else None
+        self._has_proc = has_proc()
+        self._loadavg = _open_loadavg()
         self._ticks_per_s = os.sysconf("SC_CLK_TCK")
         self._older_pids: set[int] = set()  # the checkpoint off Linux: the group's pids
         # The checkpoint on Linux: the time, and text whose last word is the last pid.
@@ -91,10 +90,10 @@ class ChildProcesses:
         seconds, loadavg = self._checkpoint
         checkpoint = int(seconds * self._ticks_per_s), int(loadavg.split()[-1])
         group, parents, older = os.getpgrp(), {}, set()
-        for pid in map(int, filter(str.isdigit, os.listdir("/proc"))):
+        for pid in map(int, filter(str.isdigit, os.listdir(proc()))):
             with suppress(OSError):
                 if os.getpgid(pid) == group:
-                    stat = Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()
+                    stat = proc(f"{pid}/stat").read_bytes().rpartition(b")")[2].split()
                     parents[pid] = int(stat[_STAT_PARENT_PID])
                     # Start times are coarse and pids wrap around, so neither is enough alone.
                     if (int(stat[_STAT_START_TIME]), pid) <= checkpoint:
@@ -105,7 +104,7 @@ class ChildProcesses:
 def _open_loadavg() -> FileIO | None:
     """Open /proc/loadavg, unless it is hidden, as by systemd, or is a sandbox's imitation."""
     with suppress(OSError):
-        file = FileIO("/proc/loadavg")
+        file = FileIO(proc("loadavg"))
         if file.read(128).rpartition(b" ")[2].strip(b"0\n"):
             return file
         file.close()

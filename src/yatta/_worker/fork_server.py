@@ -20,8 +20,7 @@ import traceback
 from contextlib import suppress
 from typing import NoReturn
 
-from yatta import _task_context
-from yatta._platform import BOOTING_VARIABLE, adopt_orphans, is_safe, memfd, set_memfd_safe
+from yatta import _platform, _task_context
 from yatta._wire.frames import EXITED, FORK_SERVER_EVENT, FORKED
 from yatta._wire.specs import Inheritance
 from yatta._worker import exiting, identity, initializer, parent_death, scheduling_policy
@@ -44,11 +43,11 @@ class ForkServer:
         """Import the `preload` modules, then fork and reap workers until the host has gone."""
         parent_death.ignore_stop_signals()
         parent_death.die_with_host(self._parent_death_pipe)
-        adopt_orphans()
+        _platform.adopt_orphans()
         signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # if it is ignored, exit statuses are lost
         scheduling_policy.probe()
-        self._memfd_is_safe = is_safe(memfd)
-        set_memfd_safe(self._memfd_is_safe)
+        self._memfd_is_safe = _platform.is_safe(_platform.memfd)
+        _platform.set_memfd_safe(self._memfd_is_safe)
         _task_context.is_fork_server = True
         for descriptor in inheritance.descriptors:
             os.set_inheritable(descriptor, False)
@@ -125,15 +124,14 @@ class ForkServer:
                     break
                 if pid in self._workers:
                     self._workers.remove(pid)
-                    with suppress(ProcessLookupError, PermissionError):
-                        os.killpg(pid, signal.SIGKILL)
+                    _platform.send_signal(-pid, signal.SIGKILL)
                     self._control.sendall(FORK_SERVER_EVENT.pack(EXITED, pid, status))
 
 
 def main(control: int, parent_death_fd: int, preload: str, inherited: str) -> NoReturn:
     """The entry point that the host's command line calls."""
     del sys.argv[1:]
-    os.environ.pop(BOOTING_VARIABLE, None)
+    os.environ.pop(_platform.BOOTING_VARIABLE, None)
     ForkServer(control, parent_death_fd).serve(
         preload.split(), Inheritance(*ast.literal_eval(inherited))
     )

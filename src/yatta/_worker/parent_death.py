@@ -6,13 +6,12 @@ workers stop.
 
 from __future__ import annotations
 
-import fcntl
 import os
 import select
 import signal
 import subprocess
 
-from yatta._platform import has_linux_extras
+from yatta._platform import kill_group_on_close
 
 _STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 
@@ -43,11 +42,7 @@ def die_with_host(pipe: int) -> None:
     On Linux the kernel sends SIGKILL, and elsewhere a watchdog shell does. Neither needs this
     process to run any code, so both work while it is stuck in C.
     """
-    if has_linux_extras():
-        fcntl.fcntl(pipe, fcntl.F_SETOWN, -os.getpgrp())
-        fcntl.fcntl(pipe, fcntl.F_SETSIG, signal.SIGKILL)
-        fcntl.fcntl(pipe, fcntl.F_SETFL, os.O_ASYNC)
-    else:
+    if not kill_group_on_close(pipe):
         quiet = subprocess.DEVNULL
         subprocess.run(
             ["/bin/sh", "-c", _WATCHDOG], stdin=pipe, stdout=quiet, stderr=quiet, check=True

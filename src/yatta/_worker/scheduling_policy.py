@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 from contextlib import suppress
 
-from yatta._platform import has_linux_extras, is_safe, seccomp_filters
+from yatta._platform import has_batch_scheduling, is_safe, seccomp_filters
 
 _LARGE_BATCH = 8  # a batch of this many tasks switches the worker to SCHED_BATCH
 
@@ -16,7 +16,7 @@ _safe_filters: list[bytes] | None = None
 def probe() -> None:
     """In the fork server: find out whether its workers may change their policy."""
     global _safe_filters
-    if has_linux_extras() and is_safe(_keep_default_policy) and _keep_default_policy():
+    if has_batch_scheduling() and is_safe(_keep_default_policy) and _keep_default_policy():
         _safe_filters = seccomp_filters()
 
 

@@ -9,6 +9,8 @@ from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path, PurePosixPath
 
+from yatta._platform import allowed_cores
+
 # `yatta serve` sets this to its number of members. Each has a runtime, and they share the machine's
 # cores.
 MEMBERS_VARIABLE = "_YATTA_MEMBERS"
@@ -32,11 +34,7 @@ def member_count() -> int:
 
 def usable_cores(root: Path = Path("/")) -> int:
     """The cores that CPU affinity and cgroup quotas allow. Tests pass a `root` of their own."""
-    try:
-        allowed = len(os.sched_getaffinity(0))
-    except (AttributeError, OSError):  # macOS has no such call, and a sandbox may refuse it
-        allowed = os.cpu_count() or 1
-    return max(1, min([allowed, *map(math.ceil, _quotas(root))]))
+    return max(1, min([allowed_cores(), *map(math.ceil, _quotas(root))]))
 
 
 def usable_memory_bytes(root: Path = Path("/")) -> int:

@@ -7,7 +7,7 @@ import socket
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from yatta._platform import has_linux_extras
+from yatta._platform import balances_reused_ports
 from yatta._server.config import ServeError
 
 BACKLOG = 4096
@@ -43,7 +43,7 @@ class SharedPort:
             if check_free:
                 _listen_exclusively(*self._address).close()
             return self._listen()
-        if not has_linux_extras():
+        if not balances_reused_ports():
             # Only Linux balances connections across SO_REUSEPORT sockets, so elsewhere every slot
             # accepts from the same socket.
             return self._first.dup()
@@ -55,7 +55,7 @@ class SharedPort:
             self._first.close()
 
     def _listen(self) -> socket.socket:
-        return _create_listener(self._address, self._family, reuse_port=has_linux_extras())
+        return _create_listener(self._address, self._family, reuse_port=balances_reused_ports())
 
 
 def open_admin_port(host: str, number: int) -> socket.socket:

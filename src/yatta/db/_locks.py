@@ -20,10 +20,9 @@ from collections.abc import Callable
 from contextlib import closing, suppress
 from functools import lru_cache, partial
 from operator import itemgetter
-from pathlib import Path
 from typing import TypeVar
 
-from yatta._platform import has_linux_extras
+from yatta._platform import proc
 from yatta._task_context import raise_if_interrupted
 from yatta.db._checkpoints import due_checkpoints
 from yatta.db._pragmas import files_of, pragma
@@ -219,14 +218,14 @@ class _Ticket:
 
 def describe_writer(path: str) -> str:
     """Who holds the database's write lock, as the subject of a sentence."""
-    pid = _writer_pid(path) if has_linux_extras() else None
+    pid = _writer_pid(path)
     if not pid:
         return "Another connection"
     if pid == os.getpid():
         return "Another connection of this process"
     try:
         # This has the program's name without its arguments, which may hold secrets.
-        stat = Path(f"/proc/{pid}/stat").read_bytes().decode(errors="replace")
+        stat = proc(f"{pid}/stat").read_bytes().decode(errors="replace")
     except OSError:
         return f"Process {pid}"
     name, _, rest = stat.partition("(")[2].rpartition(") ")
@@ -239,7 +238,7 @@ def _writer_pid(path: str) -> int | None:
     # the locks that SQLite holds for this process.
     try:
         shm = os.stat(os.path.realpath(path) + "-shm")
-        locks = _WRITE_LOCK.findall(Path("/proc/locks").read_text())
+        locks = _WRITE_LOCK.findall(proc("locks").read_text())
     except OSError:
         return None
     pids = {device: int(pid) for pid, device, inode in locks if int(inode) == shm.st_ino}

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import fcntl
 import os
 import subprocess
 import tempfile
@@ -24,9 +23,6 @@ from yatta._wire.shared_buffers import SharedBuffer
 T = TypeVar("T")
 
 _MIN_FILE_BYTES = 1 << 16  # a smaller value is not worth a descriptor, and each worker copies it
-# A Python that was built for old systems lacks these names.
-_F_ADD_SEALS = 1033
-_ALL_SEALS = 0b1111  # against writing, growing, shrinking and further seals
 _PROBE = "import ctypes; c = ctypes.CDLL(None); c.prctl(4, 0, 0, 0, 0); c.memfd_create(b'', 0)"
 
 
@@ -63,15 +59,13 @@ def _write(layout: list[Any]) -> SharedBuffer:
     with _new_file() as raw, BufferedWriter(raw) as file:
         file.writelines(layout)
         file.flush()
-        if _platform.has_linux_extras():
-            with suppress(OSError):  # only a memfd has seals
-                fcntl.fcntl(file, _F_ADD_SEALS, _ALL_SEALS)
+        _platform.seal(file.fileno())
         return SharedBuffer(os.dup(file.fileno()), is_counted=False)
 
 
 def _new_file() -> FileIO:
     """It is never in /dev/shm, which a container limits to 64 MB."""
-    if _platform.has_linux_extras() and _is_memfd_safe():
+    if _platform.has_memfd() and _is_memfd_safe():
         with suppress(OSError):
             return _platform.memfd("share", can_be_sealed=True)
     return tempfile.TemporaryFile(buffering=0)

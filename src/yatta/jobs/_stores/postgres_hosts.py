@@ -6,11 +6,11 @@ import os
 import socket
 from contextlib import suppress
 from functools import cache
-from pathlib import Path
 
 import psutil
 import psycopg
 
+from yatta._platform import proc
 from yatta.jobs._stores.leases import Handlers, handlers_to_json
 from yatta.jobs._stores.postgres_connection import (
     NOW,
@@ -70,8 +70,8 @@ class HostRows:
 def this_machine() -> str | None:
     """A name shared by exactly the processes to which a pid means the same. Only Linux has one."""
     with suppress(OSError):
-        boot = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
-        return f"{socket.gethostname()} {boot} {os.readlink('/proc/self/ns/pid')}"
+        boot = proc("sys/kernel/random/boot_id").read_text().strip()
+        return f"{socket.gethostname()} {boot} {os.readlink(proc('self/ns/pid'))}"
     return None
 
 

@@ -1,6 +1,7 @@
 """Imports follow the arrows in docs/internals/architecture.md."""
 
 import ast
+import re
 import subprocess
 import sys
 from collections import Counter
@@ -13,7 +14,16 @@ import yatta
 from yatta.runtime import _control
 
 PACKAGE = Path(yatta.__file__).parent
-LEAVES = {"_checks", "_cores", "_errors", "_options", "_platform", "_polling", "_threads"}
+LEAVES = {
+    "_checks",
+    "_django_tests",
+    "_cores",
+    "_errors",
+    "_options",
+    "_platform",
+    "_polling",
+    "_threads",
+}
 MAY_IMPORT = {
     "__init__": {
         "runtime",
@@ -47,6 +57,7 @@ MAY_IMPORT = {
     "_worker": {"_batched", "_task_context", "_wire"},
     "_wire": set(),
     "_checks": set(),
+    "_django_tests": {"_task_context"},
     "_cores": set(),
     "_errors": set(),
     "_options": set(),
@@ -137,6 +148,25 @@ def is_private(node):
 
 def is_on_self(attribute):
     return getattr(attribute.value, "id", None) == "self"
+
+
+ASKS_ABOUT_THE_PLATFORM = re.compile(
+    r"""sys\.platform | os\.(name|uname|sched_getaffinity|pidfd_open|memfd_create)\b
+    | ^platform(\.|$) | psutil\.(LINUX|MACOS|BSD|POSIX) | has_linux_extras | _YATTA_PORTABLE
+    | (has|get)attr\((os|socket|select|signal|fcntl|mmap|resource|time|libc),
+    | ^['"]/proc(/|['"]$)""",
+    re.VERBOSE,
+)
+
+
+def test_only_one_file_asks_about_the_platform():
+    for file in set(PACKAGE.rglob("*.py")) - {PACKAGE / "_platform.py"}:
+        nodes = list(nodes_of(file))
+        docstrings = {node.value for node in nodes if isinstance(node, ast.Expr)}
+        code = [node for node in nodes if isinstance(node, ast.Attribute | ast.Call)]
+        code += {node for node in nodes if isinstance(node, ast.Constant)} - docstrings
+        texts = [*imports_of(file), *map(ast.unparse, code)]
+        assert not list(filter(ASKS_ABOUT_THE_PLATFORM.search, texts)), file
 
 
 def test_no_two_classes_share_a_name():

@@ -4,7 +4,9 @@ interface.py    the protocols through which the runtime uses any launcher
 local.py        the launcher for this machine, which keeps one fork server for each `env`
 interpreter.py  finds the Python that runs a fork server, and makes its command line
 fork_server.py  the host's side of a fork server: starts it, asks it to fork, reads its events
-process.py      the host's side of one worker: its pipes, its signals and its exit
+process.py      the life of one worker: its start, its signals and its exit
+channel.py      the host's ends of one worker's pipes: sends and receives frames
+control_file.py names the task to interrupt, and reads the stacks that a worker has dumped
 journal.py      reads the results that a worker has finished but not yet sent
 exclusive.py    tells when a killed worker and its processes have let go of all that they held
 stacks.py       asks a worker for the stacks of its running tasks

@@ -19,7 +19,7 @@ from contextlib import ExitStack, suppress
 from yatta._launch import pipes
 from yatta._launch.interface import Origin
 from yatta._launch.interpreter import Interpreter
-from yatta._launch.process import LocalProcess, explain
+from yatta._launch.process import LocalProcess, not_started
 from yatta._platform import BOOTING_VARIABLE, NO_SIGPIPE, send_signal, set_memfd_safe
 from yatta._threads import green
 from yatta._wire.frames import FORK_SERVER_EVENT, FORKED
@@ -101,7 +101,7 @@ class ForkServerClient:
             if not process.ended:
                 process.orphaned()
         for process in self._pending:
-            process.end(trouble=f"could not be started: {why}")
+            process.end(trouble=not_started(why))
 
     def abandon(self) -> None:
         """Kill the fork server and wait for it, without the event loop."""
@@ -133,7 +133,8 @@ class ForkServerClient:
         while self._pending and self._pending[0].ended:
             self._pending.popleft()
         if self._pending:
-            rights = socket.SOL_SOCKET, socket.SCM_RIGHTS, array("i", self._pending[0].descriptors)
+            channel = self._pending[0].channel
+            rights = socket.SOL_SOCKET, socket.SCM_RIGHTS, array("i", channel.descriptors)
             try:
                 # `socket.send_fds` ignores its flags, and SIGPIPE may be fatal to the host.
                 self._control.sendmsg([b"f"], [rights], NO_SIGPIPE)
@@ -142,7 +143,7 @@ class ForkServerClient:
             except OSError as error:
                 self._loop.call_soon(self._on_forked, -(error.errno or 1))
             else:
-                self._pending[0].handed_over()
+                channel.handed_over()
 
     def _read_events(self) -> None:
         try:
@@ -180,8 +181,7 @@ class ForkServerClient:
         process = self._pending.popleft()
         self._request_next_fork()
         if pid < 0:
-            error = OSError(-pid, os.strerror(-pid))
-            process.end(trouble=f"could not be started: {explain(error)}")
+            process.end(trouble=not_started(OSError(-pid, os.strerror(-pid))))
         else:
             self.was_ever_ready = True
             self._workers[pid] = process

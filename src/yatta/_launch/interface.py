@@ -5,7 +5,7 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from collections.abc import Hashable
 from dataclasses import dataclass
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 from yatta._wire.frames import Frame
 from yatta._wire.shared_buffers import SharedBuffer
@@ -20,6 +20,16 @@ class Origin:
     path: tuple[str, ...]  # the host's `sys.path`
     preload: tuple[str, ...]  # the modules that a fork server imports before it forks
     max_body_bytes: int  # the largest frame body to accept from a worker
+
+
+class Ending(NamedTuple):
+    """How a worker ended."""
+
+    code: int | None = None
+    signal: int | None = None
+    stack: str | None = None  # its stack dumps
+    trouble: str | None = None  # what the status cannot say, as in "could not be started: ..."
+    used_mb: int | None = None  # if it was killed for passing its `hard_memory_limit_mb`
 
 
 class Watcher(Protocol):
@@ -39,20 +49,8 @@ class Watcher(Protocol):
     def on_channel_closed(self) -> None:
         """The worker's end of the reply pipe has closed, which usually means that it is dying."""
 
-    def on_exit(
-        self,
-        code: int | None,
-        signal: int | None,
-        stack: str | None,
-        trouble: str | None,
-        used_mb: int | None = None,
-    ) -> None:
-        """Called once, last, and after every frame that the worker had finished writing.
-
-        `stack` holds the worker's stack dumps. `trouble` says what went wrong if the exit status
-        cannot, as in "could not be started: ...". `used_mb` is given if it was killed for passing
-        its `hard_memory_limit_mb`.
-        """
+    def on_exit(self, ending: Ending) -> None:
+        """Called once, last, and after every frame that the worker had finished writing."""
 
 
 class Process(Protocol):

@@ -15,7 +15,7 @@ from yatta._launch import tracker
 from yatta._launch.fork_server import ForkServerClient
 from yatta._launch.interface import LauncherChoice, Origin, Watcher
 from yatta._launch.interpreter import Interpreter, find_interpreter
-from yatta._launch.process import FailedSpawn, LocalProcess, explain
+from yatta._launch.process import FailedSpawn, LocalProcess, not_started
 from yatta._platform import fill_standard_streams
 from yatta._wire.specs import TERMINATE_ID, Inheritance, WorkerNeeds
 
@@ -101,8 +101,7 @@ class LocalLauncher:
                 process.kill()
                 continue
             process.interrupt(TERMINATE_ID)
-            with suppress(ProcessLookupError, PermissionError):
-                os.kill(process.pid, signal.SIGTERM)
+            process.signal(signal.SIGTERM)
             # A worker's system calls resume after SIGTERM. An interrupt lets Python see to it.
             for delay_s in _WAKE_AFTER_S:
                 self._loop.call_later(delay_s, process.interrupt, TERMINATE_ID)
@@ -146,7 +145,7 @@ class LocalLauncher:
         try:
             self._fork_server(env).fork(process)
         except OSError as error:
-            process.end(trouble=f"could not be started: {explain(error)}")
+            process.end(trouble=not_started(error))
 
     def _make_process(self, watcher: Watcher, limit_mb: int | None) -> LocalProcess:
         arguments = self._loop, watcher, self._origin.max_body_bytes
@@ -198,4 +197,4 @@ class LocalLauncher:
 
 
 def _is_any_dying(processes: Iterable[LocalProcess]) -> bool:
-    return any(each.ended and each.may_be_alive() for each in processes)
+    return any(each.is_dying() for each in processes)

@@ -81,14 +81,15 @@ class LimitedProcess(LocalProcess):
         self._sampler = sampler
         self._shared_bytes = 0  # how much of the resident size did not count, when last measured
         self._measure_at = 0.0
+        self.send, self.channel.deliver = self._send, self._deliver
 
     @property
     def has_work(self) -> bool:
-        return bool(self._mounts or self._journal.unanswered)
+        return bool(self._mounts or self.channel.journal.unanswered)
 
-    def send(self, frame: bytes, tasks: int = 0) -> None:
+    def _send(self, frame: bytes, tasks: int = 0) -> None:
         self._mounts += frames.kind_of(frame) in _REQUESTS
-        super().send(frame, tasks)
+        self.channel.send(frame, tasks)
         self._sampler.watch(self)
 
     def enforce_limit(self, groups: dict[int, list[int]]) -> None:
@@ -117,7 +118,7 @@ class LimitedProcess(LocalProcess):
             self.enforce_limit(_process_groups())
             if self.used_mb is not None:
                 received = received[: kinds.index(frames.MOUNTED)]
-        super()._deliver(received)
+        self._watcher.on_frames(received)
 
 
 def _process_groups() -> dict[int, list[int]]:

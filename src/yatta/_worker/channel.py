@@ -23,7 +23,7 @@ _READ_BYTES = 1 << 16
 class Channel:
     """Receives frames from the host and sends frames to it. Any thread may send.
 
-    The arguments are the descriptors that `LocalProcess`, in _launch/process.py, describes.
+    The arguments are the descriptors that `HostChannel`, in _launch/channel.py, describes.
     """
 
     def __init__(

@@ -18,6 +18,7 @@ from typing import Any
 
 import uvloop
 
+from yatta import _django_tests
 from yatta._task_context import TaskContext, current_context
 from yatta._wire import frames, stacks
 from yatta._wire.handlers import Function
@@ -124,6 +125,8 @@ class MultitaskWorker:
                     )
             elif kind == frames.LEVELS:
                 logs.apply_levels(body)
+            elif kind == frames.DJANGO_TESTS:
+                _django_tests.block_databases()
             elif kind == frames.PINS:
                 pins.update(body)
             elif kind in (frames.SHARE, frames.RELEASE):

@@ -19,6 +19,7 @@ from typing import Any
 
 import uvloop
 
+from yatta import _django_tests
 from yatta._errors import TaskInterrupted
 from yatta._polling import BACK_TO_BACK_S, BusyPoll
 from yatta._task_context import TaskContext, current_context
@@ -113,6 +114,8 @@ class SerialWorker:
                 channel.send(frames.PONG)
             elif kind == frames.LEVELS:
                 logs.apply_levels(body)
+            elif kind == frames.DJANGO_TESTS:
+                _django_tests.block_databases()
             elif kind == frames.PINS:
                 pins.update(body)
             elif kind == frames.MOUNT:

@@ -6,7 +6,7 @@ import asyncio
 from pickle import PickleBuffer
 from typing import Any, Protocol
 
-from yatta._launch.interface import Watcher
+from yatta._launch.interface import Ending, Watcher
 from yatta._wire.frames import STOP, Frame, kind_of
 from yatta._wire.shared_buffers import SharedBuffer
 from yatta.ray._pieces import Message
@@ -104,19 +104,11 @@ class RemoteProcess:
     def on_channel_closed(self) -> None:
         self._watcher.on_channel_closed()
 
-    def on_exit(
-        self,
-        accounted: int,
-        code: int | None,
-        signal: int | None,
-        stack: str | None,
-        trouble: str | None,
-        used_mb: int | None = None,
-    ) -> None:
+    def on_exit(self, accounted: int, ending: Ending) -> None:
         """`accounted` is how many tasks the worker started, or were reported as revoked."""
         self._unstarted = self._tasks_sent - accounted
         self._connection.forget(self._number)
-        self._watcher.on_exit(code, signal, stack, trouble, used_mb)
+        self._watcher.on_exit(ending)
 
     def on_lost(self, trouble: str) -> None:
         """Report an exit for a worker that can no longer be reached.
@@ -124,7 +116,7 @@ class RemoteProcess:
         Nobody can say which tasks it had started, so all that were sent count as started.
         """
         if self._unstarted is None:
-            self.on_exit(self._tasks_sent, None, None, None, trouble)
+            self.on_exit(self._tasks_sent, Ending(trouble=trouble))
 
     def _request(self, name: str, *arguments: Any) -> None:
         """Have the actor call this method of the worker's `LocalProcess`, unless it has exited."""

@@ -17,7 +17,7 @@ from typing import Any
 
 import ray
 
-from yatta._launch.interface import Origin
+from yatta._launch.interface import Ending, Origin
 from yatta._launch.local import LocalLauncher
 from yatta._launch.process import FailedSpawn, LocalProcess
 from yatta._wire import shared_buffers
@@ -141,7 +141,7 @@ class _RelayedWorker:
 
     def set_reading(self, enabled: bool) -> None:
         if isinstance(self.process, LocalProcess):
-            self.process.set_reading(enabled)
+            self.process.channel.set_reading(enabled)
 
     def on_frames(self, frames: list[Frame]) -> None:
         # A shared buffer cannot leave this node, so its contents are copied into its frame.
@@ -168,18 +168,11 @@ class _RelayedWorker:
     def on_channel_closed(self) -> None:
         self._queue_event("on_channel_closed")
 
-    def on_exit(
-        self,
-        code: int | None,
-        signal: int | None,
-        stack: str | None,
-        trouble: str | None,
-        used_mb: int | None = None,
-    ) -> None:
+    def on_exit(self, ending: Ending) -> None:
         del self._relay._workers[self._number]
         # These are the tasks that the worker started, or that were already reported as revoked.
         accounted = self._tasks_received - self.process.revoke()
-        self._queue_event("on_exit", accounted, code, signal, stack, trouble, used_mb)
+        self._queue_event("on_exit", accounted, ending)
 
     def _queue_event(self, name: str, *arguments: Any) -> None:
         """Queue an event, which calls this method of the worker's `RemoteProcess` in the host."""

@@ -35,13 +35,13 @@ class ThreadProcess(LocalProcess):
     """A worker on a thread. It has no pid to signal, so `kill` only stops waiting for it."""
 
     def start(self) -> None:
-        descriptors = [os.dup(each) for each in self.descriptors[:5]]
-        self.handed_over()
+        descriptors = [os.dup(each) for each in self.channel.descriptors[:5]]
+        self.channel.handed_over()
         self.forked(None)
         start_thread("yatta-inline", partial(_run_worker, descriptors))
 
     def fileno(self) -> int:
-        return self._replies.fileno()
+        return self.channel.replies.fileno()
 
     def _await_status(self) -> None:
         self.end(0)

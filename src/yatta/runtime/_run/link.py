@@ -11,13 +11,14 @@ from itertools import islice
 from pickle import STACK_GLOBAL, dumps, loads
 from time import monotonic
 
+from yatta import _django_tests
 from yatta._core.batches import Batch
 from yatta._core.core import Core
 from yatta._core.interface import Exit, MemoryExcess
 from yatta._core.link import Usage
 from yatta._core.model import SubsystemState, Task, Worker
 from yatta._core.policy import Batching
-from yatta._launch.interface import Process
+from yatta._launch.interface import Ending, Process
 from yatta._polling import BACK_TO_BACK_S, POLL_S
 from yatta._wire import exceptions, frames, journal, records, segments
 from yatta._wire.by_value import WithAttachments
@@ -80,6 +81,8 @@ class WorkerLink:
         return self.process.lag_s
 
     def send(self, tasks: Sequence[Task]) -> None:
+        if _django_tests.are_running():
+            self._tell_of_django_tests()
         if records.host_levels() is not self._levels:
             self._send_levels()
         if self._pins_sent < len(self._pins.modules):
@@ -118,6 +121,8 @@ class WorkerLink:
         self.process.send(encode(frames.PING))
 
     def mount(self, subsystem: SubsystemState) -> None:
+        if _django_tests.are_running():
+            self._tell_of_django_tests()
         self._send_levels()
         request, pins_needed = self._pins.request(subsystem)
         self._send_pins(pins_needed)
@@ -170,6 +175,9 @@ class WorkerLink:
             return bytes(buffer)
         self._buffers_sent += 1
         return None
+
+    def _tell_of_django_tests(self) -> None:
+        self.process.send(encode(frames.DJANGO_TESTS))
 
     def _send_levels(self) -> None:
         self._levels = records.host_levels()
@@ -334,14 +342,8 @@ class WorkerLink:
     def on_channel_closed(self) -> None:
         self._core.channel_closed(self._worker, monotonic())
 
-    def on_exit(
-        self,
-        code: int | None,
-        signal: int | None,
-        stack: str | None,
-        trouble: str | None,
-        used_mb: int | None = None,
-    ) -> None:
+    def on_exit(self, ending: Ending) -> None:
+        code, signal, stack, trouble, used_mb = ending
         worker = self._worker
         self.stacks.on_exit(stack)
         self._segments.close()

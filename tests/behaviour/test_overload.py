@@ -3,6 +3,7 @@
 import asyncio
 import functools
 import operator
+import weakref
 
 import pytest
 
@@ -74,6 +75,18 @@ async def test_by_default_waiting_arguments_get_half_of_the_memory(start, door, 
         await asyncio.to_thread(runtime.blocking.submit, len, large)
     visitor.release()
     assert await asyncio.gather(*calls) == [len(large)] * 2
+
+
+async def test_a_call_that_waits_keeps_only_the_pickle_of_its_arguments(start, door):
+    runtime = await start(mounted())
+    runtime.submit(jobs.hold, door.path)
+    visitor = await door.arrival()
+    call = asyncio.create_task(runtime.run(len, argument := {1, 2}))
+    argument = weakref.ref(argument)
+    await asyncio.sleep(0)
+    assert argument() is None
+    visitor.release()
+    assert await call == 2
 
 
 @pytest.mark.parametrize("bound", [{"max_queue": 2}, {"max_queue_mb": 0.0001}])

@@ -5,7 +5,7 @@ import pytest
 from recipes import page
 
 TESTS = """
-import yatta
+import django, yatta
 from django.test import TransactionTestCase
 from recipes import django_handlers as handlers
 from shop.models import Order
@@ -39,6 +39,13 @@ class Late(TransactionTestCase):
                     with calls.stream(yatta.ref("io", name)) as rows:
                         list(rows)
 
+    def test_a_worker_that_sets_django_up_by_itself_cannot_connect(self):
+        with yatta.Executor(1, initializer=django.setup) as pool:
+            self.assertEqual(pool.submit(abs, -1).result(), 1)
+            for _ in range(2):
+                with self.assertRaisesRegex(yatta.YattaError, "testing.inline"):
+                    pool.submit(handlers.count).result()
+
     def test_a_setup_hook_cannot_connect(self):
         shop = yatta.define_subsystem("shop", "recipes.django_handlers", setup="count")
         with self.assertRaisesRegex(yatta.MountError, "testing.inline"):
@@ -58,15 +65,15 @@ except Exception as error:
 def test_djangos_runner(project, options):
     (project / "shop" / "tests.py").write_text(TESTS)
     result = page.run(project, "manage.py", "test", *options)
-    assert "Ran 3 tests" in result.stderr
+    assert "Ran 4 tests" in result.stderr
     assert "never awaited" not in result.stderr
 
 
-def test_pytest_django_is_told_from_a_program_that_a_test_starts(project):
-    (project / "pytest_django.py").touch()
-    assert page.run(project, "manage.py", "shell", "-c", CALL).stdout.endswith("345\n")
-    as_pytest_does = "import os; os.environ['PYTEST_CURRENT_TEST'] = 'test_it (call)'"
-    result = page.run(project, "manage.py", "shell", "-c", as_pytest_does + CALL)
+def test_pytest_django_is_told_from_a_program_whose_argument_is_test(project):
+    as_test = "import sys; sys.argv[1:] = ['test']"
+    assert page.run(project, "manage.py", "shell", "-c", as_test + CALL).stdout.endswith("345\n")
+    as_pytest_django = "import sys; sys.modules['pytest_django.plugin'] = sys"
+    result = page.run(project, "manage.py", "shell", "-c", as_pytest_django + CALL)
     assert "testing.inline" in result.stdout
 
 

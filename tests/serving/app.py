@@ -110,6 +110,15 @@ async def events(request):
     return StreamingResponse(chunks())
 
 
+async def poll(request):
+    """Waits for the body only in short spells."""
+    while True:
+        with suppress(TimeoutError):
+            if (await asyncio.wait_for(request.receive(), 0.03))["type"] == "http.disconnect":
+                return Response()
+        await asyncio.sleep(0.03)
+
+
 async def read_later(request):
     await jobs.hold_async(request.query_params["door"])
     return await describe(request)
@@ -152,6 +161,7 @@ routes += [
     Route("/request", describe, methods=["GET", "POST"]),
     Route("/write/{key}", write, methods=["POST"]),
     Route("/read_later", read_later, methods=["GET", "POST"]),
+    Route("/poll", poll, methods=["POST"]),
     Route("/mirror", mirror, methods=["GET", "POST"]),
     WebSocketRoute("/echo", echo),
     WebSocketRoute("/flood", flood),

@@ -115,11 +115,14 @@ class HttpConnection(HttpToolsProtocol):
         return self._waiting_since + _EVICT_IDLE_S
 
     @property
+    def lacks_body(self) -> bool:
+        """Whether more of the body of the request that is being answered has yet to come."""
+        return bool(self._answering and self.cycle.more_body) and self._refusal is None
+
+    @property
     def awaits_body(self) -> bool:
-        """Whether the app is waiting in `receive` for more of a request's body."""
-        if not (self._answering and self.cycle.more_body) or self._refusal is not None:
-            return False
-        return bool(self.cycle.message_event._waiters)
+        """Whether the app is waiting in `receive` for that."""
+        return self.lacks_body and bool(self.cycle.message_event._waiters)
 
     def refuse_slow_body(self, detail: str) -> None:
         self._refuse(408, detail)

@@ -98,8 +98,10 @@ class Watchdog:
                 await asyncio.sleep(0)
 
     def _sample_upload(self, connection: Any, elapsed_s: float) -> None:
-        if not (isinstance(connection, HttpConnection) and connection.awaits_body):
+        if not (isinstance(connection, HttpConnection) and connection.lacks_body):
             self._uploads.pop(connection, None)
+            return
+        if not connection.awaits_body:  # the count is kept, since an app may wait in short spells
             return
         # The kernel's count is better, because TLS gives up nothing of a record until it is whole.
         totals = traffic.totals(connection.transport)

@@ -7,8 +7,8 @@ To add a kind of frame:
 1. Give it a constant below, and add that to `KINDS_TO_WORKER` or `KINDS_FROM_WORKER`. The decoder
    rejects every other kind.
 2. Send it. The host does so in runtime/_run/link.py, and a worker with `Channel.send`.
-3. Handle it: in runtime/_run/link.py if it comes from a worker, and in both _worker/serial.py and
-   _worker/multitask.py if it goes to one.
+3. Handle it: in runtime/_run/link.py if it comes from a worker, and in _worker/base.py if it goes
+   to one. If the two kinds of worker treat it differently, use serial.py and multitask.py there.
 """
 
 from __future__ import annotations
@@ -26,6 +26,7 @@ UNMOUNT: Final = 5  # the graph id
 CANCEL: Final = 6  # empty; only for a many-task worker, which reads frames while it works
 STOP: Final = 7  # empty; the worker runs its teardown hooks and exits
 LEVELS: Final = 8  # the pickled levels of the host's loggers
+DJANGO_TESTS: Final = 29  # the host is running them; see _django_tests.py
 CREDIT: Final = 9  # how many bytes of items a stream's reader has taken; empty if it has left
 PINS: Final = 19  # a pickled list of ModuleCode, to be imported in place of what is on disk
 # In these two, the task id field holds the id of a segment: the memory behind a `Shared`.
@@ -33,12 +34,13 @@ SHARE: Final = 26  # its contents; empty if it was sent as a shared buffer
 RELEASE: Final = 27  # empty
 KINDS_TO_WORKER = frozenset({
     HELLO, RUN, PING, MOUNT, UNMOUNT, CANCEL, STOP, LEVELS, CREDIT, PINS, SHARE, RELEASE,
+    DJANGO_TESTS,
 })  # fmt: skip
 
 # From a worker to the host.
 RESULT: Final = 10  # the packed result; empty if it was sent as a shared buffer
 RAISED: Final = 11  # a packed exception
-ITEM: Final = 12  # one item of a stream, or one result of a batch, packed like a result
+ITEM: Final = 12  # a stream's item, packed like a result, or a batch's outcomes (chunks.py)
 PROGRESS: Final = 13  # the pickled arguments of `on_progress`
 LOG: Final = 14  # the pickled fields of a log record
 PONG: Final = 15  # empty
@@ -49,12 +51,11 @@ IMPORT_BEGAN: Final = 20  # empty; a task is importing a module, and cannot be s
 IMPORT_ENDED: Final = 21  # empty
 MODULE_CODE: Final = 22  # a pickled ModuleCode; the task id is 0 if a mount imported the module
 RESULTS: Final = 23  # entries from the journal; the task id field counts them
-ITEM_RAISED: Final = 24  # a packed exception, in place of one result of a batch
 STACKS: Final = 25  # JSON: see _wire/stacks.py
 JOB_WAIT: Final = 28  # not empty when a task has long been waiting for a job; empty when it stops
 KINDS_FROM_WORKER = frozenset({
     RESULT, RAISED, ITEM, PROGRESS, LOG, PONG, MOUNTED, MOUNT_FAILED, OVER_MEMORY_LIMIT,
-    IMPORT_BEGAN, IMPORT_ENDED, MODULE_CODE, RESULTS, ITEM_RAISED, STACKS, JOB_WAIT,
+    IMPORT_BEGAN, IMPORT_ENDED, MODULE_CODE, RESULTS, STACKS, JOB_WAIT,
 })  # fmt: skip
 
 KINDS = KINDS_TO_WORKER | KINDS_FROM_WORKER

@@ -6,7 +6,6 @@ import asyncio
 import contextvars
 import inspect
 import operator
-import threading
 from collections import deque
 from collections.abc import AsyncIterable, Awaitable, Callable
 from concurrent.futures import ThreadPoolExecutor
@@ -18,25 +17,20 @@ from typing import Any
 
 import uvloop
 
-from yatta import _django_tests
 from yatta._task_context import TaskContext, current_context
-from yatta._wire import frames, stacks
+from yatta._wire import frames
 from yatta._wire.handlers import Function
 from yatta._wire.json_values import load_job_arguments, result_to_json
 from yatta._wire.specs import Request, RequestView, Target, WorkerSpec
-from yatta._worker import hooks, logs
+from yatta._worker import hooks
+from yatta._worker.base import RETRY_INTERRUPT_S, BaseWorker
 from yatta._worker.batches import run_batch
-from yatta._worker.calls import Codec, invoke, restore_context
+from yatta._worker.calls import invoke, restore_context
 from yatta._worker.channel import Channel
 from yatta._worker.chunks import run_chunk
-from yatta._worker.memory import MemoryLimit
-from yatta._worker.mounts import MountManager
-from yatta._worker.pins import pins
-from yatta._worker.serial import RETRY_INTERRUPT_S
 from yatta._worker.stacks import of_task, of_thread
 from yatta._worker.streams import StreamWriter
 from yatta._worker.threads import ThreadCall
-from yatta._worker.variables import BaseVariables
 
 _STOP_WAIT_S = 1.0  # how long teardown waits for tasks that are being stopped
 
@@ -49,17 +43,11 @@ _MAX_STACKS = 32
 _is_async_function = lru_cache(maxsize=1024)(inspect.iscoroutinefunction)
 
 
-class MultitaskWorker:
+class MultitaskWorker(BaseWorker):
     """Reads frames on an event loop, and runs each request as an asyncio task."""
 
     def __init__(self, spec: WorkerSpec, channel: Channel) -> None:
-        self._channel = channel
-        self._codec = Codec(spec.max_payload_bytes)
-        self.task_context = TaskContext(spec.worker, channel.send)
-        current_context.set(self.task_context)
-        self.variables = BaseVariables()
-        self._mounts = MountManager(channel, self._codec, self.variables, _call_hook)
-        self._memory_limit = spec.max_memory_bytes and MemoryLimit(spec.max_memory_bytes)
+        super().__init__(spec, channel)
         self._loop = uvloop.new_event_loop()
         self._threads = ThreadPoolExecutor(spec.concurrency, thread_name_prefix=spec.worker.id)
         self._tasks: dict[int, asyncio.Task[None]] = {}
@@ -68,8 +56,6 @@ class MultitaskWorker:
         self._writers: dict[int, StreamWriter] = {}
         self._to_cancel: deque[int] = deque()
         self._cancelled: set[int] = set()
-        self.reports_stacks = False
-        self._thread_id = threading.get_ident()
         self._finished = False
         self._failure: Exception | None = None
 
@@ -123,26 +109,20 @@ class MultitaskWorker:
                     self._tasks[new_id] = loop.create_task(
                         self._run(request, skew_s), context=self.variables.context.copy()
                     )
-            elif kind == frames.LEVELS:
-                logs.apply_levels(body)
-            elif kind == frames.DJANGO_TESTS:
-                _django_tests.block_databases()
-            elif kind == frames.PINS:
-                pins.update(body)
-            elif kind in (frames.SHARE, frames.RELEASE):
-                self._channel.update_segments(kind, task_id, body)
             elif kind == frames.CREDIT:
                 loop.call_soon(self._run_or_exit, self._apply_credit, task_id, body)
             elif kind == frames.PING:
                 loop.call_soon(self._run_or_exit, self._channel.send, frames.PONG)
             elif kind == frames.CANCEL:
                 loop.call_soon(self._queue_cancel, task_id)
-            else:
+            elif kind in (frames.MOUNT, frames.UNMOUNT, frames.STOP):
                 control = loop.create_task(
                     self._handle_control_frame(kind, body, set(self._control_tasks))
                 )
                 self._control_tasks.add(control)
                 control.add_done_callback(self._control_tasks.discard)
+            else:
+                self._update(kind, task_id, body)
 
     async def _run(self, request: Request, skew_s: float) -> None:
         """Claim one task, run it and reply. This is the per-task path."""
@@ -261,7 +241,6 @@ class MultitaskWorker:
             del self._thread_calls[task_id]
 
     def locate_tasks(self) -> dict[int, str]:
-        """Any thread: the stacks of the oldest tasks, by their ids."""
         return {task_id: self._locate(task_id) for task_id in list(self._tasks)[:_MAX_STACKS]}
 
     def _locate(self, task_id: int) -> str:
@@ -280,8 +259,7 @@ class MultitaskWorker:
             if (task_id := self._to_cancel.popleft()) in self._tasks:
                 self._cancelled.add(task_id)
                 if self.reports_stacks:
-                    where = stacks.encode({task_id: self._locate(task_id)})
-                    self._run_or_exit(self._channel.send, frames.STACKS, where, task_id)
+                    self._run_or_exit(self._report_interrupted, task_id, self._locate(task_id))
                 self._cancel(task_id)
         if self._to_cancel:
             self._loop.call_soon(self._cancel_some)
@@ -311,6 +289,10 @@ class MultitaskWorker:
             await self._mounts.tear_down_all()
             self._finish()
 
+    async def _call_hook(self, hook: Function, context: contextvars.Context) -> None:
+        if isinstance(outcome := context.run(hook), CoroutineType):
+            await asyncio.create_task(outcome, context=context)
+
     def _finish(self) -> None:
         self._finished = True
         self._loop.stop()
@@ -319,9 +301,3 @@ class MultitaskWorker:
 async def _await_if_any(pending: Awaitable[None] | None) -> None:
     if pending is not None:
         await pending
-
-
-async def _call_hook(hook: Function, context: contextvars.Context) -> None:
-    """Call a setup or teardown hook on the loop, and await it if it is `async def`."""
-    if isinstance(outcome := context.run(hook), CoroutineType):
-        await asyncio.create_task(outcome, context=context)

@@ -19,38 +19,31 @@ from typing import Any
 
 import uvloop
 
-from yatta import _django_tests
 from yatta._errors import TaskInterrupted
 from yatta._polling import BACK_TO_BACK_S, BusyPoll
-from yatta._task_context import TaskContext, current_context
-from yatta._wire import frames, stacks
+from yatta._wire import frames
 from yatta._wire.frames import RESULT, RESULTS, Frame
 from yatta._wire.handlers import Function
 from yatta._wire.journal import MAX_RESULT_BYTES
 from yatta._wire.json_values import load_job_arguments, result_to_json
 from yatta._wire.specs import Extras, Request, Target, WorkerSpec
 from yatta._wire.values import SCALARS
-from yatta._worker import hooks, imports, logs
+from yatta._worker import hooks, imports
+from yatta._worker.base import RETRY_INTERRUPT_S, BaseWorker
 from yatta._worker.batches import run_batch
-from yatta._worker.calls import Codec, called_from_handler, in_handler, invoke, restore_context
+from yatta._worker.calls import called_from_handler, in_handler, invoke, restore_context
 from yatta._worker.channel import Channel
 from yatta._worker.child_processes import MIN_SPAWN_S, ChildProcesses
 from yatta._worker.chunks import run_chunk
-from yatta._worker.memory import MemoryLimit
-from yatta._worker.mounts import MountManager
-from yatta._worker.pins import pins
 from yatta._worker.replies import ResultBuffer
 from yatta._worker.scheduling_policy import SchedulingPolicy
 from yatta._worker.stacks import of_task, of_thread
 from yatta._worker.streams import StreamWriter
-from yatta._worker.variables import BaseVariables
 
-# How long to wait before trying again, when an interrupt finds the thread in Yatta's own code.
-RETRY_INTERRUPT_S = 0.001
 _NO_KWARGS: dict[str, Any] = {}
 
 
-class SerialWorker:
+class SerialWorker(BaseWorker):
     """Handles frames in order, and runs one task at a time.
 
     It has an event loop only for `async def` handlers and hooks, and the loop runs only while one
@@ -58,33 +51,18 @@ class SerialWorker:
     """
 
     def __init__(self, spec: WorkerSpec, channel: Channel) -> None:
-        self._channel = channel
+        super().__init__(spec, channel)
         self._control_file = channel.control_file.fileno()
         self._results = ResultBuffer(channel)
         self._busy_poll = BusyPoll(channel.requests.fileno())
         self._is_back_to_back = False  # whether the last request came right after the last reply
-        # A string can take twice the space in UTF-8.
-        self._max_scalar_bytes = min(MAX_RESULT_BYTES, spec.max_payload_bytes) // 2
-        self._codec = Codec(spec.max_payload_bytes)
-        self._memory_limit = spec.max_memory_bytes and MemoryLimit(spec.max_memory_bytes)
         self._children = ChildProcesses()
         self._scheduling_policy = SchedulingPolicy()
-        self.task_context = TaskContext(spec.worker, channel.send)
+        self._mounts.on_mounted = self._children.checkpoint_after_mount
         self.task_context.deliver_interrupt = self._deliver_interrupt
-        current_context.set(self.task_context)
-        self.variables = BaseVariables()
-        self._mounts = MountManager(
-            channel,
-            self._codec,
-            self.variables,
-            self._call_hook,
-            self._children.checkpoint_after_mount,
-        )
-        self._thread_id = _thread.get_ident()
         self._current_id = 0  # the task that is running, or 0 between tasks
         self._stop_requested_id = 0  # the last task that the host asked to stop
         self._cleaning_up_id = 0  # the last task that is cleaning up, and must not be interrupted
-        self.reports_stacks = False
         self._interrupted_at = ""  # the stack of the last task that was asked to stop, at the time
         self._coroutine: asyncio.Task[Any] | None = None
         self._writer: StreamWriter | None = None
@@ -92,7 +70,6 @@ class SerialWorker:
         self._inbox: deque[Frame] = deque()
 
     def serve(self) -> None:
-        """Handle frames until the host sends STOP, and then run the teardown hooks."""
         try:
             self._handle_frames()
             _run_without_loop(self._mounts.tear_down_all())
@@ -112,20 +89,14 @@ class SerialWorker:
                 self._run_tasks(channel.load_requests(body, buffer_count), skew_s)
             elif kind == frames.PING:
                 channel.send(frames.PONG)
-            elif kind == frames.LEVELS:
-                logs.apply_levels(body)
-            elif kind == frames.DJANGO_TESTS:
-                _django_tests.block_databases()
-            elif kind == frames.PINS:
-                pins.update(body)
             elif kind == frames.MOUNT:
                 _run_without_loop(self._mounts.mount(body))
             elif kind == frames.UNMOUNT:
                 _run_without_loop(self._mounts.unmount(body))
-            elif kind in (frames.SHARE, frames.RELEASE):
-                channel.update_segments(kind, buffer_count, body)
             elif kind == frames.STOP:
                 return
+            else:
+                self._update(kind, buffer_count, body)
 
     def _await_frames(self) -> None:
         idle_since = monotonic()
@@ -139,7 +110,7 @@ class SerialWorker:
         """Run the tasks of one frame, and reply to each. This is the per-task path."""
         claim, send = self._channel.claim, self._channel.send
         codec, task_context, variables = self._codec, self.task_context, self.variables
-        results, max_scalar_bytes = self._results, self._max_scalar_bytes
+        results, max_scalar_bytes = self._results, codec.max_scalar_bytes
         can_wait = len(requests) > 1 and results.has_journal  # for the next result to join it
         run: Any = Context.run
         if hooks.installed is not None:
@@ -192,7 +163,7 @@ class SerialWorker:
             if self._stop_requested_id == task_id:
                 self._children.kill_since_checkpoint()
                 if self.reports_stacks:
-                    send(frames.STACKS, stacks.encode({task_id: self._interrupted_at}), task_id)
+                    self._report_interrupted(task_id, self._interrupted_at)
             elif seconds > MIN_SPAWN_S:
                 self._children.checkpoint_after_task()
             if self._memory_limit:
@@ -294,7 +265,6 @@ class SerialWorker:
             task.cancel()
 
     def locate_tasks(self) -> dict[int, str]:
-        """Any thread: the stack of the running task, by its id."""
         task_id, stack = self._current_id, self._locate()
         return {task_id: stack} if task_id and task_id == self._current_id else {}
 
@@ -371,7 +341,7 @@ class SerialWorker:
             coroutine.cancel()
 
     def _call_hook(self, hook: Function, context: Context) -> None:
-        """Call a setup or teardown hook. No loop is running, so it may call `asyncio.run`."""
+        """No loop is running, so the hook may call `asyncio.run`."""
         if isinstance(outcome := context.run(hook), CoroutineType):
             self._await(outcome, context)
 

@@ -2,7 +2,6 @@
 
 `setup` is the module to name in `preload`. It calls `_startup`, which sets Django up for workers,
 and installs `_connections`, which treats each task as Django treats a request.
-`_test_guard` refuses the tasks of a worker process whose host is running Django's tests.
 
 For `django.tasks`, which needs Django 6:
     _backend.py       `Backend`, which stores each task as a job

@@ -9,8 +9,8 @@ from typing import Any, TypeVar
 from asgiref.sync import ThreadSensitiveContext, sync_to_async
 from django.db import connections
 
-from yatta._errors import TaskInterrupted, YattaError
-from yatta.django._test_guard import refuse_under_tests
+from yatta import _django_tests
+from yatta._errors import TaskInterrupted
 
 T = TypeVar("T")
 
@@ -19,7 +19,8 @@ _log = logging.getLogger("yatta")
 
 class ConnectionHooks:
     def around_call(self, function: Callable[..., T], /, *args: Any) -> T:
-        refuse_under_tests()
+        if _django_tests.is_host_testing:  # it could also send real mail, or enqueue real jobs
+            _django_tests.refuse()
         _close_old()
         try:
             return function(*args)
@@ -31,11 +32,9 @@ class ConnectionHooks:
             _close_old()
 
     async def around_coroutine(self, coroutine: Coroutine[Any, Any, T], /) -> T:
-        try:
-            refuse_under_tests()
-        except YattaError:
+        if _django_tests.is_host_testing:
             coroutine.close()  # or Python would warn that it was never awaited
-            raise
+            _django_tests.refuse()
         # As under ASGI, the task's queries get a thread of their own. Its connections end with it.
         async with ThreadSensitiveContext():
             try:

@@ -11,7 +11,6 @@ from django.db import connections
 
 from yatta import _task_context
 from yatta._worker import hooks
-from yatta.django import _test_guard
 from yatta.django._connections import ConnectionHooks
 
 _failure: Exception | None = None
@@ -31,7 +30,6 @@ def set_up_workers() -> None:
     except Exception as error:
         _failure = error
         raise
-    _test_guard.install()
     hooks.installed = ConnectionHooks()
     os.register_at_fork(before=_disconnect_fork_server)
 

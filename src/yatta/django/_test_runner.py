@@ -6,7 +6,6 @@ from collections.abc import Iterator
 from contextlib import suppress
 
 from django.conf import settings
-from django.test import utils
 from django.utils.module_loading import import_string
 
 from yatta.jobs import JobQueue
@@ -15,10 +14,6 @@ from yatta.jobs._control import QueueControl, queue_control_of
 
 def needs_scratch_store(queue: QueueControl) -> bool:
     """Only a queue that TASKS names does. One that a test makes for itself is left alone."""
-    # `setup_test_environment` leaves this mark. `manage.py test`, each of its parallel processes
-    # and pytest-django all call it. Another thread may be only part of the way through `utils`.
-    if not hasattr(getattr(utils, "_TestState", None), "saved_data"):
-        return False
     return any(queue_control_of(each) is queue for each in _queues_of_project())
 
 

@@ -5,7 +5,6 @@ from __future__ import annotations
 import asyncio
 import logging
 import os
-import sys
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -14,6 +13,7 @@ from importlib import import_module
 from math import inf
 from typing import Any, Protocol, TypeVar
 
+from yatta._django_tests import has_test_environment
 from yatta._errors import HandlerNotFoundError, RuntimeClosedError
 from yatta.jobs import _calls as calls
 from yatta.jobs import _rules as rules
@@ -83,7 +83,7 @@ class QueueControl:
             return self._scratch_thread
         # Django's test runner has no hook, and a test may use its project's queue before anything
         # has imported `yatta.django`. So the queue has to ask, though that package is above it.
-        runner = "django.test.utils" in sys.modules and import_module("yatta.django._test_runner")
+        runner = has_test_environment() and import_module("yatta.django._test_runner")
         if runner and runner.needs_scratch_store(self):
             return self._django_tests_thread
         return self._own_thread

@@ -105,7 +105,9 @@ async def test_stalled_clients_time_out_and_honest_ones_do_not(serve, tls, door)
     server = await serve(*SHORT, *(TLS if tls else ()))
     async with honest_clients(server, tls, door), AsyncExitStack() as stack:
         stalled = []
-        for data in (post(100), post(100) + b"half", CHUNKED + chunk(1), get("/") + post(9)):
+        polled = b"POST /poll HTTP/1.1\r\nhost: localhost\r\ncontent-length: 9\r\n\r\n"
+        half = post(100) + b"half"
+        for data in (post(100), half, CHUNKED + chunk(1), get("/") + post(9), polled):
             stalled.append(await server.connect(ssl=tls))
             stalled[-1].writer.write(data)
         for client in stalled:

@@ -30,9 +30,9 @@ class Caller(WithOptions["Caller"]):
 
     async def execute(self, graph_id: str, handler: str, /, *args: Any, **kwargs: Any) -> Any:
         """Call a handler by name. The host need not import it."""
-        return await self._lifecycle.call(
-            _new(Ref, (graph_id, handler)), args, kwargs, self._options
-        )
+        call = self._lifecycle.call(_new(Ref, (graph_id, handler)), args, kwargs, self._options)
+        del args, kwargs
+        return await call
 
     @overload
     async def run(self, function: Ref, /, *args: Any, **kwargs: Any) -> Any: ...
@@ -44,7 +44,9 @@ class Caller(WithOptions["Caller"]):
     async def run(self, function: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> T: ...
     async def run(self, function: Any, /, *args: Any, **kwargs: Any) -> Any:
         """Call a function in a worker. Cancelling the wait stops the work."""
-        return await self._lifecycle.call(function, args, kwargs, self._options)
+        call = self._lifecycle.call(function, args, kwargs, self._options)
+        del args, kwargs  # or they would wait in memory beside their pickle
+        return await call
 
     @overload
     def submit(self, function: Ref, /, *args: Any, **kwargs: Any) -> asyncio.Future[Any]: ...

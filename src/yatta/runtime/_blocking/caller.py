@@ -15,7 +15,7 @@ from yatta.runtime._blocking.reader import BlockingReading
 from yatta.runtime._blocking.stream import BlockingStream
 from yatta.runtime._submit.call import Args, Kwargs, Options
 from yatta.runtime._submit.router import Ref
-from yatta.runtime._submit.thread_call import ReportingCall, BlockingCall
+from yatta.runtime._submit.thread_call import BlockingCall, ReportingCall
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -41,6 +41,7 @@ class BlockingCaller(WithOptions["BlockingCaller"]):
     def run(self, function: Any, /, *args: Any, **kwargs: Any) -> Any:
         """Call a function in a worker. An exception that breaks the wait stops the work."""
         call = self._call(function, args, kwargs, self._options)
+        del args, kwargs  # or they would wait in memory beside their pickle
         try:
             return call.result()
         except BaseException:

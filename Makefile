@@ -37,7 +37,7 @@ test-hosts: $(VENV)/.has-hosts
 test-models: $(VENV)/.has-models
 	$(BIN)/python -m pytest -q tests/models
 
-# The code of docs/guides/recipes.md, in Gunicorn, Django, Flask, a Jupyter kernel and scikit-learn.
+# The code of the frameworks' guides, in Gunicorn, Django, Flask, a Jupyter kernel and scikit-learn.
 test-recipes: $(VENV)/.has-recipes
 	$(BIN)/python -m pytest -q tests/recipes
 

@@ -23,7 +23,7 @@ def parse_arguments() -> argparse.Namespace:
     add("--rounds", type=int, default=5, help="samples of each pool (default: %(default)s)")
     add("--scale", type=float, default=1.0, help="multiplies each row's size (default: 1)")
     add("--loop", choices=LOOPS, default="uvloop", help="of every host (default: %(default)s)")
-    add("--publish", action="store_true", help="write the figures into docs/reference/performance.md")
+    add("--publish", action="store_true", help="update docs/reference/performance.md")
     options = parser.parse_args()
 
     for row in options.rows:

@@ -1,4 +1,4 @@
-"""Run jobs on Yatta and on three other queues, and print their table for docs/reference/performance.md."""
+"""Run jobs on Yatta and three other queues, for the table in docs/reference/performance.md."""
 
 import argparse
 import os

@@ -1,4 +1,4 @@
-"""Serve a model from Yatta and from two model servers, and print the table of docs/guides/models.md."""
+"""Serve a model from Yatta and two model servers, for docs/reference/performance-models.md."""
 
 import argparse
 import os
@@ -21,7 +21,7 @@ from benchmarks.models.rows import ROWS, Row, Sample, Trial, bare_loop, spread
 from benchmarks.models.servers import COMMANDS, serving
 from benchmarks.publish import replace_figures
 
-PAGE = Path(__file__).parents[2] / "docs/guides/models.md"
+PAGE = Path(__file__).parents[2] / "docs/reference/performance-models.md"
 LIBRARIES = ("onnxruntime", "mosec", "litserve", "starlette", "uvicorn")
 WARM_UP_REQUESTS = 10
 BARE = "bare loop"

@@ -1,4 +1,4 @@
-"""Measure results against offered load, and print the tables of docs/guides/overload.md."""
+"""Measure results against offered load, for docs/reference/performance-overload.md."""
 
 import argparse
 import asyncio
@@ -10,7 +10,7 @@ from benchmarks.overload.host import take_sample
 from benchmarks.publish import replace_figures
 from benchmarks.report import describe_machine, number
 
-PAGE = Path(__file__).parents[2] / "docs/guides/overload.md"
+PAGE = Path(__file__).parents[2] / "docs/reference/performance-overload.md"
 AT_ONCE = 4  # the tasks sleep, so samples hardly disturb each other
 LOADS = (0.5, 0.8, 1.2, 2, 5, 10)
 SCENARIOS = {

@@ -1,4 +1,4 @@
-"""Takes the code and the commands from docs/guides/recipes.md, and runs them."""
+"""Takes the code and the commands from the frameworks' pages in docs/guides, and runs them."""
 
 import re
 import shlex
@@ -12,7 +12,7 @@ import psutil
 from support.door import is_running, until
 from support.server import environment, launched
 
-TEXT = (Path(__file__).parents[2] / "docs/guides/recipes.md").read_text()
+GUIDES = Path(__file__).parents[2] / "docs/guides"
 # What each server needs to take a free port on loopback, and to write nowhere else.
 OPTIONS = {
     "gunicorn": ["--bind", "127.0.0.1:0", "--no-control-socket"],
@@ -23,20 +23,20 @@ OPTIONS = {
 }
 
 
-def blocks(heading, language="python"):
-    section = TEXT.split(f"\n## {heading}\n")[1].split("\n## ")[0]
-    return re.findall(rf"^```{language}\n(.*?)^```", section, re.MULTILINE | re.DOTALL)
+def blocks(guide, language="python"):
+    text = (GUIDES / f"{guide.lower()}.md").read_text()
+    return re.findall(rf"^```{language}\n(.*?)^```", text, re.MULTILINE | re.DOTALL)
 
 
-def commands(heading):
-    (block,) = blocks(heading, "sh")
+def commands(guide):
+    (block,) = blocks(guide, "sh")
     return block.splitlines()
 
 
-def save(folder, *headings):
-    """Save each block of these sections under the name in its first line."""
-    for heading in headings:
-        for code in blocks(heading):
+def save(folder, *guides):
+    """Save each block of these guides under the name in its first line."""
+    for guide in guides:
+        for code in blocks(guide):
             (folder / re.match(r"# (\S+\.py)\n", code)[1]).write_text(code)
 
 

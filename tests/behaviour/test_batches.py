@@ -43,6 +43,19 @@ async def test_calls_that_wait_together_run_together_and_fail_alone(start, workl
     assert sum(handler.outcomes.values()) == 16
 
 
+@pytest.mark.parametrize("workload", ["cpu", "io"])
+async def test_the_payload_limit_is_each_results_own(start, workload):
+    runtime = await start(mounted(workload=workload), io_workers=1, max_payload_bytes=300_000)
+    sizes = [0, 20_000, 280_000, *[10_000] * 200]  # together, more than a frame may hold
+    fitting = ["None", "1.5", "''", "'x' * 20_000", "(True, b'')", *(f"bytes({n})" for n in sizes)]
+    failing = ["'x' * 300_001", "1 << 3_000_000", "bytes(300_001)", "KeyError('x' * 20_000)"]
+    outcomes = await together(runtime, batching.evaluated, [*failing, *fitting])
+    assert kinds(outcomes[:4]) == [*[yatta.PayloadError] * 3, KeyError]
+    assert outcomes[4:] == list(map(eval, fitting))
+    (handler,) = runtime.get_metrics().handlers
+    assert sum(handler.batch_sizes.values()) == 1
+
+
 async def test_an_item_may_be_shared_or_cross_by_value(start):
     runtime = await start()
     with yatta.share(np.arange(100_000)) as table:

@@ -93,6 +93,11 @@ def limit_address_space(more_mb):
     resource.setrlimit(resource.RLIMIT_AS, (limit, resource.RLIM_INFINITY))
 
 
+@yatta.batched(max_size=1000)
+def evaluated(expressions):
+    return [eval(each) for each in expressions]
+
+
 @yatta.batched(max_size=400)
 def large(numbers):
     return [bytes([each]) * 300_000 for each in numbers]

@@ -73,6 +73,12 @@ def garble_body(kind, body=NOISE):
     return "its own result"
 
 
+def garble_and_answer(kind):
+    """One write, so that the host reads the answer together with the frame before it."""
+    answer = frames.encode(frames.RESULT, pickle.dumps("forged"), _task_id())
+    _write(frames.encode(kind, NOISE, _task_id()) + answer)
+
+
 def cut_header(kind):
     _write(frames.encode(kind, NOISE, _task_id())[:12])
     return bytes(100)

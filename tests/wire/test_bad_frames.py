@@ -70,6 +70,12 @@ async def test_a_garbled_body_costs_no_more_than_one_worker(runtime):
             assert ready_pids(runtime) == before
 
 
+async def test_nothing_is_trusted_after_a_garbled_body(runtime):
+    for kind in (frames.MOUNTED, frames.MOUNT_FAILED):
+        with pytest.raises(yatta.WorkerCrashError):
+            await runtime.run(forger.garble_and_answer, kind)
+
+
 async def test_a_frame_that_never_ends_costs_its_worker_once_the_caller_gives_up(runtime, door):
     for kind in (frames.RESULT, frames.LOG):
         before = ready_pids(runtime)
@@ -101,6 +107,6 @@ async def test_a_garbled_frame_during_a_mount_fails_only_that_mount(start):
         model = yatta.define_subsystem(
             "model", "wire.forger", workload="dedicated", setup="setup", env={"KIND": str(kind)}
         )
-        with pytest.raises(yatta.MountError, match="a frame that makes no sense"):
+        with pytest.raises(yatta.MountError, match=r"makes no sense|cannot be loaded"):
             await runtime.register_subsystem(model)
     assert await runtime.run(jobs.echo, 1) == 1

@@ -13,7 +13,7 @@ segments.py        `Shared`, and the memory behind it, which crosses to each wor
 shared_buffers.py  passes large values in an anonymous file instead of through a pipe
 semaphores.py      passes a `multiprocessing` lock that only a fork could inherit
 journal.py         keeps small results in shared memory, until several can share a frame
-chunks.py          packs the items of a map's chunk, and their outcomes, so that each can fail alone
+chunks.py          carries the outcomes of a chunk or a batch, so that each call can fail alone
 exceptions.py      carries a handler's exception to its caller
 stand_ins.py       builds a RemoteError with the bases of an exception that cannot be rebuilt
 tracebacks.py      carries a traceback's frames, and rebuilds them as a real traceback

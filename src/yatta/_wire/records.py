@@ -13,8 +13,8 @@ from yatta._wire import exceptions, pickling
 from yatta._wire.exceptions import clip
 from yatta._wire.frames import SLACK_BYTES
 from yatta._wire.specs import Levels
+from yatta._wire.values import SCALARS
 
-_PLAIN_TYPES = frozenset({int, float, bool, type(None)})
 _STANDARD_FIELDS = frozenset(vars(logging.LogRecord("", 0, "", 0, "", None, None)))
 _STRUCTLOG_FIELDS = frozenset({"_logger", "_name"})  # by these, its formatter knows its records
 _MAX_PART_BYTES = SLACK_BYTES // 8  # for an exception's pickles, and for one value in a message
@@ -107,7 +107,7 @@ def _portable(value: Any, text_type: type[str] = str, max_bytes: int = SLACK_BYT
     """A form of the value that is sure to pickle here, and to load in the host, if only as text."""
     if type(value) is str:
         return clip(value)
-    if type(value) in _PLAIN_TYPES:
+    if type(value) in SCALARS:
         return value
     text = f"<{type(value).__name__}>"
     with suppress(Exception):

@@ -4,14 +4,16 @@ fork_server.py        the fork server: preloads modules, forks workers and repor
 main.py               a worker's start-up, from the fork to its main loop
 exiting.py            a worker's end: joins threads and runs exit hooks
 open_files.py         finds and flushes the files that are still open at that point
+base.py               what the two kinds of worker share
 serial.py             the main loop of a one-task worker
 multitask.py          the main loop of a many-task worker
 channel.py            the worker's ends of its pipes: receives and sends frames
 replies.py            lets a one-task worker send several small results in one frame
+batches.py            runs a batch, and sends each call's outcome
 chunks.py             runs the items of one chunk of a map
 calls.py              turns a request into a call, and its outcome into a reply
 hooks.py              lets a framework's adapter run code around each task
-mounts.py             mounts and unmounts subsystems, and looks up their handlers
+mounts.py             mounts and unmounts subsystems
 initializer.py        loads and calls an executor's initializer
 identity.py           gives the worker its name and its parent, in `multiprocessing`
 variables.py          gives each task context variables of its own

@@ -11,11 +11,14 @@ from typing import Any, TypeVar
 
 from yatta._errors import HandlerNotFoundError, MountError, PayloadError, TaskInterrupted
 from yatta._wire import exceptions, values
+from yatta._wire.chunks import Failed
 from yatta._wire.frames import RAISED, RESULT
 from yatta._wire.handlers import Function
+from yatta._wire.journal import MAX_RESULT_BYTES
 from yatta._wire.shared_buffers import SharedBuffer, TooLargeError
 from yatta._wire.specs import Extras, Target, TargetView
 from yatta._wire.values import pack, unpack
+from yatta._worker.imports import is_ours
 from yatta._worker.script import ScriptError
 
 F = TypeVar("F", bound=Function)
@@ -59,7 +62,7 @@ def in_handler(frame: FrameType | None) -> bool:
     It is if the frame was reached through a boundary, with none of Yatta's own code in between.
     """
     while frame is not None and frame.f_code not in _boundaries:
-        if _is_ours(frame):
+        if is_ours(frame):
             return False
         frame = frame.f_back
     return frame is not None
@@ -68,13 +71,13 @@ def in_handler(frame: FrameType | None) -> bool:
 def called_from_handler() -> bool:
     """Whether it is safe for the code of Yatta's that is running now to raise an interrupt."""
     frame: FrameType | None = sys._getframe()
-    while frame is not None and frame.f_code not in _boundaries and _is_ours(frame):
+    while frame is not None and frame.f_code not in _boundaries and is_ours(frame):
         frame = frame.f_back
     return in_handler(frame)
 
 
-def _is_ours(frame: FrameType) -> bool:
-    return str(frame.f_globals.get("__name__")).startswith("yatta.")
+def handler_name(target: Target) -> str:
+    return TargetView(*target).handler
 
 
 def drop_tracebacks(error: BaseException) -> None:
@@ -102,7 +105,7 @@ def restore_context(extras: Extras, target: Target) -> None:
             # Unlike `import_module`, this shows `imports` that the importer is Yatta.
             getattr(__import__(module, fromlist=[name]), name).set(value)
     except BaseException as error:
-        what = f"The context of {TargetView(*target).handler}"
+        what = f"The context of {handler_name(target)}"
         raise values.cannot_cross(what, "set in the worker", error) from error
     if extras.trace:
         from yatta._worker import spans  # imported late, because it imports OpenTelemetry
@@ -137,6 +140,8 @@ class Codec:
     def __init__(self, max_payload_bytes: int) -> None:
         self.functions = FunctionCache()
         self.max_payload_bytes = max_payload_bytes
+        # A smaller scalar needs no pickle of its own. A string can take twice the space in UTF-8.
+        self.max_scalar_bytes = min(MAX_RESULT_BYTES, max_payload_bytes) // 2
 
     def load(self, target: Target, payload: Any) -> tuple[Function, Any, dict[str, Any]]:
         """Find a request's function, and unpickle its positional and keyword arguments."""
@@ -150,8 +155,7 @@ class Codec:
         except HandlerNotFoundError:
             raise
         except BaseException as error:
-            what = f"{what} {TargetView(*target).handler}"
-            raise values.cannot_cross(what, "unpickled in the worker", error) from error
+            raise _cannot_load(what, target, error) from error
         return function, args, kwargs
 
     def load_item(self, target: Target, packed: bytes) -> Any:
@@ -160,8 +164,7 @@ class Codec:
         except TaskInterrupted:
             raise
         except BaseException as error:
-            what = f"An argument of {TargetView(*target).handler}"
-            raise values.cannot_cross(what, "unpickled in the worker", error) from error
+            raise _cannot_load("An argument of", target, error) from error
 
     def pack(self, value: Any, what: str, target: Target) -> bytes | SharedBuffer:
         """Pack a value, or raise a `PayloadError` that calls it `what`."""
@@ -170,21 +173,25 @@ class Codec:
         except TaskInterrupted:
             raise
         except BaseException as error:
-            raise self._explain(value, f"{what} of {TargetView(*target).handler}", error) from None
+            failure = self._cannot_pack(what, target, value, error)
+            raise failure from failure.__cause__
 
     def result(self, target: Target, result: Any) -> Reply:
         """The reply for a handler that returned. It is an error if the result cannot be sent."""
         try:
             return RESULT, pack(result, self.max_payload_bytes)
         except BaseException as error:
-            what = f"The result of {TargetView(*target).handler}"
-            return self.error(self._explain(result, what, error))
+            return self.error(self._cannot_pack("The result", target, result, error))
 
-    def error(self, error: BaseException) -> Reply:
+    def error(self, error: BaseException) -> tuple[int, bytes]:
         """The reply for a handler that raised."""
         packed = exceptions.pack(error, self.max_payload_bytes + _ERROR_SLACK_BYTES)
         drop_tracebacks(error)
         return RAISED, packed
+
+    def failed(self, error: BaseException) -> Failed:
+        """The entry for a call of a chunk or a batch that raised."""
+        return Failed(self.error(error)[1])
 
     def stopped(self, error: BaseException | None) -> Reply:
         """The reply for a task whose call has ended. Nobody will read it, so it is made cheap."""
@@ -192,8 +199,11 @@ class Codec:
             drop_tracebacks(error)
         return RESULT, _PACKED_NONE
 
-    def _explain(self, value: Any, what: str, error: BaseException) -> PayloadError:
+    def _cannot_pack(
+        self, what: str, target: Target, value: Any, error: BaseException
+    ) -> PayloadError:
         """Build the error that says why a value could not be packed, and what to try."""
+        what = f"{what} of {handler_name(target)}"
         if isinstance(error, TooLargeError):
             return values.too_large(what, error, self.max_payload_bytes)
         if inspect.isgenerator(value) or inspect.isasyncgen(value):
@@ -202,3 +212,8 @@ class Codec:
                 "`async with runtime.stream(function, ...) as items`."
             )
         return values.cannot_cross(f"{what} ({type(value).__name__})", "pickled", error)
+
+
+def _cannot_load(what: str, target: Target, error: BaseException) -> PayloadError:
+    what = f"{what} {handler_name(target)}"
+    return values.cannot_cross(what, "unpickled in the worker", error)

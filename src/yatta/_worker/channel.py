@@ -9,10 +9,9 @@ import socket
 import sys
 import threading
 from io import FileIO
-from itertools import groupby
 
 from yatta._wire import journal, segments, shared_buffers
-from yatta._wire.frames import HEADER, SHARE, TRAILER, Decoder, Frame, FrameHeader, encode
+from yatta._wire.frames import HEADER, SHARE, TRAILER, Decoder, Frame, FrameHeader
 from yatta._wire.segments import Segment
 from yatta._wire.shared_buffers import SharedBuffer
 from yatta._wire.specs import Request
@@ -113,20 +112,6 @@ class Channel:
             written = self._replies.write(frame)
             while written < len(frame):
                 written += self._replies.write(memoryview(frame)[written:])
-
-    def send_all(self, outgoing: list[tuple[int, bytes | SharedBuffer]], task_id: int) -> None:
-        """Send several frames about one task in few writes, each of which wakes the host."""
-        with self._send_lock:
-            for is_small, run in groupby(outgoing, lambda each: type(each[1]) is bytes):
-                if is_small:
-                    rest = memoryview(b"".join(encode(k, bytes(body), task_id) for k, body in run))
-                    while rest:
-                        rest = rest[self._replies.write(rest) :]
-                else:
-                    # Each descriptor is followed at once by its frame. One that was left without,
-                    # as by a MemoryError, would be taken for the result of a later call.
-                    for kind, body in run:
-                        self.send(kind, body, task_id)
 
     def close(self) -> None:
         for pipe in (self.requests, self._replies, self._claims, self._descriptor_socket):

@@ -96,9 +96,8 @@ class Chunk:
     def _fail(self, error: BaseException) -> None:
         if self._is_stopping():  # the error is the interrupt, or what the handler made of it
             raise error
-        _, packed = self._codec.error(error)
         self._is_plain = False
-        self._entries.append(Failed(bytes(packed)))
+        self._entries.append(self._codec.failed(error))
 
 
 def _length(entry: object) -> int:

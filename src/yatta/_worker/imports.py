@@ -15,6 +15,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 from contextvars import copy_context
 from functools import partial
+from types import FrameType
 from typing import Any
 
 from yatta._task_context import find_context, raise_if_interrupted
@@ -44,6 +45,10 @@ def install(variables: BaseVariables) -> None:
         setattr(owner, name, _shielded(original))
         os.register_at_fork(after_in_child=partial(setattr, owner, name, original))
     pins.install()
+
+
+def is_ours(frame: FrameType) -> bool:
+    return str(frame.f_globals.get("__name__")).startswith("yatta.")
 
 
 def in_progress() -> bool:
@@ -78,11 +83,8 @@ def _shielded(original: Callable[..., Any]) -> Callable[..., Any]:
             return original(subject, *args)
         # If Yatta itself is the importer, it is unpickling a task's function or arguments.
         importer = sys._getframe().f_back
-        is_ours = importer is not None and str(importer.f_globals.get("__name__")).startswith(
-            "yatta."
-        )
         try:
-            with uninterrupted(pinned=is_ours):
+            with uninterrupted(pinned=importer is not None and is_ours(importer)):
                 return original(subject, *args)
         finally:
             raise_if_interrupted()

@@ -46,12 +46,9 @@ def run_worker(descriptors: list[int]) -> NoReturn:
     sys.argv[:] = spec.argv
     script.install(spec.script)
     logs.forward_to_host()
-    worker: SerialWorker | MultitaskWorker
-    if spec.concurrency is None:
-        worker = SerialWorker(spec, channel)
+    worker = make_worker(spec, channel)
+    if isinstance(worker, SerialWorker):
         signal.signal(INTERRUPT_SIGNAL, worker.on_interrupt)
-    else:
-        worker = MultitaskWorker(spec, channel)
     _task_context.process_context, _task_context.is_fork_server = worker.task_context, False
     pins.max_code_bytes = spec.max_payload_bytes + SLACK_BYTES // 2
     imports.install(worker.variables)
@@ -61,6 +58,10 @@ def run_worker(descriptors: list[int]) -> NoReturn:
         stacks.answer_requests(stack_requests, channel, worker.locate_tasks)
     worker.serve()
     exiting.exit_worker(handler_thread_prefix=f"{spec.worker.id}_")
+
+
+def make_worker(spec: WorkerSpec, channel: Channel) -> SerialWorker | MultitaskWorker:
+    return (SerialWorker if spec.concurrency is None else MultitaskWorker)(spec, channel)
 
 
 def _end_if_host_asked(control_file: int, *_: object) -> None:

@@ -48,8 +48,6 @@ class MountManager:
     The two kinds differ in how they call a hook, so each brings its own `call_hook`. A many-task
     worker's returns an awaitable. A one-task worker's runs the hook to its end and returns None.
     The methods here then never suspend, so that worker runs them without an event loop.
-
-    `on_mounted` is called after a successful setup, before the host is told.
     """
 
     def __init__(
@@ -58,7 +56,6 @@ class MountManager:
         codec: Codec,
         variables: BaseVariables,
         call_hook: Callable[[Function, Context], Awaitable[None] | None],
-        on_mounted: Callable[[], None] = lambda: None,
     ) -> None:
         self._channel = channel
         self._codec = codec
@@ -67,7 +64,7 @@ class MountManager:
         self._variables = variables
         self._entrypoints = Counter[str]()
         self._call_hook = call_hook
-        self._on_mounted = on_mounted
+        self.on_mounted: Callable[[], None] = lambda: None  # called before the host is told
 
     async def mount(self, body: bytes) -> None:
         """Import a subsystem and call its setup. Answer with its handlers, or with the error."""
@@ -87,7 +84,7 @@ class MountManager:
             self._functions.handlers[mount.graph_id] = mount.handlers
             self._entrypoints[mount.entrypoint] += 1
             self._variables.keep_changes(before, context)
-            self._on_mounted()
+            self.on_mounted()
             batched = {name: as_batched(each) for name, each in mount.handlers.items()}
             answer = {name: each and tuple(each.options) for name, each in batched.items()}
             self._channel.send(frames.MOUNTED, pickle.dumps(answer))

@@ -9,8 +9,8 @@ from collections.abc import AsyncIterable, Callable, Iterable
 from typing import Any
 
 from yatta._wire import frames
-from yatta._wire.specs import Request, TargetView
-from yatta._worker.calls import Codec, invoke
+from yatta._wire.specs import Request
+from yatta._worker.calls import Codec, handler_name, invoke
 from yatta._worker.channel import Channel
 
 _END = object()
@@ -69,9 +69,8 @@ class StreamWriter:
         if not isinstance(items, Iterable):
             if inspect.iscoroutine(items):
                 items.close()
-            handler = TargetView(*self._target).handler
             raise TypeError(
-                f"{handler} cannot be streamed: it gave {type(items).__name__}, "
+                f"{handler_name(self._target)} cannot be streamed: it gave {type(items).__name__}, "
                 "which is not a generator. Use run() for a function that returns one result."
             )
         iterator = iter(items)

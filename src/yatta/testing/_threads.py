@@ -14,10 +14,9 @@ from yatta._launch.interface import LauncherChoice, Origin, Watcher
 from yatta._launch.process import LocalProcess
 from yatta._platform import fill_standard_streams
 from yatta._threads import start_thread
-from yatta._wire.specs import WorkerNeeds, WorkerSpec
+from yatta._wire.specs import WorkerNeeds
 from yatta._worker.channel import Channel
-from yatta._worker.multitask import MultitaskWorker
-from yatta._worker.serial import SerialWorker
+from yatta._worker.main import make_worker
 
 
 class Threads(LauncherChoice):
@@ -86,10 +85,6 @@ def _run_worker(descriptors: list[int]) -> None:
     channel = Channel(*descriptors)
     try:
         with suppress(BrokenPipeError):
-            spec: WorkerSpec = pickle.loads(channel.receive_first())
-            if spec.concurrency is None:
-                SerialWorker(spec, channel).serve()
-            else:
-                MultitaskWorker(spec, channel).serve()
+            make_worker(pickle.loads(channel.receive_first()), channel).serve()
     finally:
         channel.close()

@@ -1,16 +1,18 @@
 """The part of a worker's link that deals in batches.
 
-A batch goes as one request. An ITEM or ITEM_RAISED frame comes back for each of its calls, and then
-a RESULT for the batch itself. If the handler raised, there is only a RAISED.
+A batch goes as one request. The outcomes of its calls come back in ITEM frames (_wire/chunks.py),
+and then a RESULT for the batch itself. If the handler raised, there is only a RAISED.
 """
 
 from __future__ import annotations
 
 from collections.abc import Callable
+from contextlib import suppress
 
 from yatta._core.batches import Batch
 from yatta._core.model import Worker
 from yatta._core.scheduler import Scheduler
+from yatta._wire import chunks
 from yatta._wire.specs import Extras, Member, Request
 from yatta._wire.values import Packed, Payload
 from yatta.runtime._run import outcomes
@@ -20,7 +22,7 @@ class BatchLink:
     def __init__(self, scheduler: Scheduler, worker: Worker) -> None:
         self._scheduler = scheduler
         self._worker = worker
-        self._items: dict[int, list[tuple[bool, Packed]]] = {}  # by the id of the batch
+        self._items: dict[int, list[Packed]] = {}  # by the id of the batch
 
     def request(self, batch: Batch, unwrap: Callable[[Payload], Payload]) -> Request:
         members: list[Member] = []
@@ -32,16 +34,18 @@ class BatchLink:
         extras = Extras(reports_progress=reports_progress, members=members)
         return batch.id, batch.route.target, (), batch.deadline, batch.attempt, extras
 
-    def on_item(self, batch: Batch, has_raised: bool, packed: Packed) -> bool:
+    def on_item(self, batch: Batch, packed: Packed) -> bool:
         """Like each method that takes a frame, it says whether that made sense."""
         items = self._items.setdefault(batch.id, [])
-        items.append((has_raised, packed))
-        return len(items) <= len(batch.members)
+        items.append(packed)
+        return len(items) <= 2 * len(batch.members)  # at most a list and a pickle for each
 
     def on_reply(
         self, batch: Batch, has_raised: bool, body: bytes, began_at: float, seconds: float
     ) -> bool:
-        items = self._items.pop(batch.id, [])
+        items: list[object] = []
+        with suppress(Exception):  # they are garbled, or the worker failed while it sent them
+            items = list(chunks.from_frames(self._items.pop(batch.id, ())))
         if len(items) == len(batch.members):
             has_raised = False
         elif has_raised or batch.is_settled:
@@ -55,5 +59,8 @@ class BatchLink:
             if task.observer is not None:
                 task.observer.on_reply(self._worker.id, began_at)
             if task in ended and not task.is_settled:
-                outcomes.settle(self._scheduler, task, *item)
+                if type(item) is tuple:
+                    outcomes.settle(self._scheduler, task, *item)
+                else:
+                    self._scheduler.settle(task, "ok", item)
         return True

@@ -262,9 +262,8 @@ class WorkerLink:
     def _on_other_frame(self, kind: int, task_id: int, task: Task | None, body: bytes) -> bool:
         core, worker = self._core, self._worker
         observer = task and task.observer
-        if type(task) is Batch and kind in (frames.ITEM, frames.ITEM_RAISED):
-            packed = body or self.process.receive_buffer()
-            return self._batches.on_item(task, kind == frames.ITEM_RAISED, packed)
+        if kind == frames.ITEM and type(task) is Batch:
+            return self._batches.on_item(task, body or self.process.receive_buffer())
         if kind == frames.ITEM and task and observer and observer.extras.streams:
             packed = body or self.process.receive_buffer()
             core.item_sent(task)
@@ -310,7 +309,7 @@ class WorkerLink:
         modules, self._mount_code = self._mount_code, []
         if not succeeded:
             self._loading = load_then(partial(exceptions.unpack, body), self._on_mount_failure)
-            return True
+            return self._trusted  # unless the error has just failed to load
         try:
             handlers = {name: each and Batching(*each) for name, each in loads(body).items()}
         except Exception:
@@ -335,9 +334,10 @@ class WorkerLink:
         self._dispatch()
 
     def on_garbage(self, what: str) -> None:
-        self._trusted = False
-        self._core.protocol_error(self._worker, what, monotonic())
-        self._dispatch()
+        if self._trusted:
+            self._trusted = False
+            self._core.protocol_error(self._worker, what, monotonic())
+            self._dispatch()
 
     def on_channel_closed(self) -> None:
         self._core.channel_closed(self._worker, monotonic())

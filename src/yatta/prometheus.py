@@ -11,6 +11,7 @@ from prometheus_client.core import Metric
 from yatta._admin import families, report
 from yatta._admin.ledger import Ledger
 from yatta.runtime import Runtime
+from yatta.runtime._control import documented
 
 __all__ = ["Collector"]
 
@@ -42,4 +43,5 @@ class Collector(registry.Collector):
                 self._ledger.record(0, latest)
             pools = report.combine_pools([latest], self._ledger.restarts)
             counted = {"pools": pools, "memory_kills": self._ledger.memory_kills}
+        latest["handlers"] = list(map(documented, latest["handlers"]))
         return families.of_runtime(latest | counted)

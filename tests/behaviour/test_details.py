@@ -10,8 +10,9 @@ import pytest
 import yatta
 from support import jobs
 from support.door import until
+from yatta._core.stats import BOUNDS_S
 from yatta._cores import STACKS_VARIABLE
-from yatta.runtime._control import BOUNDS_S, FINE_BOUNDS_S, status_of
+from yatta.runtime._control import BOUNDS_MS, documented, status_of
 
 
 @pytest.fixture(autouse=True)
@@ -24,7 +25,8 @@ def mounted(workload, **options):
 
 
 def details(runtime, function):
-    return status_of(runtime).details().handlers["jobs", function.__name__]
+    handlers = status_of(runtime).report()["handlers"]
+    return documented(next(each for each in handlers if each["handler"] == function.__name__))
 
 
 def functions(stack):
@@ -76,8 +78,8 @@ async def test_a_timeout_records_where_the_handler_was(start, door, workload, po
     runtime = await start(mounted(workload, on_timeout=policy), io_workers=1)
     with pytest.raises(yatta.TaskTimeoutError):
         await runtime.options(timeout_ms=500).run(jobs.hold, door.path)
-    await until(lambda: details(runtime, jobs.hold).last_timeout)
-    assert functions(details(runtime, jobs.hold).last_timeout[1]) == ["hold"]
+    await until(lambda: details(runtime, jobs.hold)["last_timeout"])
+    assert functions(details(runtime, jobs.hold)["last_timeout"]["stack"]) == ["hold"]
     (await door.arrival()).release()
 
 
@@ -86,7 +88,7 @@ async def test_an_interrupt_adds_no_frames_to_the_stack_of_a_timeout(start, door
     with pytest.raises(yatta.TaskTimeoutError):
         await runtime.options(timeout_ms=500).run(jobs.hold, door.path)
     await runtime.run(jobs.pid)  # the worker has now reported on the call that it stopped
-    assert functions(details(runtime, jobs.hold).last_timeout[1]) == ["hold"]
+    assert functions(details(runtime, jobs.hold)["last_timeout"]["stack"]) == ["hold"]
 
 
 async def test_a_crash_is_blamed_on_the_handler_at_fault(start, door):
@@ -94,7 +96,9 @@ async def test_a_crash_is_blamed_on_the_handler_at_fault(start, door):
     innocent = [runtime.submit(each, door.path) for each in (jobs.hold, jobs.hold_async)]
     await door.arrival(), await door.arrival()
     await asyncio.gather(*innocent, runtime.run(jobs.segfault), return_exceptions=True)
-    lost = [details(runtime, f).workers_lost for f in (jobs.hold, jobs.hold_async, jobs.segfault)]
+    lost = [
+        details(runtime, f)["workers_killed"] for f in (jobs.hold, jobs.hold_async, jobs.segfault)
+    ]
     (incident,) = runtime.get_metrics().incidents
     assert (lost, incident.handler) == ([0, 0, 1], "segfault")
     assert incident.stack.index("in segfault") < incident.stack.index("in hold")
@@ -104,24 +108,22 @@ async def test_errors_are_counted_by_type_and_shed_calls_apart(start, door):
     runtime = await start(mounted("cpu", max_queue=1))
     for kind in (KeyError, KeyError, SystemExit):
         await asyncio.gather(runtime.run(jobs.throw, kind, "secret"), return_exceptions=True)
-    assert details(runtime, jobs.throw).error_types == {"KeyError": 2, "SystemExit": 1}
+    assert details(runtime, jobs.throw)["exceptions"] == {"KeyError": 2, "SystemExit": 1}
     held = runtime.submit(jobs.hold, door.path)
     await door.arrival()
     expiring = runtime.options(timeout_ms=20).submit(jobs.pid)
     with pytest.raises(yatta.QueueFullError):
         runtime.submit(jobs.pid)
-    (pool,) = status_of(runtime).details().pools
-    assert (pool.queued, pool.oldest_queued_ms is None) == (1, False)
+    (pool,) = status_of(runtime).report()["pools"]
+    assert (pool["queued"], pool["oldest_queued_ms"] is None) == (1, False)
     assert status_of(runtime).active_handlers() == {"jobs.hold": 1, "jobs.pid": 1}
     await asyncio.gather(expiring, return_exceptions=True)
-    assert details(runtime, jobs.pid).shed == 2
+    assert details(runtime, jobs.pid)["shed"] == 2
     held.cancel()
 
 
-def test_the_fine_buckets_hold_the_released_ones_and_are_within_15_percent():
-    assert set(BOUNDS_S) <= set(FINE_BOUNDS_S)
+def test_the_fine_buckets_hold_the_documented_ones_and_are_within_15_percent():
+    assert {ms / 1000 for ms in BOUNDS_MS} <= set(BOUNDS_S)
     for seconds in (1e-5 * 1.01**step for step in range(2000)):
-        at = bisect_left(FINE_BOUNDS_S, seconds)
-        assert (FINE_BOUNDS_S[at - 1] * FINE_BOUNDS_S[at]) ** 0.5 == pytest.approx(
-            seconds, rel=0.15
-        )
+        at = bisect_left(BOUNDS_S, seconds)
+        assert (BOUNDS_S[at - 1] * BOUNDS_S[at]) ** 0.5 == pytest.approx(seconds, rel=0.15)

@@ -3,13 +3,13 @@
 import json
 from bisect import bisect_left
 from collections import Counter, defaultdict
+from typing import get_args
 
-from yatta._admin import report
 from yatta._admin.monitor import Monitor
-from yatta.runtime._control import FINE_BOUNDS_S
+from yatta._core.stats import BOUNDS_S, Outcome
+from yatta.runtime._observe.report import MIDDLES_MS
 
 BEGAN = 1_800_000_000.0
-OUTCOMES = ("ok", "error", "timeout", "crash", "cancelled", "refused")
 
 
 def task(handler, age_s, remaining_s=None):
@@ -48,16 +48,18 @@ class Member:
 
     def end(self, handler, outcome="ok", times=1, *, run_s=0.01, raised=None, shed=False):
         counts = self._handlers[handler]
-        counts["outcomes"][outcome] += times
-        counts["numbers"]["shed"] += times * shed
+        counts["outcomes"][
+            {"timeout": "expired", "refused": "full"}[outcome] if shed else outcome
+        ] += times
         if not shed:
-            counts["run_ms"][report._MIDDLES_MS[bisect_left(FINE_BOUNDS_S, run_s)]] += times
+            counts["run_ms"][MIDDLES_MS[bisect_left(BOUNDS_S, run_s)]] += times
         if raised:
             counts["exceptions"][raised] += times
 
     def lose_a_worker(self, now, handler, kind="crash", **more):
         incident = {"time": now, "kind": kind, "worker_id": "cpu-0", "cause": "It died."}
         blame = {"subsystem": handler and "shop", "handler": handler, "stack": f"at {now}"}
+        blame["is_over_memory"] = False
         self.incidents.append(incident | blame | more)
         self.restarts += 1
         if handler:
@@ -66,30 +68,33 @@ class Member:
     def report(self):
         pool = {"name": "cpu-pool", "role": "cpu-pool", "subsystems": ["shop"], "places": 2}
         pool |= {"queued": self.queued, "oldest_queued_ms": self.waited_s * 1000}
-        return report.complete(
-            {
-                "queued": self.queued,
-                "unready": self.unready,
-                "handlers": [self._handler(*each) for each in self._handlers.items()],
-                "workers": [self._worker(*each) for each in enumerate(self.tasks)],
-                "pools": [pool | {"outage": self.outage}],
-                "incidents": self.incidents[-50:],
-                "incident_counts": Counter(each["kind"] for each in self.incidents),
-                "jobs": self.jobs,
-                "cut_short": self.cut_short,
-            }
-        )
+        return {
+            "active": 0,
+            "stack": None,
+            "queued": self.queued,
+            "unready": self.unready,
+            "handlers": [self._handler(*each) for each in self._handlers.items()],
+            "workers": [self._worker(*each) for each in enumerate(self.tasks)],
+            "pools": [pool | {"outage": self.outage}],
+            "incidents": self.incidents[-50:],
+            "incident_counts": Counter(each["kind"] for each in self.incidents),
+            "jobs": self.jobs,
+            "cut_short": self.cut_short,
+        }
 
     def _handler(self, name, counts):
-        times = {"count": 0, "sum_ms": 0.0, "buckets": [0] * len(report.BOUNDS_MS)}
         return {
             "subsystem": "shop",
             "handler": name,
-            "queue_time": times,
-            "run_time": times,
-            "outcomes": {outcome: counts["outcomes"][outcome] for outcome in OUTCOMES},
-            **{field: dict(counts[field]) for field in ("exceptions", "run_ms")},
-            **counts["numbers"],
+            "outcomes": {outcome: counts["outcomes"][outcome] for outcome in get_args(Outcome)},
+            **{
+                each: dict(counts[each])
+                for each in ("exceptions", "batch_sizes", "queue_ms", "run_ms")
+            },
+            "queue_sum_ms": 0.0,
+            "run_sum_ms": 0.0,
+            "workers_killed": counts["numbers"]["workers_killed"],
+            "last_timeout": None,
         }
 
     def _worker(self, index, tasks):

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from observability.simulated import BEGAN, Service, entries, findings, named, queue_reading
+from observability.simulated import BEGAN, Member, Service, entries, findings, named, queue_reading
 from yatta._admin import families, ledger, table, timeline
 from yatta._admin.text import duration
 
@@ -111,33 +111,17 @@ def test_being_asked_often_takes_no_memory(service):
 
 def test_generations_of_members_cannot_grow_the_totals_for_ever(monkeypatch):
     monkeypatch.setattr(ledger, "MAX_NAMES", 3)
-    books, times = ledger.Ledger(), {"count": 1, "sum_ms": 1.0, "buckets": [1]}
-    counts = {"outcomes": {"ok": 1}, "queue_time": times, "run_time": times}
+    books, member = ledger.Ledger(), Member(1)
+    member.end("pay")
+    (counts,) = member.report()["handlers"]
     for pid in range(60):
-        handler = {"subsystem": "jobs", "handler": f"made_up_{pid}", **counts}
-        books.record(pid, {"handlers": [handler], "incidents": [], "incident_counts": {}})
+        handler = counts | {"handler": f"made_up_{pid}"}
+        books.record(pid, member.report() | {"handlers": [handler]})
         books.close(pid)
         books.note("member_exit", pid, "It died.")
     totals = books.totals()
     assert [each["outcomes"]["ok"] for each in totals["handlers"]] == [57, 1, 1, 1]
     assert (len(totals["incidents"]), totals["incident_counts"]) == (50, {"member_exit": 60})
-
-
-def test_the_command_still_reads_an_earlier_supervisor(service):
-    released = [
-        "app",
-        "url",
-        "state",
-        "time",
-        "uptime_ms",
-        "active",
-        "queued",
-        "members",
-        "handlers",
-        "incidents",
-    ]
-    status = service.after(1)
-    assert "cpu-1" in table.render({name: status[name] for name in released})
 
 
 def test_the_manual_names_every_metric_and_no_other(service):

@@ -13,7 +13,8 @@ from observability.watched import samples_in
 from support import jobs
 from support.door import until
 from yatta._core.stats import MAX_HANDLERS, MAX_SAMPLES
-from yatta.runtime._observe.metrics import MAX_INCIDENTS, History, Incident, measure
+from yatta.runtime._observe.metrics import from_report
+from yatta.runtime._observe.report import MAX_INCIDENTS, History, Incident, describe
 
 JOBS = yatta.define_subsystem("jobs", jobs)
 
@@ -115,7 +116,7 @@ async def test_incidents_have_a_cause_and_a_stack_and_are_bounded(start):
     history = History()
     for number in range(MAX_INCIDENTS + 5):
         history.incidents.append(Incident(number, "crash", "cpu-0", "It died.", None))
-    assert [each.time for each in measure(history, [], 0).incidents][:1] == [5]
+    assert [each.time for each in from_report(describe(history, [], 0)).incidents][:1] == [5]
     assert history.incidents.counts == {"crash": MAX_INCIDENTS + 5}
 
 
@@ -164,7 +165,7 @@ def test_a_reader_never_sees_half_of_a_fold():
         stats.time(1.0, 1.0)
 
     def read(*_):
-        (each,) = measure(history, [], 0).handlers
+        (each,) = from_report(describe(history, [], 0)).handlers
         seen.extend([each.queue_time, each.run_time])
         return read
 

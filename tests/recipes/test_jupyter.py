@@ -1,5 +1,7 @@
 """The Jupyter recipe, in a real kernel."""
 
+import subprocess
+import sys
 import tempfile
 
 import psutil
@@ -117,3 +119,24 @@ async def test_a_restart_leaves_nothing(notebook, door, now):
     await notebook.client.wait_for_ready()
     await notebook.run(FIRST_CELL)
     assert await notebook.run(SECOND_CELL) == "Square(side=12, area=144)"
+
+
+RUN_SCRIPT = """
+import threading, yatta
+
+lock = threading.Lock()
+
+def is_locked():
+    return lock.locked()
+
+if __name__ == "__main__":
+    with yatta.Executor(1) as pool:
+        print("locked:", pool.submit(is_locked).result())
+"""
+
+
+def test_a_script_under_percent_run_is_imported_and_not_copied(tmp_path):
+    (tmp_path / "script.py").write_text(RUN_SCRIPT)
+    command = [sys.executable, "-m", "IPython", "-c", "%run script.py"]
+    env = environment(IPYTHONDIR=str(tmp_path))
+    assert "locked: False" in subprocess.check_output(command, cwd=tmp_path, env=env, text=True)

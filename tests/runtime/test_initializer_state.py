@@ -96,3 +96,46 @@ def test_enclosing_variables_and_class_attributes_are_kept():
         assert pool.submit(look).result() == (False, [1], 1, "loaded", 1)
         rate = State.version = 2
         assert pool.submit(look).result() == (False, [1], 2, "loaded", 2)
+
+
+@pytest.mark.parametrize("first", [1, [1]])
+def test_a_variable_that_the_initializer_could_have_set_but_did_not_follows_the_host(first):
+    scope = {"__name__": "cells", "rate": first}
+    exec("def load():\n global rate\n if rate is None: rate = 0\ndef look(): return rate", scope)
+    enclosed = first
+
+    def load():
+        nonlocal enclosed
+        scope_load()
+        if enclosed is None:
+            enclosed = 0
+
+    scope_load, scope_look = scope["load"], scope["look"]
+    with yatta.Executor(1, initializer=load) as pool:
+        for each in (first, 2, first):
+            scope["rate"] = enclosed = each
+            assert pool.submit(lambda: (scope_look(), enclosed)).result() == (each, each)  # noqa: B023
+
+
+IN_PLACE = """
+import collections, dataclasses, numpy, yatta
+
+@dataclasses.dataclass(slots=True)
+class Box:
+    item: int = 0
+
+weights, recent, box = numpy.zeros(2), collections.deque(), Box()
+
+def load():
+    weights[0] = box.item = 7
+    recent.append(7)
+
+if __name__ == "__main__":
+    with yatta.Executor(1, initializer=load) as pool:
+        assert pool.submit(lambda: (weights[0], list(recent), box.item)).result() == (7, [7], 7)
+"""
+
+
+def test_a_lambda_sees_what_an_imported_initializer_changed_in_place(tmp_path):
+    done = scripts.run_script(tmp_path, IN_PLACE)
+    assert (done.returncode, done.stderr) == (0, "")

@@ -13,7 +13,13 @@ from yatta._server.report_client import ReportClient
 
 
 async def test_lines_that_are_no_reports_are_ignored():
-    report = describe([]) | {"active": 3}
+    report = describe([]) | {
+        "active": 3,
+        "unready": None,
+        "blocked_s": None,
+        "stack": None,
+        "jobs": [],
+    }
     strays = [None, 7, "text", [], {}, {"blocked_s": "x"}, report | {"handlers": [1]}]
     lines = [json.dumps(each).encode() for each in (*strays, report, *strays)]
     ours, theirs = socket.socketpair()
@@ -25,23 +31,10 @@ async def test_lines_that_are_no_reports_are_ignored():
     assert (client.latest, client.silent_s) == (report, None)
 
 
-async def test_a_member_of_an_earlier_release_is_not_asked_for_stacks():
-    released = {name: value for name, value in describe([]).items() if name != "pools"}
-    ours, theirs = socket.socketpair()
-    with theirs:
-        client = ReportClient(ours, partial(Ledger().record, 1))
-        theirs.sendall(json.dumps(released).encode() + b"\n")
-        await client.refresh()
-        assert await client.live_stacks() == {}
-        client.close()
-        assert theirs.recv(10) == b"?"
-
-
 async def test_callers_share_a_request_for_stacks_and_an_exit_answers_it():
     ours, theirs = socket.socketpair()
     with theirs:
         client = ReportClient(ours, partial(Ledger().record, 1))
-        client.latest = describe([])
         theirs.sendall(b'{"stacks": {"1": "here"}}\n')
         assert (
             await asyncio.gather(client.live_stacks(), client.live_stacks()) == [{"1": "here"}] * 2

@@ -1,8 +1,8 @@
 """What an operator sees: reports of metrics, what they mean, and the ways to show them.
 
 In a member:
-    report.py    one process's metrics, as JSON data
-    jobs.py      the same for a job queue; its other half combines those reports
+    report.py    adds up the reports that runtimes make of themselves
+    jobs.py      reports on a job queue; its other half combines those reports
 
 In the supervisor. None of these touches a socket or a process:
     monitor.py   makes the service's status from its members' reports, by way of the next six

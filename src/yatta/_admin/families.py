@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 from prometheus_client.core import (
@@ -16,9 +17,9 @@ from prometheus_client.utils import floatToGoString
 
 from yatta._admin.report import Data
 from yatta._admin.verdict import LEVELS
-from yatta.runtime._control import BOUNDS_S
+from yatta.runtime._control import BOUNDS_MS
 
-_BOUNDS = [floatToGoString(bound) for bound in BOUNDS_S]  # type: ignore[no-untyped-call]
+_BOUNDS = [floatToGoString(ms / 1000) for ms in BOUNDS_MS]  # type: ignore[no-untyped-call]
 _BATCH_BOUNDS = [*(f"{2**power}.0" for power in range(11)), "+Inf"]
 _WORKER_INCIDENTS = ("crash", "kill", "failed_mount")
 _MEMBER_INCIDENTS = ("member_exit", "failed_boot")
@@ -49,18 +50,21 @@ def of_service(status: Data) -> Iterator[Metric]:
 
 def _of_tasks(report: Data, kinds: Sequence[str]) -> Iterator[Metric]:
     names = ["subsystem", "handler"]
-    tasks = CounterMetricFamily("yatta_tasks", "Calls that have ended.", labels=[*names, "outcome"])
-    for each in report["handlers"]:
-        for outcome, count in each["outcomes"].items():
-            tasks.add_metric([each["subsystem"], each["handler"], outcome], count)
-    yield tasks
+    outcomes = {
+        (each["subsystem"], each["handler"], outcome): count
+        for each in report["handlers"]
+        for outcome, count in each["outcomes"].items()
+    }
+    yield _counter("tasks", "Calls that have ended.", [*names, "outcome"], outcomes)
 
     for phase, meaning in (("queue", "From the call to its start."), ("run", "In the handler.")):
         family = HistogramMetricFamily(f"yatta_task_{phase}_seconds", meaning, labels=names)
         for each in report["handlers"]:
             times = each[f"{phase}_time"]
             buckets = list(zip(_BOUNDS, [*times["buckets"], times["count"]], strict=True))
-            family.add_metric([each["subsystem"], each["handler"]], buckets, times["sum_ms"] / 1000)
+            family.add_metric(
+                _labels(each["subsystem"], each["handler"]), buckets, times["sum_ms"] / 1000
+            )
         yield family
 
     batches = HistogramMetricFamily("yatta_batch_size", "Calls in a batch.", labels=names)
@@ -71,13 +75,12 @@ def _of_tasks(report: Data, kinds: Sequence[str]) -> Iterator[Metric]:
                 for label in _BATCH_BOUNDS
             ]
             calls = sum(size * count for size, count in sizes.items())
-            batches.add_metric([each["subsystem"], each["handler"]], buckets, calls)
+            batches.add_metric(_labels(each["subsystem"], each["handler"]), buckets, calls)
     yield batches
 
-    incidents = CounterMetricFamily("yatta_incidents", "Incidents, by kind.", labels=["kind"])
-    for kind in kinds:  # each starts at zero, or `increase` would miss its first incident
-        incidents.add_metric([kind], report["incident_counts"].get(kind, 0))
-    yield incidents
+    # Each starts at zero, or `increase` would miss its first incident.
+    incidents = {(kind,): report["incident_counts"].get(kind, 0) for kind in kinds}
+    yield _counter("incidents", "Incidents, by kind.", ["kind"], incidents)
     yield _gauge("tasks_active", "Calls running or queued.", [], {(): report["active"]})
     yield _gauge("tasks_queued", "Calls waiting for a worker.", [], {(): report["queued"]})
 
@@ -158,15 +161,23 @@ def _oldest_s(worker: Data) -> float:
     return max((float(task["age_ms"]) for task in worker["tasks"]), default=0.0) / 1000
 
 
-def _counter(name: str, meaning: str, labels: list[str], values: Mapping[Any, float]) -> Metric:
-    family = CounterMetricFamily(f"yatta_{name}", meaning, labels=labels)
+def _labels(*values: str) -> list[str]:
+    """Escape lone surrogates, since a single one in a label would fail the whole scrape."""
+    return [each.encode(errors="backslashreplace").decode() for each in values]
+
+
+def _family(
+    kind: type[CounterMetricFamily | GaugeMetricFamily],
+    name: str,
+    meaning: str,
+    labels: list[str],
+    values: Mapping[Any, float],
+) -> Metric:
+    family = kind(f"yatta_{name}", meaning, labels=labels)
     for key, value in values.items():
-        family.add_metric(key, value)
+        family.add_metric(_labels(*key), value)
     return family
 
 
-def _gauge(name: str, meaning: str, labels: list[str], values: Mapping[Any, float]) -> Metric:
-    family = GaugeMetricFamily(f"yatta_{name}", meaning, labels=labels)
-    for key, value in values.items():
-        family.add_metric(key, value)
-    return family
+_counter = partial(_family, CounterMetricFamily)
+_gauge = partial(_family, GaugeMetricFamily)

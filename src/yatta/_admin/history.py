@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-from collections import defaultdict, deque
+from collections import deque
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 
 from yatta._admin.counts import Counts, quantile
 from yatta._admin.report import Data, name_of
+from yatta.runtime._control import documented
 
 STEP_S = 5
 RECENT_S = 60  # each handler's own counts are kept for this long
@@ -28,8 +29,7 @@ class _Step:
 class LastHour:
     def __init__(self) -> None:
         self._totals: dict[str, Data] = {}  # each handler's entry in the last sample
-        self._overall: defaultdict[str, Counts] = defaultdict(Counts.total)
-        self._figures: dict[str, Data] = {}  # only a handler that has been busy needs new ones
+        self._entries: dict[str, Data] = {}  # only a handler that has been busy needs a new one
         self._steps = deque([_Step(0.0, 0.0)])  # the last one is still being filled
         self._points: deque[tuple[float, Data]] = deque()
         self._depth = {"queued": 0, "running": 0}
@@ -43,10 +43,9 @@ class LastHour:
             name = name_of(handler)
             if handler != (last := self._totals.get(name)):
                 earlier = Counts.of(last) if last else Counts.total()
-                changes[name] = change = Counts.of(handler).beyond(earlier).by_ending()
-                self._overall[name] = Counts.total([self._overall[name], change])
+                changes[name] = Counts.of(handler).beyond(earlier)
                 self._totals[name] = handler
-                self._figures.pop(name, None)
+                self._entries.pop(name, None)
 
         step = self._steps[-1]
         step.ended_s = uptime_s
@@ -62,18 +61,19 @@ class LastHour:
 
         while self._steps[0].ended_s <= uptime_s - RECENT_S:
             for name in self._steps.popleft().handlers:
-                self._figures.pop(name, None)
+                self._entries.pop(name, None)
         while self._points and self._points[0][0] <= uptime_s - KEPT_S:
             self._points.popleft()
         return changes
 
-    def figures(self, name: str) -> Data:
-        """A handler's `recent` figures, for about the last `RECENT_S`, and its `overall` ones."""
-        if name not in self._figures:
+    def entry(self, name: str) -> Data:
+        """A handler's totals, and its figures: `recent`, for about `RECENT_S`, and `overall`."""
+        if name not in self._entries:
+            totals = self._totals[name]
             recent = Counts.total(s.handlers[name] for s in self._steps if name in s.handlers)
-            overall = self._overall[name]
-            self._figures[name] = {"recent": recent.figures(), "overall": overall.figures()}
-        return self._figures[name]
+            figures = {"recent": recent.figures(), "overall": Counts.of(totals).figures()}
+            self._entries[name] = {"name": name} | documented(totals) | figures
+        return self._entries[name]
 
     def points(self, started_at: float) -> list[Data]:
         """One for each step, oldest first, and then one for the present."""

@@ -10,7 +10,7 @@ from time import monotonic, time
 from typing import Any
 
 from yatta._admin import events
-from yatta._admin.report import Data, encodable
+from yatta._admin.report import Data
 from yatta._admin.timeline import Timeline
 
 # Between two readings: at least this long, and many times what the last one took, up to a bound.
@@ -69,19 +69,18 @@ def _described(summary: Data) -> Data:
         "read_at": time(),
         "counts": summary["counts"],
         "oldest_wait_ms": summary["oldest_wait_ms"],
-        "unhandled": summary["unhandled"] and encodable(summary["unhandled"]),
+        "unhandled": summary["unhandled"],
         "failures": [
             {
                 "id": each["id"],
-                "name": encodable(f"{each['graph_id']}.{each['handler']}"),
+                "name": f"{each['graph_id']}.{each['handler']}",
                 "time": each["ended_at"].timestamp(),
-                "type": each["type_name"] and encodable(each["type_name"]),
+                "type": each["type_name"],
             }
             for each in summary["failures"]
         ],
         "schedules": [
-            each | {"name": encodable(each["name"]), "next_tick": each["next_tick"].timestamp()}
-            for each in summary["schedules"]
+            each | {"next_tick": each["next_tick"].timestamp()} for each in summary["schedules"]
         ],
     }
 
@@ -105,7 +104,7 @@ class Queues:
                 self._noted_until.setdefault(name, self._began)
                 if (queue["read_at"] or 0) > (self._latest[name]["read_at"] or 0):
                     self._note_failures(queue)
-                    self._latest[name] = _UNREAD | queue  # an older release has fewer fields
+                    self._latest[name] = queue
                 # A blocked loop also leaves a reading unanswered, and one that drains makes none.
                 is_reading = member["state"] == "serving" and not member["stale"]
                 errors[name] = errors.get(name) or (queue["error"] if is_reading else None)

@@ -9,9 +9,9 @@ from operator import itemgetter
 from time import time
 
 from yatta._admin import events
-from yatta._admin.report import Data, complete, total
+from yatta._admin.report import Data, combine_totals
 from yatta._admin.timeline import Timeline
-from yatta.runtime._control import MAX_INCIDENTS, OTHER
+from yatta.runtime._control import OTHER
 
 # Of handlers, and of their exceptions. Each member has a limit, but every new one may add more.
 MAX_NAMES = 2048
@@ -21,7 +21,7 @@ MAX_NAMES = 2048
 class _Account:
     """What has been taken from the reports of one living member."""
 
-    totals: Data = field(default_factory=lambda: _combine([]))
+    totals: Data = field(default_factory=lambda: combine_totals([]))
     noted: Counter[str] = field(default_factory=Counter)  # incidents in the timeline, by kind
     pools: dict[str, str] = field(default_factory=dict)  # by worker id
     restarts: Counter[str] = field(default_factory=Counter)  # by worker id
@@ -39,10 +39,9 @@ class Ledger:
         self._handler_names: set[tuple[str, ...]] = set()
         self._exception_names: set[tuple[str, ...]] = set()
         self._living: dict[int, _Account] = {}
-        self._departed = _combine([])
+        self._departed = combine_totals([])
 
     def record(self, pid: int, report: Data) -> None:
-        report = complete(report)
         totals = {
             "handlers": [self._bounded(each) for each in report["handlers"]],
             "incidents": [each | {"member": pid} for each in report["incidents"]],
@@ -51,11 +50,11 @@ class Ledger:
         account = self._living.setdefault(pid, _Account())
         self._count_restarts(account, report["workers"])
         self._note_incidents(account, totals)
-        account.totals, account.cut_short = totals, report["cut_short"]
+        account.totals, account.cut_short = totals, report.get("cut_short", {})
 
     def close(self, pid: int) -> None:
         if account := self._living.pop(pid, None):
-            self._departed = _combine([self._departed, account.totals])
+            self._departed = combine_totals([self._departed, account.totals])
             if account.cut_short:
                 self.timeline.note(self._clock(), events.of_drain(pid, account.cut_short))
 
@@ -64,12 +63,13 @@ class Ledger:
         now = self._clock()
         incident = {"time": now, "kind": kind, "member": pid, "worker_id": None}
         incident |= {"cause": cause, "stack": None}
-        report = complete({"incidents": [incident], "incident_counts": {kind: 1}})
-        self._departed = _combine([self._departed, report])
+        incident |= {"subsystem": None, "handler": None, "is_over_memory": False}
+        report = {"handlers": [], "incidents": [incident], "incident_counts": {kind: 1}}
+        self._departed = combine_totals([self._departed, report])
         self.timeline.note(now, events.of_member(kind, cause))
 
     def totals(self) -> Data:
-        return _combine([self._departed, *(each.totals for each in self._living.values())])
+        return combine_totals([self._departed, *(each.totals for each in self._living.values())])
 
     def _bounded(self, handler: Data) -> Data:
         name = handler["subsystem"], handler["handler"]
@@ -83,12 +83,11 @@ class Ledger:
 
     def _count_restarts(self, account: _Account, workers: Iterable[Data]) -> None:
         for worker in workers:
-            if pool := worker["pool"]:
-                account.pools[worker["id"]] = pool
-                more = max(worker["restarts"] - account.restarts[worker["id"]], 0)
-                account.restarts[worker["id"]] += more
-                if pool in self.restarts or len(self.restarts) < MAX_NAMES:
-                    self.restarts[pool] += more
+            account.pools[worker["id"]] = pool = worker["pool"]
+            more = max(worker["restarts"] - account.restarts[worker["id"]], 0)
+            account.restarts[worker["id"]] += more
+            if pool in self.restarts or len(self.restarts) < MAX_NAMES:
+                self.restarts[pool] += more
 
     def _note_incidents(self, account: _Account, totals: Data) -> None:
         identify = itemgetter("time", "worker_id")
@@ -109,16 +108,3 @@ def _admit(names: set[tuple[str, ...]], name: tuple[str, ...]) -> bool:
     if len(names) < MAX_NAMES:
         names.add(name)
     return name in names
-
-
-def _combine(accounts: Iterable[Data]) -> Data:
-    handlers, incidents, counts = [], [], Counter[str]()
-    for account in accounts:
-        handlers += account["handlers"]
-        incidents += account["incidents"]
-        counts.update(account["incident_counts"])
-    return {
-        "handlers": total(handlers),
-        "incidents": sorted(incidents, key=itemgetter("time"))[-MAX_INCIDENTS:],
-        "incident_counts": dict(counts),
-    }

@@ -11,17 +11,16 @@ from yatta._admin.counts import Counts
 from yatta._admin.history import LastHour
 from yatta._admin.jobs import Queues
 from yatta._admin.ledger import Ledger
-from yatta._admin.report import BOUNDS_MS, Data, combine_pools, name_of
+from yatta._admin.report import Data, combine_pools, name_of
 from yatta._admin.timeline import Scope, TimelineEvent
 from yatta._admin.verdict import Finding
+from yatta.runtime._control import BOUNDS_MS
 
 # These findings leave no other trace when they clear, so they go in the timeline too.
 _CONDITIONS = {
     *("down", "not_answering", "not_ready", "outage", "stalled", "behind", "slow_task"),
     *("database_away", "jobs_behind"),
 }
-# A handler's fine histograms are left out of the status, which has the figures made from them.
-_UNLISTED = ("queue_ms", "run_ms")
 
 
 class Monitor:
@@ -65,9 +64,9 @@ class Monitor:
             "members": [{k: v for k, v in each.items() if k != "jobs"} for each in members],
             "pools": combine_pools(members, self.ledger.restarts),
             "jobs": self._queues.combine(members),
-            "bounds_ms": BOUNDS_MS,
+            "bounds_ms": BOUNDS_MS[:-1],  # JSON has no infinity: `count` stands for it
             **totals,
-            "handlers": [self._handler(each) for each in totals["handlers"]],
+            "handlers": [self._history.entry(name_of(each)) for each in totals["handlers"]],
             "memory_kills": self.ledger.memory_kills,
             "history": self._history.points(now - uptime_s),
             "timeline": self._timeline.entries(),
@@ -93,11 +92,6 @@ class Monitor:
                 about = each.code, each.scope, each.subject
                 event = TimelineEvent(*about, each.text, each.level, each.stack)
                 self._timeline.note_condition(each.since, now, event)
-
-    def _handler(self, totals: Data) -> Data:
-        name = name_of(totals)
-        listed = {key: value for key, value in totals.items() if key not in _UNLISTED}
-        return {"name": name, **listed, **self._history.figures(name)}
 
     def _verdicts(self, status: Data) -> Data:
         """The service's verdict, and the lists of its parts with a `level` for each."""

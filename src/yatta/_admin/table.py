@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from time import localtime, strftime
 
 from yatta._admin.report import Data, name_of
 from yatta._admin.text import duration, listing, plural, printable, quoted
 
 _MAX_EVENTS = 10
-_NO_VERDICT = "Its supervisor is of an earlier release. Restart that, or ask for --json, for more."
 
 
 def render(status: Data) -> str:
@@ -20,26 +19,16 @@ def render(status: Data) -> str:
         f"{status['app']} is {status['state']}{where}, "
         f"up {duration(status['uptime_ms'])}: {status['active']} active, {status['queued']} queued"
     )
-    processes = [
+    sections = [
+        [headline, *_verdict(status["verdict"])],
         _table([_member_row(each) for each in members]),
         _table([_worker_row(member, each) for member in members for each in member["workers"]]),
+        _table([_pool_row(each) for each in status["pools"]]),
+        _table([_handler_row(each) for each in status["handlers"]]),
+        *(section for queue in status["jobs"] for section in _queue(queue)),
+        list(_timeline(status)),
+        *(section for member in members for section in _live_stacks(member)),
     ]
-    if "verdict" not in status:
-        return _join([[headline, _NO_VERDICT], *processes])
-    return _join(
-        [
-            [headline, *_verdict(status["verdict"])],
-            *processes,
-            _table([_pool_row(each) for each in status["pools"]]),
-            _table([_handler_row(each) for each in status["handlers"]]),
-            *(section for queue in status["jobs"] for section in _queue(queue)),
-            list(_timeline(status)),
-            *(section for member in members for section in _live_stacks(member)),
-        ]
-    )
-
-
-def _join(sections: Iterable[list[str]]) -> str:
     return "\n\n".join("\n".join(lines) for lines in sections if lines)
 
 

@@ -44,6 +44,6 @@ def status(admin_port: int, admin_host: str, as_json: bool, stacks: bool) -> Non
     except (ValueError, LookupError, TypeError):
         raise click.ClickException(
             f"The answer from {where} (HTTP {response.status}) is not a status. "
-            "Is that the admin port?"
+            "Is that the admin port, of a service that runs this version of Yatta?"
         ) from None
     click.echo(json.dumps(answer, indent=2) if as_json else text)

@@ -189,11 +189,12 @@ class Scheduler:
     def reject(self, task: Task, outcome: Outcome, error: BaseException | None, now: float) -> None:
         """Settle a task that is queued or loading, or that a worker goes on holding."""
         was_queued = task.state is QUEUED
-        self.settle(task, outcome, None, error)
+        self.settle(
+            task, "expired" if was_queued and outcome == "timeout" else outcome, None, error
+        )
         if on_ended_early := task.route.subsystem.loading.pop(task, None):
             on_ended_early()
         elif was_queued:
-            task.route.stats.shed += outcome == "timeout" or isinstance(error, QueueFullError)
             task.route.stats.time(now - task.accepted_at)
             _count_waiting(task, -1)
             task.queue.note_dropped()
@@ -206,7 +207,7 @@ class Scheduler:
             if task.worker is not None:
                 self.revoke(task.worker, now)  # `take_back` rejects it, if it had not begun
             elif task.is_overdue(now):
-                self.reject(task, "refused", messages.overdue(task), now)
+                self.reject(task, "full", messages.overdue(task), now)
 
     def revoke(self, worker: Worker, now: float) -> None:
         """Put back in the queue whatever the worker has not begun.
@@ -229,7 +230,7 @@ class Scheduler:
             _requeue(task, waiting)
             for call in waiting:
                 if call.is_overdue(now):
-                    self.reject(call, "refused", messages.overdue(call), now)
+                    self.reject(call, "full", messages.overdue(call), now)
         worker.tasks_left += count
         if count and worker.alive:
             self.ping(worker, now)

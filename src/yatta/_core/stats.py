@@ -10,15 +10,12 @@ from typing import Literal, NamedTuple, get_args
 
 from yatta._errors import QueueFullError, RemoteError
 
-Outcome = Literal["ok", "error", "timeout", "crash", "cancelled", "refused"]
+# Two are for calls that were shed: "full" found no room in a queue, and "expired" timed out there.
+Outcome = Literal["ok", "error", "timeout", "crash", "cancelled", "refused", "full", "expired"]
 
-BOUNDS_S = (
-    0.0001, 0.00025, 0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5,
-    1.0, 2.5, 5.0, 10.0, 30.0, 60.0, 300.0, inf,
-)  # fmt: skip
-# These include those. The geometric middle of a bucket is within 14% of all that is in it.
+# The geometric middle of a bucket is within 14% of all that is in it.
 _STEPS = 100, 125, 160, 200, 250, 300, 350, 400, 500, 600, 700, 800
-FINE_BOUNDS_S = (*(float(f"{step}e{power}") for power in range(-8, 3) for step in _STEPS), inf)
+BOUNDS_S = (*(float(f"{step}e{power}") for power in range(-8, 3) for step in _STEPS), inf)
 MAX_SAMPLES = 512
 # Of one subsystem. There must be a limit, because a program can make up names as it runs.
 MAX_HANDLERS = 256
@@ -29,7 +26,7 @@ OTHER = "(other)"
 class Distribution(NamedTuple):
     """A histogram. A task only appends to `samples`, which are counted into buckets in bulk."""
 
-    counts: dict[int, int]  # by the index of the bucket's upper bound in `FINE_BOUNDS_S`
+    counts: dict[int, int]  # by the index of the bucket's upper bound in `BOUNDS_S`
     total_s: float
     samples: list[float]
 
@@ -37,34 +34,28 @@ class Distribution(NamedTuple):
         """A copy with the samples counted in. Another thread thus never sees this half done."""
         samples, counts, start = sorted(self.samples), self.counts.copy(), 0
         while start < len(samples):
-            bucket = bisect_left(FINE_BOUNDS_S, samples[start])
-            end = bisect_right(samples, FINE_BOUNDS_S[bucket], start)
+            bucket = bisect_left(BOUNDS_S, samples[start])
+            end = bisect_right(samples, BOUNDS_S[bucket], start)
             counts[bucket] = counts.get(bucket, 0) + end - start
             start = end
         return Distribution(counts, self.total_s + sum(samples), [])
 
-    def at_most(self, bound_s: float) -> int:
-        return sum(count for at, count in self.counts.items() if FINE_BOUNDS_S[at] <= bound_s)
-
 
 class HandlerStats:
     __slots__ = (
-        "batch_sizes", "error_types", "last_timeout", "outcomes", "queued", "ran", "shed",
-        "workers_lost",
+        "batch_sizes", "error_types", "last_timeout", "outcomes", "queued", "ran", "workers_lost",
     )  # fmt: skip
 
     def __init__(self) -> None:
         self.outcomes: dict[Outcome, int] = dict.fromkeys(get_args(Outcome), 0)
         self.batch_sizes = Counter[int]()  # how many batches there have been of each size
         self.error_types = Counter[str]()
-        self.shed = 0  # calls that found no room in a queue, or waited there until they expired
         self.workers_lost = 0  # that it crashed, or that had to be killed on its account
         self.last_timeout: tuple[float, str] | None = None  # when, and the handler's stack
         self.queued, self.ran = (Distribution({}, 0.0, []) for _ in range(2))
 
     def note_refusal(self, error: BaseException) -> None:
-        self.outcomes["refused"] += 1
-        self.shed += isinstance(error, QueueFullError)
+        self.outcomes["full" if isinstance(error, QueueFullError) else "refused"] += 1
 
     def note_error(self, error: BaseException) -> None:
         name = error.type_name if isinstance(error, RemoteError) else type(error).__qualname__

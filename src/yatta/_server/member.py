@@ -223,6 +223,9 @@ def _load_app(config: ServeConfig) -> Any:
 
 def main() -> NoReturn:
     """The entry point. `MemberProcess` passes two descriptors as arguments."""
+    if os.environ.pop(protocol.VERSION_VARIABLE, None) != protocol.installed_version():
+        sys.stderr.write(f"Error: {protocol.OTHER_VERSION}\n")
+        sys.exit(BOOT_FAILED)
     control, reports = (socket.socket(fileno=int(each)) for each in sys.argv[1:3])
     config = ServeConfig(**json.loads(os.environ.pop(CONFIG_VARIABLE)))
     control.set_inheritable(False)

@@ -28,12 +28,15 @@ from yatta._server.protocol import (
     SIGNALLED,
     SIGNALS,
     STOP,
+    VERSION_VARIABLE,
+    installed_version,
 )
 from yatta._server.report_client import ReportClient
 
 # A member is started with `-c`, because `-m` would put the app's folder first on `sys.path`, where
 # its files could shadow modules that the member itself needs.
 _BOOT_CODE = "from yatta._server.member import main; main()"
+VERSION = installed_version()
 
 
 class MemberProcess:
@@ -72,6 +75,7 @@ class MemberProcess:
         variables = {
             MEMBERS_VARIABLE: str(config.processes),
             CONFIG_VARIABLE: json.dumps(asdict(config)),
+            VERSION_VARIABLE: VERSION,
         }
         if config.admin_port is not None:
             variables[STACKS_VARIABLE] = "1"

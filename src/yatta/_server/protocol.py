@@ -1,6 +1,15 @@
 """The messages between the supervisor and a member: one byte each, on a socket pair."""
 
 import signal
+import zlib
+from pathlib import Path
+
+# Carries the supervisor's `installed_version()` to a member, which boots only with the same.
+VERSION_VARIABLE = "_YATTA_SERVE_VERSION"
+OTHER_VERSION = (
+    "The installed version of Yatta is not the one that this service was started with. "
+    "Stop the service and start it again."
+)
 
 # Commands, from the supervisor to a member.
 SERVE = b"S"  # start claiming jobs, and accepting on the listening socket if one is attached
@@ -19,3 +28,11 @@ DRAINED = b"d"  # it has finished its drain and the app's shutdown, and is about
 SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 # The exit code of a member that failed to boot and has logged why, so the supervisor need not.
 BOOT_FAILED = 3
+
+
+def installed_version() -> str:
+    """A checksum of Yatta's source. Two installs from git can share a version number."""
+    checksum = 0
+    for file in sorted(Path(__file__).parents[1].rglob("*.py")):
+        checksum = zlib.crc32(file.read_bytes(), checksum)
+    return str(checksum)

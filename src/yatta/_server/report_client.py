@@ -9,7 +9,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from time import monotonic
 
-from yatta._admin.report import Data
+from yatta._admin.report import Data, describe
 from yatta._server.config import REPORT_TIMEOUT_S
 from yatta._server.reporter import ASK_FOR_REPORT, ASK_FOR_STACKS
 
@@ -31,7 +31,8 @@ class ReportClient:
         self._answered.set()
         self._asked_at = 0.0
         self._stacks: asyncio.Future[dict[str, str]] | None = None
-        self.latest: Data = {}
+        self.latest: Data = describe([]) | dict.fromkeys(["unready", "blocked_s", "stack"])
+        self.latest["jobs"] = []
         channel.setblocking(False)
         self._loop.add_reader(channel, self._read)
 
@@ -39,7 +40,7 @@ class ReportClient:
     def silent_s(self) -> float | None:
         """How long the member or its event loop has been unresponsive, or None if it is not."""
         waited_s = monotonic() - self._asked_at
-        blocked_s: float | None = self.latest.get("blocked_s")
+        blocked_s: float | None = self.latest["blocked_s"]
         if not self._answered.is_set() and waited_s >= REPORT_TIMEOUT_S:
             return waited_s + (blocked_s or 0)
         return blocked_s
@@ -58,8 +59,7 @@ class ReportClient:
 
     async def live_stacks(self) -> dict[str, str]:
         """The stacks of its running tasks, by id. Concurrent callers share one request."""
-        # A member whose reports have no pools is of a release that knows no such request.
-        if "pools" not in self.latest or self.silent_s is not None:
+        if self.silent_s is not None:
             return {}
         if self._stacks is None:
             self._stacks = self._loop.create_future()
@@ -118,14 +118,7 @@ class ReportClient:
         """
         with suppress(ValueError, LookupError, TypeError, RecursionError):
             match report := json.loads(line):
-                case {
-                    "active": int(),
-                    "queued": int(),
-                    "handlers": list(),
-                    "workers": list(),
-                    "incidents": list(),
-                    "incident_counts": dict(),
-                }:
+                case dict() if report.keys() >= self.latest.keys():
                     self._on_report(report)
                     self.latest = report
                     self._answered.set()

@@ -18,7 +18,7 @@ from yatta._platform import frames_by_thread
 from yatta._server.config import LOOP_PING_TIMEOUT_S
 from yatta.asgi._service import Service
 
-ASK_FOR_REPORT = b"?"  # any byte that is not known gets a report too
+ASK_FOR_REPORT = b"?"
 ASK_FOR_STACKS = b"s"
 
 _MAX_FRAMES = 40
@@ -73,7 +73,7 @@ class Reporter:
             while request := self._socket.recv(1):
                 if request == ASK_FOR_STACKS:
                     self._call_on_loop(self._take_stacks)
-                else:
+                elif request == ASK_FOR_REPORT:
                     self.send(self._ping_loop())
 
     def _call_on_loop(self, callback: Callable[[], None]) -> bool:

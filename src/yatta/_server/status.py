@@ -5,11 +5,12 @@ from __future__ import annotations
 import asyncio
 import logging
 from collections.abc import Collection, Mapping
+from copy import deepcopy
 from time import monotonic, process_time, time
 
 from yatta._admin.history import STEP_S
 from yatta._admin.monitor import Monitor
-from yatta._admin.report import Data, complete
+from yatta._admin.report import Data
 from yatta._server.member_process import MemberProcess
 
 _log = logging.getLogger("yatta.serve")
@@ -62,8 +63,9 @@ class Status:
 
 
 def _describe_member(member: MemberProcess, stacks: Mapping[str, str] | None) -> Data:
-    report = complete(member.reports.latest)
+    report = member.reports.latest
     if stacks is not None:
+        report = deepcopy(report)  # or a later status could show stacks that it did not ask for
         for worker in report["workers"]:
             for task in worker["tasks"]:
                 task["stack"] = stacks.get(task["id"])

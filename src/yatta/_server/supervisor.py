@@ -19,9 +19,17 @@ from yatta._server.admin import AdminServer
 from yatta._server.config import RUNTIME_SHUTDOWN_S, ServeConfig
 from yatta._server.descriptors import raise_descriptor_limit
 from yatta._server.logs import configure_logging, log_event
-from yatta._server.member_process import MemberProcess
+from yatta._server.member_process import VERSION, MemberProcess
 from yatta._server.port import SharedPort, address_of, open_admin_port, url_of
-from yatta._server.protocol import BOOT_FAILED, HAND_OVER, RETIRE, SIGNALS, STOP
+from yatta._server.protocol import (
+    BOOT_FAILED,
+    HAND_OVER,
+    OTHER_VERSION,
+    RETIRE,
+    SIGNALS,
+    STOP,
+    installed_version,
+)
 from yatta._server.status import Status
 from yatta._server.tls import load_tls
 
@@ -157,11 +165,8 @@ class MemberSupervisor:
         self._status.note_restart("begun")
         for slot in self._slots:
             if not await self._boot_member(slot):
-                left = (
-                    "no member is serving"
-                    if slot.is_exclusive
-                    else "the members that are serving stay"
-                )
+                is_up = any(each.member for each in self._slots)
+                left = "the members that are serving stay" if is_up else "no member is serving"
                 message = f"Rolling restart abandoned: {left}."
                 log_event("restart_abandoned", message, level=logging.ERROR)
                 self._status.note_restart("abandoned")
@@ -171,6 +176,11 @@ class MemberSupervisor:
 
     async def _boot_member(self, slot: MemberSlot) -> bool:
         """Give the slot a new member, and say whether that worked."""
+        if installed_version() != VERSION:
+            log_event("failed_boot", OTHER_VERSION, level=logging.ERROR)
+            if not any(each.member for each in self._slots):
+                self._fail()  # no member can boot again, but a service manager can start us afresh
+            return False
         if slot.member is not None:  # it may have registered such a subsystem since it booted
             slot.is_exclusive = slot.member.is_exclusive
         if not slot.is_exclusive:

@@ -27,11 +27,14 @@ def is_notebook() -> bool:
     """Whether `__main__` is a bare module that a kernel has made, to run cells in.
 
     It may have a `__file__`, as marimo's does, but to import that would not run the cells.
-    Whatever runs a whole file as `__main__` sets or removes one of these three attributes.
+    Whatever runs a whole file as `__main__` sets or removes one of these three attributes, except
+    for IPython's `%run`, which adds `__nonzero__`.
     """
     main = vars(sys.modules["__main__"])
-    return main.get("__name__") == "__main__" and all(
-        main.get(name, "") is None for name in ("__loader__", "__spec__", "__package__")
+    return (
+        main.get("__name__") == "__main__"
+        and "__nonzero__" not in main
+        and all(main.get(name, "") is None for name in ("__loader__", "__spec__", "__package__"))
     )
 
 

@@ -16,7 +16,14 @@ import zlib
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import suppress
 from importlib import import_module
-from types import CellType, CodeType, FunctionType, ModuleType, SimpleNamespace
+from types import (
+    CellType,
+    CodeType,
+    FunctionType,
+    MemberDescriptorType,
+    ModuleType,
+    SimpleNamespace,
+)
 from typing import Any, cast
 
 from yatta._wire import segments
@@ -30,7 +37,12 @@ _cells: dict[Origin, CellType] = {}
 _classes: set[type] = set()
 _functions: list[FunctionType] = []  # the copies that came with the initializer
 _own_names: dict[int, set[str]] = {}  # by the `id` of a namespace or a class that is kept alive
+# What the initializer may have assigned, to the very value that it had, as in `count = 0`. Each is
+# the worker's own for as long as the host sends that value. By the `id` of a namespace or a cell.
+_unchanged: dict[tuple[int, str], object] = {}
 _is_recording = False
+
+_CONSTANTS = (type(None), bool, int, float, str, bytes)
 
 
 def run_initializer(load: Callable[[], tuple[Callable[..., object], Any]]) -> object:
@@ -46,27 +58,31 @@ def run_initializer(load: Callable[[], tuple[Callable[..., object], Any]]) -> ob
     classes = {kind: _Snapshot(vars(kind)) for kind in _classes}
     module, helpers = _imported_functions(function)
     imported = _Snapshot(module, {name for each in helpers for name in _names_in(each)})
-    # A comparison would miss `count = 0`, if the host's value is 0 too.
     assigned = set(_assignments_in([*_functions, *helpers]))
     _functions.clear()
 
-    def assigned_in(scope: object) -> set[str]:
-        return {name for scope_id, name in assigned if scope_id == id(scope)}
-
     result = function(*args)
 
-    if changed := imported.changes(module) | assigned_in(module):
+    def own_names(before: _Snapshot, scope: object, variables: Namespace) -> set[str]:
+        names = before.changes(variables)
+        for name in variables.keys() - names:
+            if (id(scope), name) in assigned and type(variables[name]) in _CONSTANTS:
+                _unchanged[id(scope), name] = variables[name]
+                names.add(name)
+        return names
+
+    if changed := own_names(imported, module, module):
         _own_names[id(module)] = changed
     for origin, before in namespaces.items():
         namespace = _namespaces[origin]
-        if changed := before.changes(namespace) | assigned_in(namespace):
+        if changed := own_names(before, namespace, namespace):
             _own_names[id(namespace)] = changed
             with suppress(KeyError, ImportError):
                 give_to(import_module(namespace["__name__"]), namespace["__name__"])
         else:
             del _namespaces[origin]
     for origin, before in cells.items():
-        if not (before.changes(_contents(_cells[origin])) or assigned_in(_cells[origin])):
+        if not own_names(before, _cells[origin], _contents(_cells[origin])):
             del _cells[origin]
     for kind, before in classes.items():
         _own_names[id(kind)] = before.changes(vars(kind))
@@ -103,11 +119,13 @@ def restore_globals(origin: Origin, function: FunctionType, given: Namespace) ->
     module = sys.modules.get(function.__globals__.get("__name__", ""))
     for home in getattr(module, "__dict__", {}), _namespaces.get(origin, {}):
         for name in _own_names.get(id(home), set()) & home.keys():
-            given[name] = home[name]
+            if not _host_has_changed(home, name, given):
+                given[name] = home[name]
 
 
 def restore_cell(origin: Origin, given: CellType) -> CellType:
-    return given if _is_recording else _cells.get(origin, given)
+    cell = given if _is_recording else _cells.get(origin, given)
+    return given if _host_has_changed(cell, "value", _contents(given)) else cell
 
 
 def drop_own_attributes(kind: type, given: Namespace) -> None:
@@ -115,6 +133,17 @@ def drop_own_attributes(kind: type, given: Namespace) -> None:
         _classes.add(kind)
     for name in _own_names.get(id(kind), ()):
         given.pop(name, None)
+
+
+def _host_has_changed(scope: object, name: str, given: Namespace) -> bool:
+    """Whether the host has sent a new value for a variable that the initializer left as it was."""
+    if (id(scope), name) not in _unchanged or name not in given:
+        return False
+    was = _unchanged[id(scope), name]
+    if type(given[name]) is type(was) and given[name] == was:
+        return False
+    _unchanged[id(scope), name] = object()  # from now on, the host's value always wins
+    return True
 
 
 class _Snapshot:
@@ -151,12 +180,24 @@ class _StatePickler(pickle.Pickler):
             return NotImplemented
         if kind in (FunctionType, CACHED_FUNCTION) or issubclass(kind, type | ModuleType):
             return int, (id(value),)
-        if self.is_copy:
+        if self.is_copy or kind.__module__.partition(".")[0] in ("array", "collections", "numpy"):
             return NotImplemented
         # It was never meant to be pickled, and to try could run a query or fill a lazy object.
         items = dict.items(value) if issubclass(kind, dict) else ()
         attributes = object.__getattribute__(value, "__dict__") if kind.__dictoffset__ else None
-        return int, (id(value),), (attributes, list(items))
+        slots = [_slot(value, each) for base in kind.__mro__ for each in _slots_of(base)]
+        return int, (id(value),), (attributes, slots, list(items))
+
+
+def _slots_of(kind: type) -> list[MemberDescriptorType]:
+    members = vars(kind).values() if "__slots__" in vars(kind) else ()
+    return [each for each in members if type(each) is MemberDescriptorType]
+
+
+def _slot(value: object, slot: MemberDescriptorType) -> object:
+    with suppress(AttributeError):
+        return slot.__get__(value)
+    return None
 
 
 def _digest(value: object, is_copy: bool) -> int | None:
@@ -217,7 +258,7 @@ def _assignments_in(functions: Iterable[FunctionType]) -> Iterator[tuple[int, st
                 if step.opname == "STORE_GLOBAL":
                     yield id(function.__globals__), step.argval
                 elif step.opname == "STORE_DEREF" and step.argval in enclosing:
-                    yield id(cells[step.argval]), step.argval
+                    yield id(cells[step.argval]), "value"
 
 
 def _with_nested(code: CodeType) -> Iterator[CodeType]:

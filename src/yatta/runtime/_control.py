@@ -6,15 +6,14 @@ nothing deeper.
 
 from __future__ import annotations
 
-from yatta._core.stats import BOUNDS_S, FINE_BOUNDS_S, OTHER
+from yatta._core.stats import OTHER
 from yatta._launch.local import LocalWorkers
 from yatta.runtime._api.reader import ReaderScope
 from yatta.runtime._config.settings import Settings
 from yatta.runtime._jobs import HandlerCapacity, JobRunner
 from yatta.runtime._lifecycle import Lifecycle
 from yatta.runtime._loop_thread import LoopThread
-from yatta.runtime._observe.details import Details
-from yatta.runtime._observe.metrics import MAX_INCIDENTS, Histogram
+from yatta.runtime._observe.report import BOUNDS_MS, MAX_INCIDENTS, documented
 from yatta.runtime._run.entrypoint import adopt_profiled_script, refuse_during_script_import
 from yatta.runtime._run.session import exclusive_listeners
 from yatta.runtime._runtime import Runtime
@@ -24,14 +23,11 @@ from yatta.runtime._submit.router import Ref
 from yatta.runtime._submit.thread_call import ExecutorCalls
 
 __all__ = [
-    "BOUNDS_S",
-    "FINE_BOUNDS_S",
+    "BOUNDS_MS",
     "MAX_INCIDENTS",
     "OTHER",
-    "Details",
     "ExecutorCalls",
     "HandlerCapacity",
-    "Histogram",
     "JobRequest",
     "JobRun",
     "JobRunner",
@@ -42,6 +38,7 @@ __all__ = [
     "Ref",
     "Settings",
     "adopt_profiled_script",
+    "documented",
     "exclusive_listeners",
     "job_runner_of",
     "lifecycle_of",

@@ -17,7 +17,7 @@ from yatta._threads import CallbackThread
 from yatta.runtime._bridge import Bridge
 from yatta.runtime._config.settings import Settings
 from yatta.runtime._config.subsystem import Subsystem
-from yatta.runtime._observe.metrics import History
+from yatta.runtime._observe.report import History
 from yatta.runtime._run.entrypoint import refuse_during_script_import
 from yatta.runtime._run.session import Session
 from yatta.runtime._submit.call import Args, Call, Kwargs, Options

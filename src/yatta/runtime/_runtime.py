@@ -11,7 +11,7 @@ from yatta.runtime._blocking.runtime import BlockingRuntime
 from yatta.runtime._config.settings import RuntimeOptions, Settings
 from yatta.runtime._config.subsystem import Subsystem
 from yatta.runtime._lifecycle import Lifecycle
-from yatta.runtime._observe.metrics import Metrics
+from yatta.runtime._observe.metrics import Metrics, from_report
 from yatta.runtime._observe.snapshots import Health, Topology
 from yatta.runtime._status import RuntimeStatus
 from yatta.runtime._submit.call import DEFAULTS
@@ -81,7 +81,7 @@ class Runtime(Caller):
 
     def get_metrics(self) -> Metrics:
         """Counts, times, workers and recent incidents. It answers even if every worker is stuck."""
-        return self._status.metrics()
+        return from_report(self._status.report())
 
     def get_topology(self) -> Topology:
         return self._status.topology()

@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections import Counter
 
 from yatta._core.model import Pool
 from yatta.runtime._lifecycle import Lifecycle
-from yatta.runtime._observe import details, metrics, snapshots
-from yatta.runtime._observe.details import Details
-from yatta.runtime._observe.metrics import Metrics
+from yatta.runtime._observe import report, snapshots
+from yatta.runtime._observe.report import Data
 from yatta.runtime._observe.snapshots import Health, Topology
 
 
@@ -23,25 +22,19 @@ class RuntimeStatus:
         session = self._lifecycle.session
         return session.core.scheduler.active if session else 0
 
-    def metrics(self) -> Metrics:
+    def report(self) -> Data:
         """Any thread."""
-        return metrics.measure(self._lifecycle.history, self._pools(), self.active_count())
-
-    def details(self) -> Details:
-        """Any thread."""
-        return details.gather(self._lifecycle.history.stats_table, self._pools())
+        return report.describe(self._lifecycle.history, self._pools(), self.active_count())
 
     def active_handlers(self) -> dict[str, int]:
-        return details.count_active(self._pools())
+        """How many calls of each handler have not ended, the most first."""
+        tasks = session.core.tasks() if (session := self._lifecycle.session) else []
+        return dict(Counter(str(task.route) for task in tasks).most_common())
 
     async def live_stacks(self) -> dict[int, str]:
         """Where the running tasks are, by id. It takes half a second at most."""
         session = self._lifecycle.session
         return await session.live_stacks() if session else {}
-
-    def incident_counts(self) -> Mapping[str, int]:
-        """Any thread: how many incidents of each kind there have ever been."""
-        return self._lifecycle.history.incidents.counts.copy()
 
     def health(self) -> Health:
         if not self._lifecycle.running:

@@ -1,15 +1,19 @@
 """The supervisor: members, their replacement, new code, and mistakes on the command line."""
 
 import os
+import shutil
 import signal
 import socket
 import sys
+from pathlib import Path
 
 import psutil
 import pytest
 from websockets.asyncio.client import connect
 
+import yatta
 from support.door import is_running, until
+from support.server import TESTS
 from yatta._cores import usable_cores
 
 BROKEN = "raise LookupError('no such setting')\n"
@@ -116,6 +120,19 @@ async def test_a_restart_does_not_hang_up_on_an_idle_client(serve):
         await websocket.wait_closed()  # the short window, which a stop would give, has passed
     response = await client.request("/")
     assert (response.json()["member"], response.headers["connection"]) == (old, "close")
+
+
+async def test_a_restart_onto_another_version_of_yatta_is_abandoned(serve, tmp_path):
+    installed = shutil.copytree(Path(yatta.__file__).parent, tmp_path / "site" / "yatta")
+    server = await serve(PYTHONPATH=os.pathsep.join([str(installed.parent), str(TESTS)]))
+    member = (await server.request("/")).json()["member"]
+    (installed / "_new_feature.py").write_text("IS_NEW = True\n")
+    server.process.send_signal(signal.SIGHUP)
+    await server.logged("Rolling restart abandoned: the members that are serving stay")
+    assert "Stop the service and start it again" in server.log
+    assert (await server.request("/")).json()["member"] == member
+    os.kill(member, signal.SIGKILL)
+    assert await server.process.wait() == 1  # so that a service manager starts the new version
 
 
 async def test_reload_sees_an_edit_that_bytecode_would_hide(serve, tmp_path):

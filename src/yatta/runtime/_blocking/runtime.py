@@ -12,7 +12,7 @@ from yatta._errors import RuntimeClosedError
 from yatta.runtime._blocking.caller import BlockingCaller
 from yatta.runtime._config.subsystem import Subsystem
 from yatta.runtime._lifecycle import Lifecycle
-from yatta.runtime._observe.metrics import Metrics
+from yatta.runtime._observe.metrics import Metrics, from_report
 from yatta.runtime._observe.snapshots import Health, Topology
 from yatta.runtime._run.session import Session
 from yatta.runtime._status import RuntimeStatus
@@ -104,7 +104,7 @@ class BlockingRuntime(BlockingCaller):
 
     def get_metrics(self) -> Metrics:
         """Counts, times, workers and recent incidents. It answers even if every worker is stuck."""
-        return self._status.metrics()
+        return from_report(self._status.report())
 
     def get_topology(self) -> Topology:
         return self._on_loop(self._status.topology)

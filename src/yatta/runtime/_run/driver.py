@@ -19,8 +19,7 @@ from yatta._launch.interface import WorkerLauncher
 from yatta._wire import frames
 from yatta._wire.specs import Script, WorkerInfo, WorkerSpec
 from yatta.runtime._config.settings import Settings
-from yatta.runtime._observe import metrics
-from yatta.runtime._observe.metrics import History
+from yatta.runtime._observe.report import History, Incident
 from yatta.runtime._run.link import WorkerLink
 from yatta.runtime._run.pins import PinLog
 
@@ -90,7 +89,7 @@ class Driver:
             self.idle_waiters.pop().set_result(None)
 
     def report(self, incident: WorkerIncident) -> None:
-        self._incidents.append(metrics.Incident(time(), *astuple(incident)))
+        self._incidents.append(Incident(time(), *astuple(incident)))
         cause = incident.cause.replace("\r", "\\r").replace("\n", "\\n")
         _log.warning(
             "%s%s",

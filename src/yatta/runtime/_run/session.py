@@ -22,7 +22,7 @@ from yatta._wire.frames import SLACK_BYTES
 from yatta._wire.specs import MountSpec, WorkerNeeds
 from yatta.runtime._config.settings import Settings
 from yatta.runtime._config.subsystem import Subsystem
-from yatta.runtime._observe.metrics import History
+from yatta.runtime._observe.report import History
 from yatta.runtime._run.driver import Driver
 from yatta.runtime._run.entrypoint import host_script, mount_spec
 from yatta.runtime._run.link import WorkerLink

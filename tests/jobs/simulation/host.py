@@ -24,7 +24,7 @@ class Run:
     claim: Claim
     worker: object = None  # once it has begun
     began_at: float | None = None
-    result: str | None = None
+    json: str | None = None
     error: BaseException | None = None
     suspects: int | None = None
     progress = None
@@ -108,7 +108,7 @@ class Host:
             self.end(run)
         else:
             self.world.successes.add(claim.job[:2])
-            run.result = str(claim.job.claims)
+            run.json = str(claim.job.claims)
             self.end(run)
 
     def kill_worker(self, run):

@@ -119,7 +119,7 @@ _HOSTS = "{} hosts with 10 places each, jobs of 100 ms: jobs/s, of at most {:,}"
 ROWS = {
     "throughput": Row("trivial jobs, jobs/s", throughput, EVERY_QUEUE, True),
     "enqueue": Row("100 concurrent callers of `enqueue`, jobs/s", enqueuing, EVERY_QUEUE, True),
-    "near": Row("from `enqueue` to begun, on the same host, ms", partial(latency, True)),
+    "near": Row("from `enqueue` to begun, in the same process, ms", partial(latency, True)),
     "far": Row("the same, from another process, ms", partial(latency, False), EVERY_QUEUE),
     "few": Row(_CLAIM.format("thousand waiting"), partial(claim, 0, "waiting")),
     "waiting": Row(_CLAIM.format("million waiting"), partial(claim, 10**6, "waiting")),

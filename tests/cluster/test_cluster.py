@@ -4,8 +4,10 @@ import asyncio
 import os
 import shutil
 import signal
+import socket
 import subprocess
 import sys
+from pathlib import Path
 
 import numpy
 import psutil
@@ -140,6 +142,13 @@ HOST = """
     if __name__ == "__main__":
         asyncio.run(main(*sys.argv[1:]))
 """
+
+
+def test_the_program_of_the_guide(cluster, tmp_path):
+    guide = (Path(__file__).parents[2] / "docs/guides/ray.md").read_text()
+    program = guide.split("```py\n")[1].split("```")[0]
+    done = run_script(tmp_path, program.replace('"auto"', repr(cluster.address)))
+    assert str([socket.gethostname()] * 2) in done.stdout, done.stderr
 
 
 @pytest.fixture

@@ -135,6 +135,8 @@ class Rig:
         future.task.queue = future.task.route.subsystem.queue(slot, priority)
         future.task.key, future.task.size_bytes = key, size_bytes
         future.task.queue_timeout_ms = queue_timeout_ms
+        self.core.admission.check_not_paused()
+        self.core.scheduler.make_room(future.task.route, size_bytes, self.now)
         self.core.scheduler.accept(future.task, self.now)
         self.core.dispatch(self.now)
         return future

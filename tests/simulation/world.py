@@ -199,13 +199,17 @@ class World:
         if self.has_suspects and timing is FROM_SEND and (route.batching or pool.multitask):
             most = random.choice([1, 2])
             call.task.queue = route.subsystem.queue(None, None, route.batching, True, most)
-        waiting = self.waiting_tasks()
-        self.open_calls.append(call)
+        waiting = None
         try:
+            self.core.admission.check_not_paused()
+            self.core.scheduler.make_room(route, call.task.size_bytes, self.now)
+            waiting = self.waiting_tasks()  # making room may have sent some of them
+            self.open_calls.append(call)
             self.core.scheduler.accept(call.task, self.now)
         except (QueueFullError, MountError, WorkPausedError) as error:
-            self.open_calls.pop()
-            self.checks.on_admission(call.task, error, waiting)
+            if waiting is not None:
+                self.open_calls.pop()
+            self.checks.on_admission(call.task, error, self.waiting_tasks())
             return None
         self.checks.on_admission(call.task, None, waiting)
         return call
@@ -336,7 +340,7 @@ class World:
         elif kind == "mounted":
             core.mounted(worker, subject or {}, self.now)
         elif kind == "over_memory_limit":
-            core.over_memory_limit(worker, self.now)
+            core.retire(worker, self.now)
         else:
             core.pong(worker)
 

@@ -11,7 +11,7 @@ that ships.
 - `batches`: how the calls to a batched handler become one task, and come apart again.
 - `scheduler`: a task's life, from `accept` to `settle`.
 - `stopper`: stopping the work of a call that has ended early.
-- `supervisor`: starting, stopping and replacing workers.
+- `supervisor`: starting, stopping and replacing workers. `blame` names the handler at fault.
 - `mounter`: getting each subsystem imported on the workers of its pool.
 - `timers`, `stats`, `messages`: deadlines and alarms, counts, and the wording of errors.
 - `model`, `states`, `policy`: the records that the others share, their tables, and their options.

@@ -7,7 +7,7 @@ from math import ceil
 
 from yatta._core import messages
 from yatta._core.link import Future
-from yatta._core.model import Pool, Route, Task
+from yatta._core.model import Pool, Route
 from yatta._core.policy import PREFETCH_S
 from yatta._errors import WorkPausedError
 
@@ -32,18 +32,9 @@ class Admission:
 
     def set_paused(self, paused: bool) -> None:
         self.paused = paused
-        # With fewer active tasks than this, only an outage, a subsystem's own bound or its size can
-        # refuse a call. So most calls make one comparison, and never come here.
+        # With fewer active tasks than this, neither a pause nor `max_queue` can refuse a call. So
+        # most calls make one comparison, and never come here.
         self.check_from = 0 if paused else self._max_queue
-
-    def check(self, task: Task, *, is_counted: bool = False) -> None:
-        """`is_counted` says that the call has been found room already."""
-        self.check_not_paused()
-        route = task.route
-        if outage := (task.queue.slot or route.subsystem.pool).outage:
-            raise messages.outage(route, outage)
-        if not is_counted:
-            self.check_room(route, task.size_bytes)
 
     def check_not_paused(self) -> None:
         if self.paused:

@@ -166,9 +166,6 @@ class Core:
         worker.job_waits += Counter({task_id: 1 if has_begun else -1})
         self.scheduler.dispatch_soon()
 
-    def over_memory_limit(self, worker: Worker, now: float) -> None:
-        self._supervisor.retire(worker, now)
-
     def mounted(self, worker: Worker, outcome: Handlers | BaseException, now: float) -> None:
         """A mount or unmount has ended, with the handlers or with an error."""
         self._mounter.on_answer(worker, outcome, now)

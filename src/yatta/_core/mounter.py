@@ -1,4 +1,4 @@
-"""Keeps what each worker has mounted in line with the subsystems that its pool hosts.
+"""Keeps what each worker has mounted in line with the subsystems that its pool has.
 
 To mount a subsystem is to import its module and run its `setup`. A worker is given one mount or
 unmount at a time, and takes no task until it has caught up.

@@ -40,18 +40,14 @@ class Scheduler:
         self.active = 0  # tasks that have been accepted and not settled
         self.on_ping: Callable[[Worker, float], None] = lambda *_: None
 
-    def accept(self, task: Task, now: float, is_counted: bool = False) -> None:
-        """Queue a task, or raise the error with which `Admission.check` refuses it."""
+    def accept(self, task: Task, now: float) -> None:
+        """Queue a task that `make_room` has found room for, unless no worker can be started."""
         queue = task.queue
         subsystem = queue.subsystem
         pool = subsystem.pool
-        if (
-            self.active >= self._admission.check_from
-            or task.size_bytes
-            or (queue.slot or pool).outage is not None
-            or subsystem.policy.max_queue is not None
-        ):
-            self._admission.check(task, is_counted=is_counted)
+        if (outage := (queue.slot or pool).outage) is not None:
+            raise messages.outage(task.route, outage)
+        if task.size_bytes:
             pool.waiting_bytes += task.size_bytes
         self.active += 1
         task.id = self._last_id = self._last_id + 1
@@ -104,7 +100,7 @@ class Scheduler:
     ) -> None:
         """`finish` and `settle` a one-task worker's first few tasks, which have all succeeded.
 
-        What can be counted once for a run of calls to one handler is.
+        Consecutive calls to one handler update its counts once.
         """
         worker.answered_at = began_ats[-1] + run_times[-1]
         waits = list(map(sub, began_ats, map(_accepted_at, tasks)))

@@ -51,7 +51,7 @@ class WorkerState(Enum):
 
 
 class WorkerEvent(Enum):
-    CAUGHT_UP = auto()  # it has mounted exactly what its pool hosts
+    CAUGHT_UP = auto()  # it has mounted exactly what its pool has
     OUTDATED = auto()  # its pool gained or lost a subsystem
     RETIRED = auto()
     STUCK = auto()

@@ -4,6 +4,7 @@ frames.py          the kinds of frame, their header and trailer, and the decoder
 specs.py           what frames carry to a worker: its settings, its mounts and its task requests
 values.py          pickles arguments and results, and builds the error when that fails
 pickling.py        pickle itself, guarded against descriptors and against imports on the loop
+arrays.py          pickles NumPy's arrays and PyTorch's tensors
 by_value.py        pickles what has no importable name, through cloudpickle
 enums.py           copies an enumeration with its members' state
 lazy_annotations.py  computes the annotations of a copy, from Python 3.14
@@ -17,6 +18,9 @@ chunks.py          carries the outcomes of a chunk or a batch, so that each call
 exceptions.py      carries a handler's exception to its caller
 stand_ins.py       builds a RemoteError with the bases of an exception that cannot be rebuilt
 tracebacks.py      carries a traceback's frames, and rebuilds them as a real traceback
+stacks.py          writes a running task's stack as text
+handlers.py        says which functions of a module are its handlers
+json_values.py     the JSON of a job's arguments and result
 records.py         carries log records to the host, and the host's log levels to workers
 
 Only shared_buffers.py, semaphores.py and journal.py touch files. Host and workers both import this

@@ -23,6 +23,7 @@ script.py             imports the host's `__main__` when a call needs it
 streams.py            sends a generator's items, with flow control
 threads.py            runs a plain handler on a thread that can be interrupted
 logs.py               forwards log records to the host
+stacks.py             says where the running tasks are
 spans.py              joins the caller's OpenTelemetry trace
 memory.py             checks the worker's memory against its limit
 child_processes.py    kills the processes that a stopped task left behind

@@ -2,6 +2,7 @@
 
 The client:
     _queue.py       `JobQueue`; _blocking.py has the same methods for code with no loop
+    _view.py        what those two, and their views from `options`, have in common
     _options.py     checks options and arguments, and makes a job that is ready to store
     _job.py         `Job`, the snapshot; _errors.py, the exceptions
     _waiting.py     `wait`, which in a handler also looks for a deadlock

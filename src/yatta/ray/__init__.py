@@ -7,6 +7,7 @@ _launcher.py    the launcher that the runtime calls, which keeps one connection 
 _cluster.py     joins the cluster, checks that it has room, and creates and kills actors
 _connection.py  the host's connection to one actor: requests, events and heartbeats
 _process.py     the host's handle on one remote worker
+_pieces.py      cuts messages into pieces that Ray carries inside a call
 _sigterm.py     keeps Ray from taking SIGTERM over in the host
 _relay.py       the actor itself, and the only part that runs on a node
 

@@ -1,6 +1,9 @@
-"""Step 1 of a call: the objects that a program holds.
+"""The ways to make a call from a coroutine.
 
-`runtime` has `Runtime` and `create_runtime`, and `caller` the call methods that it inherits.
-`stream` and `map` are the two iterators, which share `reader`; `chunked_map` extends `map`.
-All of them drive `_control`. `options` and `chunks` also serve `_blocking`.
+caller.py   the call methods, which `Runtime` inherits
+options.py  `options()`, and the views that it returns
+stream.py   the iterator of `stream`, and map.py that of `map`; reader.py is their base
+chunks.py   packs a map's items into chunks
+
+`_blocking` shares options.py, chunks.py, map_state.py and stream_state.py, none of which waits.
 """

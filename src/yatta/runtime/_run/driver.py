@@ -1,4 +1,4 @@
-"""Runs the core on an event loop: it is the core's `Host`: its clock, launcher and log."""
+"""Runs the core on an event loop. It is the core's `Environment`: its timer, launcher and log."""
 
 from __future__ import annotations
 

@@ -253,7 +253,8 @@ class WorkerLink:
             return False
         tasks = list(islice(worker.tasks.values(), len(task_ids)))
         self._core.scheduler.finish_all(worker, tasks, began_ats, run_times, results)
-        if str in map(type, results):  # as a job's is. No other task here has an observer
+        # Only jobs have an observer here, and a job's result is always a `str`.
+        if str in map(type, results):
             for task, began_at in zip(tasks, began_ats, strict=True):
                 if task.observer is not None:
                     task.observer.on_reply(worker.id, began_at)
@@ -280,7 +281,7 @@ class WorkerLink:
         elif kind == frames.OVER_MEMORY_LIMIT:
             if worker.in_service:
                 _log.info("%s has passed max_worker_memory_mb, and retires.", worker)
-            core.over_memory_limit(worker, monotonic())
+            core.retire(worker, monotonic())
         elif kind == frames.JOB_WAIT:
             core.job_wait(worker, task_id, has_begun=bool(body))
         elif kind == frames.IMPORT_BEGAN:

@@ -1,8 +1,15 @@
-"""Step 2 of a call: a function and its arguments become a task in the core.
+"""Turns a function and its arguments into a task in the core.
 
-`intake` does that on the loop, and `inbox` brings it the calls of other threads, whose futures are
-in `futures` and `blocking_call`. `router` chooses the subsystem. `call` has the options, and the
-future of an awaited call. `observer`, `context` and `tracing` serve the
-few calls that want progress, items, context variables or spans. `loading` serves those whose
-results need an import. This may import `_config`.
+intake.py       the one way in, on the loop
+inbox.py        brings it the calls of other threads
+life.py         the states of a run, which say whether calls are taken
+router.py       chooses the subsystem
+packing.py      explains why arguments could not be pickled
+call.py         a call's options, and the future of an awaited call
+thread_call.py  the futures of blocking calls and of an `Executor`'s; futures.py has their base
+job_run.py      one attempt at a job, as a call
+observer.py     serves the calls that want progress or items, context.py variables, tracing.py spans
+loading.py      loads a result that needs an import, away from the loop
+
+It may import `_config`.
 """

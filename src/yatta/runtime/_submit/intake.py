@@ -31,7 +31,8 @@ if TYPE_CHECKING:
     from yatta.runtime._submit.tracing import Tracer
 
 Captured = tuple[Context, bytes | None]  # the caller's context, and its carried variables, pickled
-PackedArgs = tuple[bool, Payload | PackingFailure]  # whether the function is among them, and they
+# Whether the function was pickled with the arguments, and the pickle.
+PackedArgs = tuple[bool, Payload | PackingFailure]
 
 
 class Intake:
@@ -52,7 +53,8 @@ class Intake:
         # A call whose options are this very object needs nothing from `_apply`.
         is_plain = not (self._always_observed or self._no_deadlines)
         self._plain = DEFAULTS if is_plain else None
-        # Inline arguments are not measured, unless enough of them could wait to pass the bound.
+        # Small arguments travel as a plain tuple, which is not measured. This is that type, or None
+        # if `max_queue_mb` is so low that even those must count.
         self._unmeasured = tuple if self._admission.small_bytes >= MAX_INLINE_BYTES else None
 
     def check_loop(self) -> None:
@@ -120,7 +122,7 @@ class Intake:
                 self._measure(task, options)
             if options is not self._plain or policy.queue_timeout_ms:
                 self._apply(options, task, future, captured)
-            self._accept(task, monotonic(), True)
+            self._accept(task, monotonic())
         except YattaError as error:
             route.stats.note_refusal(error)
             if task.observer is not None and self._tracer:

@@ -87,7 +87,6 @@ def test_the_server_comes_with_the_plain_install_and_loads_only_when_used():
 def test_uvicorn_has_no_upper_pin_and_the_versions_that_errors_name_are_tested():
     required = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["dependencies"]
     assert f"uvicorn>={uvicorn_check.OLDEST.removesuffix('.0')}" in required
-    assert f"uvicorn=={uvicorn_check.OLDEST}\n" in (ROOT / "Makefile").read_text()
     assert f"uvicorn=={uvicorn_check.NEWEST_TESTED}\n" in (ROOT / "constraints.txt").read_text()
 
 

@@ -7,6 +7,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Awaitable
 from contextvars import Context
 
+from yatta import _django_tests
 from yatta._task_context import TaskContext, current_context
 from yatta._wire import frames, stacks
 from yatta._wire.handlers import Function
@@ -51,6 +52,8 @@ class BaseWorker(ABC):
         """Handle the frames that only bring the worker up to date, and ignore any other."""
         if kind == frames.LEVELS:
             logs.apply_levels(body)
+        elif kind == frames.DJANGO_TESTS:
+            _django_tests.block_databases()
         elif kind == frames.PINS:
             pins.update(body)
         elif kind in (frames.SHARE, frames.RELEASE):

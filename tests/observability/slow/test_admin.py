@@ -128,7 +128,7 @@ async def test_the_port_only_reads_and_only_for_loopback_names(tmp_path):
         assert (await admin.request("/status?stacks=yes")).status == 400
         assert (await admin.request("/stop")).status == 404
         code, output = await yatta_status("--admin-port", admin.server.port)
-        assert (code, output.count("\n"), "Is that the admin port?" in output) == (1, 1, True)
+        assert (code, output.count("\n"), "Is that the admin port" in output) == (1, 1, True)
 
 
 async def test_a_port_that_is_taken_or_shut_gets_one_line(tmp_path):

@@ -10,7 +10,7 @@ import pytest
 import yatta
 from support import jobs
 from support.door import until
-from yatta import _cores
+from yatta import _cores, _platform
 
 
 def mounted(**options):
@@ -105,6 +105,8 @@ async def test_maps_wait_for_room(start, bound):
     ("workload", "how"), [("cpu", "self"), ("io", "self"), ("dedicated", "child")]
 )
 async def test_a_worker_past_its_hard_limit_is_killed_and_the_queue_waits(start, workload, how):
+    if how == "child" and not _platform.has_proc():
+        pytest.skip("only Linux finds a child that has left the group")
     counts = {f"{kind}_workers": int(kind == workload) for kind in ("cpu", "io")}
     runtime = await start(
         mounted(workload=workload), io_concurrency=1, hard_memory_limit_mb=100, **counts

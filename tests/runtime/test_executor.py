@@ -13,7 +13,7 @@ from concurrent.futures.process import BrokenProcessPool
 import pytest
 
 import yatta
-from support import everyday, inherited, jobs
+from support import batching, everyday, inherited, jobs
 from support.scripts import run_script
 
 
@@ -40,6 +40,38 @@ def test_any_thread_may_submit(pool):
     with futures.ThreadPoolExecutor(8) as threads:
         results = threads.map(lambda n: pool.submit(jobs.echo, n).result(), range(400))
         assert list(results) == list(range(400))
+
+
+@pytest.mark.parametrize("size", [1, 2**20])
+def test_calls_of_a_batched_function_fill_their_batches(size):
+    with yatta.Executor(1) as pool:
+        calls = [pool.submit(batching.lingering, bytes(size)) for _ in range(9)]
+        late = futures.wait(calls, timeout=30).not_done  # one that is not full lingers for ever
+        pool.kill_workers()
+    assert not late
+
+
+def test_shutdown_waits_for_a_call_that_is_admitted_as_the_pool_falls_idle(tmp_path):
+    source = """
+        import time, yatta
+
+        def cancel_second():
+            second.cancel()
+
+        class Cancelling:
+            def __reduce__(self):
+                return cancel_second, ()
+
+        def slow(make):
+            time.sleep(0.1)  # so that no call is prefetched behind it
+            return make()
+
+        if __name__ == "__main__":
+            with yatta.Executor(1) as pool:
+                _, second, third = [pool.submit(slow, make) for make in (Cancelling, int, int)]
+            print(third.result())
+    """
+    assert run_script(tmp_path, source).stdout == "0\n"
 
 
 def test_a_crash_fails_only_the_task_that_was_running():

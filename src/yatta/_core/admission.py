@@ -81,6 +81,8 @@ class Admission:
 def is_stocked(route: Route) -> bool:
     """Whether enough tasks wait to give each of the pool's workers all that it may take next."""
     pool = route.subsystem.pool
+    if route.batching is not None and pool.waiting < len(pool.slots) * route.batching.max_size:
+        return False
     enough = len(pool.slots) * ceil(PREFETCH_S / route.cost_s)
     return pool.waiting >= enough or pool.waiting_bytes > _STOCK_BYTES
 

@@ -79,7 +79,8 @@ class LimitedProcess(LocalProcess):
         self._mounts = 0  # in progress
         self._limit_bytes = limit_mb * _MB
         self._sampler = sampler
-        self._shared_bytes = 0  # how much of the resident size did not count, when last measured
+        # How much of each process's resident size did not count, when it was last measured.
+        self._shared_bytes: dict[int, int] = {}
         self._measure_at = 0.0
         self.send, self.channel.deliver = self._send, self._deliver
 
@@ -96,14 +97,16 @@ class LimitedProcess(LocalProcess):
         if self.pid is None or self.ended or self.used_mb is not None:
             return
         members = {*groups.get(self.pid, ()), *_descendants(self.pid)}
-        resident = sum(map(_resident_bytes, members))
-        if resident <= self._limit_bytes:
+        resident = {pid: _resident_bytes(pid) for pid in members}
+        if sum(resident.values()) <= self._limit_bytes:
             return
-        began = monotonic()
-        if resident - self._shared_bytes <= self._limit_bytes and began < self._measure_at:
+        began, shared = monotonic(), self._shared_bytes
+        estimate = sum(max(size - shared.get(pid, 0), 0) for pid, size in resident.items())
+        if estimate <= self._limit_bytes and began < self._measure_at:
             return
-        used = sum(_own_bytes(pid, is_worker=pid == self.pid) for pid in members)
-        self._shared_bytes = max(resident - used, 0)
+        own = {pid: _own_bytes(pid, is_worker=pid == self.pid) for pid in members}
+        used = sum(own.values())
+        self._shared_bytes = {pid: max(resident[pid] - own[pid], 0) for pid in members}
         self._measure_at = began + _PAUSE_FACTOR * (monotonic() - began)
         if used > self._limit_bytes and not self.ended:
             self.used_mb = ceil(used / _MB)

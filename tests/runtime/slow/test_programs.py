@@ -284,6 +284,39 @@ def test_no_ctrl_c_leaves_the_pool_unusable(tmp_path, make):
     assert run_script(tmp_path, source).returncode == 0
 
 
+def test_ctrl_c_under_asyncio_run_may_land_on_any_line_that_ends_a_call(tmp_path):
+    source = """
+        import asyncio, itertools, signal, sys, yatta
+
+        async def main(lines):
+            def trace(frame, event, _):
+                nonlocal lines
+                if frame.f_code.co_name not in ("finish", "settle", "finish_all"):
+                    return None
+                if (lines := lines - 1) == 0:
+                    signal.raise_signal(signal.SIGINT)
+                return trace
+
+            asyncio.get_running_loop().set_exception_handler(print)
+            async with yatta.create_runtime(cpu_workers=1, io_workers=0) as runtime:
+                sys.settrace(trace)
+                try:
+                    for number in itertools.count():
+                        call = runtime.submit(abs, 1)
+                        await (asyncio.gather(call) if number % 2 else call)
+                finally:
+                    sys.settrace(None)
+
+        if __name__ == "__main__":
+            for lines in range(1, 50):
+                try:
+                    asyncio.run(main(lines))
+                except KeyboardInterrupt:
+                    pass
+    """
+    check(run_script(tmp_path, source), "")
+
+
 def test_a_call_with_slow_progress_ends_and_calls_back_before_the_block_or_the_program(tmp_path):
     source = """
         import time, yatta

@@ -149,8 +149,9 @@ class Session:
 
     async def drain(self, timeout_s: float) -> bool:
         give_up_at = monotonic() + timeout_s
-        while True:  # an executor's calls are admitted only a few at a time
+        while True:
             self.inbox.deliver()
+            has_admitted_all = not self.inbox.arrivals  # an executor's come a few at a time
             if not self.core.scheduler.active or (left_s := give_up_at - monotonic()) <= 0:
                 return not self.core.scheduler.active
             self._driver.idle_waiters.add(idle := self.loop.create_future())
@@ -158,7 +159,7 @@ class Session:
                 await asyncio.wait([idle], timeout=left_s)
             finally:
                 self._driver.idle_waiters.discard(idle)
-            if idle.done() and not self.inbox.arrivals:
+            if idle.done() and has_admitted_all:
                 return True
 
     async def live_stacks(self) -> dict[int, str]:

@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import asyncio
 import concurrent.futures
+import sys
 from collections.abc import Callable
 from time import monotonic
+from types import FrameType
 from typing import Any, NamedTuple, Protocol
 
 from yatta._core.core import Core
@@ -60,6 +62,9 @@ class Call(asyncio.Future[Any]):
     task: Task
 
     def cancel(self, msg: object = None) -> bool:
+        if _is_ctrl_c(sys._getframe()):
+            self.get_loop().call_soon(self.cancel, msg)
+            return False  # so the asyncio task cancels itself as it wakes
         if not super().cancel(msg):
             return False
         self.core.cancel(self.task, monotonic())
@@ -67,6 +72,13 @@ class Call(asyncio.Future[Any]):
 
     def may_begin(self) -> bool:
         return True
+
+
+def _is_ctrl_c(frame: FrameType) -> bool:
+    """`asyncio.run` cancels from its signal handler, which may have interrupted the core."""
+    while frame.f_code.co_name == "cancel" and frame.f_back is not None:
+        frame = frame.f_back
+    return frame.f_code.co_name == "_on_sigint"
 
 
 def discard(future: AnyFuture) -> None:

@@ -57,7 +57,9 @@ async def _load_later(
 ) -> None:
     try:
         value = await load(unpack)
-    except (Exception, SystemExit) as failure:
+    except (asyncio.CancelledError, GeneratorExit, KeyboardInterrupt):
+        raise
+    except BaseException as failure:
         on_loaded(None, failure)
     else:
         on_loaded(value, None)

@@ -31,11 +31,11 @@ async def queued(fate: str, share: int, size: int) -> Sample:
         gc.collect()
         began = process_time()
         futures = [caller.submit(tasks.increment, n) for n in range(calls)]
-        for future in futures:
+        for future in futures if fate == "cancel" else reversed(futures):
             if fate == "cancel":
                 future.cancel()
-            elif not future.done():
-                await asyncio.wait([futures[-1]])
+            elif not future.done():  # the last comes first, so there are few waits
+                await asyncio.wait([future])
         for future in futures:
             if not future.cancelled():
                 future.exception()

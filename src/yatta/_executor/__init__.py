@@ -17,6 +17,7 @@ from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
 from itertools import islice
+from math import inf
 from typing import Any, ParamSpec, TypeVar
 
 from yatta import _checks as check
@@ -78,7 +79,10 @@ class Executor(concurrent.futures.Executor):
         self._initializer: Initializer | None = packed  # until shutdown
         settings = lifecycle_of(runtime).settings
         self._settings = replace(
-            settings, initializer=packed.hook, launcher=LocalWorkers(packed.inheritance)
+            settings,
+            initializer=packed.hook,
+            launcher=LocalWorkers(packed.inheritance),
+            max_queue_mb=inf,  # only the few calls that are next are pickled
         )
         self._max_workers = settings.cpu_workers  # Dask and others look for this name
         # A finalizer or a signal handler may call `shutdown`, and under gevent, on a real thread.

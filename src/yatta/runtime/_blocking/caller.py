@@ -191,7 +191,7 @@ class BlockingCaller(WithOptions["BlockingCaller"]):
         call = kind(inbox, function, args, kwargs, options)
         if bridge.session is not session:  # pickling takes time, and the runtime has moved on
             return self._call(function, args, kwargs, options, needs_task)
-        if not (needs_task or call.may_be_refused()):
+        if not (needs_task or inbox.intake.may_refuse(call.request, len(inbox.arrivals))):
             inbox.post(call)
             return call
         call.admitted = LightFuture()

@@ -8,7 +8,7 @@ import pickle
 import sys
 from collections.abc import Callable
 from dataclasses import astuple, replace
-from math import ceil, inf
+from math import inf
 from time import monotonic, time
 from weakref import WeakKeyDictionary
 
@@ -42,7 +42,7 @@ class Driver:
         self.core = Core(
             self,
             max_queue=settings.max_queue,
-            max_queue_bytes=ceil(settings.max_queue_mb * 2**20),
+            max_queue_bytes=settings.max_queue_mb * 2**20,
             mount_timeout_s=settings.mount_timeout_ms / 1000,
             drain_timeout_s=settings.drain_timeout_ms / 1000,
         )

@@ -31,8 +31,12 @@ if TYPE_CHECKING:
     from yatta.runtime._submit.tracing import Tracer
 
 Captured = tuple[Context, bytes | None]  # the caller's context, and its carried variables, pickled
-# Whether the function was pickled with the arguments, and the pickle.
-PackedArgs = tuple[bool, Payload | PackingFailure]
+# Whether the function was pickled with the arguments, the pickle, and the route if it is known.
+PackedArgs = tuple[bool, Payload | PackingFailure, Route | None]
+# A call from another thread, as the arguments of `Intake.admit` that follow the future.
+Request = tuple[object, Args, Kwargs, Options, Captured | None, PackedArgs | None]
+
+_NO_KWARGS: Kwargs = {}
 
 
 class Intake:
@@ -140,31 +144,29 @@ class Intake:
         """The caller's context, if these options could need it."""
         return self._capture() if self._always_observed or _is_observed(options) else None
 
-    def pack(
-        self, function: object, args: Args, kwargs: Kwargs, options: Options
-    ) -> tuple[Captured | None, PackedArgs]:
+    def pack(self, function: object, args: Args, kwargs: Kwargs, options: Options) -> Request:
         """A failure is kept for `admit`, which can name the handler."""
-        carried = is_carried(function, self._router.find_known(function))
-        sent = (function, *args) if carried else args
+        route = self._router.find_known(function)
+        sent = (function, *args) if (carried := is_carried(function, route)) else args
+        packed: PackedArgs
         try:
             captured = None if options is self._plain else self.capture(options)
-            return captured, (carried, pack_call(sent, kwargs, self._max_payload_bytes))
+            packed = carried, pack_call(sent, kwargs, self._max_payload_bytes), route
         except Exception as error:
-            return None, (carried, PackingFailure(sent, kwargs, error))
+            captured, packed = None, (carried, PackingFailure(sent, kwargs, error), None)
+        return function, (), _NO_KWARGS, options, captured, packed
 
-    def may_refuse(
-        self, function: object, packed: PackedArgs, options: Options, arriving: int
-    ) -> bool:
-        """Whether a call could be refused, behind `arriving` others."""
-        route, payload = self._router.find_known(function), packed[1]
-        if route is None or isinstance(payload, PackingFailure):
+    def may_refuse(self, request: Any, arriving: int) -> bool:
+        """Whether a packed call could be refused, behind `arriving` others."""
+        _, _, _, options, _, (_, payload, route) = request
+        if route is None:
             return True
         subsystem, pool = route.subsystem, route.subsystem.pool
-        slot = None if options.slot is None else pool.slots[options.slot % len(pool.slots)]
+        place = pool if options.slot is None else pool.slots[options.slot % len(pool.slots)]
         return (
             self._scheduler.active + arriving >= self._admission.check_from
             or subsystem.policy.max_queue is not None
-            or (slot or pool).outage is not None
+            or place.outage is not None
             or not (
                 type(payload) is self._unmeasured or self._admission.surely_fits(size_of(payload))
             )

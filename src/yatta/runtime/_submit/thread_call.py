@@ -6,7 +6,6 @@ from asyncio import _get_running_loop
 from collections.abc import Callable
 from concurrent.futures import CancelledError
 from concurrent.futures._base import CANCELLED_AND_NOTIFIED, PENDING, RUNNING
-from contextlib import nullcontext
 from contextvars import copy_context
 from functools import partial
 from time import monotonic
@@ -21,13 +20,10 @@ from yatta._wire import segments
 from yatta.runtime._submit.call import Args, Kwargs, Options
 from yatta.runtime._submit.futures import ThreadFuture
 from yatta.runtime._submit.inbox import Inbox
-from yatta.runtime._submit.intake import Captured, PackedArgs
+from yatta.runtime._submit.intake import Request
 
 _MAX_PENDING_REPORTS = 1024  # behind a slow `on_progress`
 _EXECUTOR_OPTIONS = Options(timing=FROM_SEND, is_counted=True)
-_NOTHING = nullcontext()
-
-Request = tuple[object, Args, Kwargs, Options, Captured | None, PackedArgs | None]
 
 
 class BlockingCall(ThreadFuture):
@@ -39,7 +35,7 @@ class BlockingCall(ThreadFuture):
         self, inbox: Inbox, function: object, args: Args, kwargs: Kwargs, options: Options
     ) -> None:
         """On the caller's thread, which also pickles the arguments."""
-        super().__init__(inbox.callback_thread)
+        ThreadFuture.__init__(self, inbox.callback_thread)
         self.inbox = inbox
         self.admitted: LightFuture[None] | None = None  # if its caller waits to hear of a refusal
         self.task: Task | None = None  # once it has been admitted
@@ -47,13 +43,7 @@ class BlockingCall(ThreadFuture):
         self.request: Request | None = self._prepare(function, args, kwargs, options)
 
     def _prepare(self, function: object, args: Args, kwargs: Kwargs, options: Options) -> Request:
-        return function, (), {}, options, *self.inbox.intake.pack(function, args, kwargs, options)
-
-    def may_be_refused(self) -> bool:
-        assert self.request is not None
-        function, _, _, options, _, packed = self.request
-        assert packed is not None
-        return self.inbox.intake.may_refuse(function, packed, options, len(self.inbox.arrivals))
+        return self.inbox.intake.pack(function, args, kwargs, options)
 
     def must_wait(self) -> bool:
         return False
@@ -61,10 +51,12 @@ class BlockingCall(ThreadFuture):
     def admit(self) -> None:
         """On the loop."""
         if (request := self.request) is not None and not self.done():
+            function, args, kwargs, options, captured, packed = request  # quicker than a `*`
+            intake = self.inbox.intake
             try:
-                self.task = self.inbox.intake.admit(self, *request)
+                self.task = intake.admit(self, function, args, kwargs, options, captured, packed)
             except Exception as error:
-                if isinstance(error, QueueFullError) and request[3].timing is IN_SERIES:
+                if isinstance(error, QueueFullError) and options.timing is IN_SERIES:
                     self.inbox.post_when_room(self)
                 else:
                     self.refuse(error)
@@ -150,7 +142,10 @@ class ExecutorCall(BlockingCall):
         return route is not None and not self.done() and is_stocked(route)
 
     def admit(self) -> None:
-        with segments.honouring(self.kept) if self.kept else _NOTHING:
+        if self.kept:
+            with segments.honouring(self.kept):
+                super().admit()
+        else:
             super().admit()
         self.kept = ()
         if self.task is not None:

@@ -144,9 +144,21 @@ faults: $(VENV)/.has-bench
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)
 
-# One stamp for each dependency group, so that the demo does not wait for the test tools.
 # The pip that comes with Python may be older than 25.1, which brought `--group`.
-$(VENV)/.has-%: pyproject.toml constraints.txt | $(BIN)/python
+$(VENV)/.has-pip: constraints.txt | $(BIN)/python
 	$(BIN)/python -m pip install --quiet --constraint constraints.txt pip
-	$(BIN)/python -m pip install --quiet --constraint constraints.txt --editable . --group $*
+	@touch $@
+
+# Each module that has a .pxd file is compiled, as Yatta is installed.
+DECLARATIONS := $(shell find src -name '*.pxd')
+COMPILED := $(DECLARATIONS) $(wildcard $(DECLARATIONS:.pxd=.py) $(DECLARATIONS:.pxd=.pyx) src/yatta/*/*.h)
+
+$(VENV)/.has-yatta: $(COMPILED) hatch_build.py pyproject.toml $(VENV)/.has-pip
+	$(BIN)/python -m pip install --quiet --constraint constraints.txt \
+		--build-constraint constraints.txt --editable .
+	@touch $@
+
+# One stamp for each dependency group, so that the demo does not wait for the test tools.
+$(VENV)/.has-%: pyproject.toml constraints.txt | $(VENV)/.has-yatta
+	$(BIN)/python -m pip install --quiet --constraint constraints.txt --group $*
 	@touch $@

@@ -1,5 +1,5 @@
 """Importing this turns Yatta's polling off in that process, to show what polling costs."""
 
-from yatta._polling import BusyPoll
+from yatta._wire import ring
 
-BusyPoll.wait = lambda self, now: False  # type: ignore[method-assign]
+ring.POLL_S = 0.0

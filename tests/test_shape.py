@@ -21,7 +21,6 @@ LEAVES = {
     "_errors",
     "_options",
     "_platform",
-    "_polling",
     "_threads",
 }
 MAY_IMPORT = {
@@ -62,7 +61,6 @@ MAY_IMPORT = {
     "_errors": set(),
     "_options": set(),
     "_platform": set(),
-    "_polling": set(),
     "_threads": set(),
 }
 

@@ -42,6 +42,7 @@ _MFD_CLOEXEC = 1
 _MFD_ALLOW_SEALING = 2
 _F_ADD_SEALS = 1033
 _ALL_SEALS = 0b1111  # against writing, growing, shrinking and further seals
+_SIZE_SEALS = 0b0110
 _SO_NWRITE = 0x1024  # on macOS
 # `tcpi_bytes_acked` and `tcpi_bytes_received`, in Linux's `struct tcp_info`.
 _TCP_INFO = 11
@@ -59,7 +60,6 @@ def has_linux_extras() -> bool:
 
 # Features that only Linux has, and whose fallbacks are their callers' business.
 has_memfd = has_linux_extras
-has_batch_scheduling = has_linux_extras  # SCHED_BATCH
 balances_reused_ports = has_linux_extras  # spreads connections over SO_REUSEPORT sockets
 
 
@@ -178,14 +178,14 @@ def memfd(name: str = "probe", *, can_be_sealed: bool = False) -> FileIO:
     return FileIO(descriptor, "r+")
 
 
-def seal(descriptor: int) -> None:
-    """Forbid every later change to this file, if it is a memfd that can be sealed."""
+def seal(descriptor: int, *, only_size: bool = False) -> None:
+    """Forbid later changes to this file, if it is a memfd that can be sealed."""
     if has_memfd():
         with suppress(OSError):
-            fcntl.fcntl(descriptor, _F_ADD_SEALS, _ALL_SEALS)
+            fcntl.fcntl(descriptor, _F_ADD_SEALS, _SIZE_SEALS if only_size else _ALL_SEALS)
 
 
-def anonymous_file(name: str) -> FileIO:
+def anonymous_file(name: str, *, can_be_sealed: bool = False) -> FileIO:
     """A file with no path. It is freed with its last descriptor, so a crash cannot leak it."""
     if not has_memfd():
         return tempfile.TemporaryFile(buffering=0)
@@ -193,11 +193,11 @@ def anonymous_file(name: str) -> FileIO:
         set_memfd_safe(not seccomp_filters())
     if _memfd_is_safe:
         with suppress(OSError):
-            return memfd(name)
+            return memfd(name, can_be_sealed=can_be_sealed)
     for folder in ("/dev/shm", None):
         with suppress(OSError):
             return tempfile.TemporaryFile(buffering=0, dir=folder)
-    return memfd(name)  # nothing is writable, as in a read-only container
+    return memfd(name, can_be_sealed=can_be_sealed)  # as in a read-only container
 
 
 def fill_standard_streams() -> None:

@@ -19,19 +19,17 @@ class TaskContext:
     worker makes one for each task. Outside any task, as in a setup hook, `request` is None.
     """
 
-    __slots__ = ("deliver_interrupt", "request", "send", "skew_s", "worker")
+    __slots__ = ("deliver_interrupt", "request", "send", "worker")
 
     def __init__(
         self,
         worker: WorkerInfo,
         send: Callable[[int, bytes, int], None],
         request: Request | None = None,
-        skew_s: float = 0.0,
     ) -> None:
         self.worker = worker
         self.send = send
         self.request = request
-        self.skew_s = skew_s  # how far this machine's clock is ahead of the host's
         self.deliver_interrupt: Callable[[], None] | None = None  # see `raise_if_interrupted`
 
 
@@ -89,7 +87,6 @@ def current_task() -> TaskInfo:
     if task_context is None or (request := task_context.request) is None:
         raise RuntimeError("current_task() works only in a handler that a runtime is running.")
     _, (graph_id, handler, _), _, deadline, attempt, extras = request
-    deadline = None if deadline is None else deadline + task_context.skew_s
     job_id, attempt = (extras and extras.job) or (None, attempt)
     return TaskInfo(graph_id, handler, attempt, task_context.worker.id, deadline, job_id)
 

@@ -170,11 +170,16 @@ def test_a_worker_that_froze_while_idle_is_replaced_but_a_busy_one_is_not():
 def test_registering_looks_at_no_other_subsystem(monkeypatch):
     """It is counted in comparisons, so that the check needs no clock."""
     rig, looks = Rig(size=2), []
-    monkeypatch.setattr(
-        SubsystemState, "__eq__", lambda *pair: looks.append(1) or pair[0] is pair[1]
-    )
-    monkeypatch.setattr(SubsystemState, "__hash__", lambda self: looks.append(1) or id(self))
+
+    class Counted(SubsystemState):
+        def __eq__(self, other):
+            return looks.append(1) or self is other
+
+        def __hash__(self):
+            return looks.append(1) or id(self)
+
+    monkeypatch.setitem(Rig.add.__globals__, "SubsystemState", Counted)
     mounted = [rig.add(f"tenant-{number}")[1] for number in range(500)]
     rig.boot()
     assert all(each.done() for each in mounted)
-    assert len(looks) < 500 * 100
+    assert 500 < len(looks) < 500 * 100

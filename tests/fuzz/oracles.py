@@ -4,7 +4,9 @@ import re
 import sqlite3
 from itertools import pairwise
 
+from wire.forger import HEADER
 from yatta._wire import frames
+from yatta._wire.framing import Decoder, encode
 from yatta.db._scripts import split
 
 _BLANK = re.compile(r"(?:\s|\ufeff|--[^\n]*|/\*.*?\*/)*+", re.DOTALL)
@@ -12,24 +14,24 @@ _BLANK = re.compile(r"(?:\s|\ufeff|--[^\n]*|/\*.*?\*/)*+", re.DOTALL)
 
 def decode(stream, cuts, limit):
     """The frames, and the error if there was one."""
-    decoder = frames.Decoder(limit)
+    decoder = Decoder(limit)
     edges = [0, *sorted(cuts), len(stream)]
     found = [frame for start, end in pairwise(edges) for frame in decoder.feed(stream[start:end])]
-    return found, decoder.error and str(decoder.error)
+    return [(f.kind, f.task_id, f.at, f.seconds, f.body) for f in found], decoder.error
 
 
 def check_decoding(stream, cuts, limit):
     found, error = decode(stream, [], limit)
     assert decode(stream, cuts, limit) == (found, error)
-    again = b"".join(frames.encode(kind, body, *fields) for kind, *fields, body in found)
+    again = b"".join(encode(kind, body, *fields) for kind, *fields, body in found)
     assert stream.startswith(again)
     assert all(len(frame[-1]) <= limit for frame in found)
     rest = stream[len(again) :]
-    if len(rest) < frames.HEADER.size:
+    if len(rest) < HEADER.size:
         assert error is None
     elif error is None:  # it may wait only for a body that it would accept
-        length = frames.HEADER.unpack_from(rest)[2]
-        assert len(rest) - len(frames.encode(frames.PING)) < length <= limit
+        length = HEADER.unpack_from(rest)[2]
+        assert len(rest) - len(encode(frames.PING)) < length <= limit
 
 
 def check_splitting(script):

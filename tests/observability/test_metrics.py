@@ -1,7 +1,9 @@
 """`get_metrics`, and the Prometheus collector."""
 
 import asyncio
+import math
 import sys
+from collections import Counter
 from contextlib import suppress
 from time import monotonic
 
@@ -12,7 +14,7 @@ import yatta
 from observability.watched import samples_in
 from support import jobs
 from support.door import until
-from yatta._core.stats import MAX_HANDLERS, MAX_SAMPLES
+from yatta._core.stats import BOUNDS_S, MAX_HANDLERS, Distribution
 from yatta.runtime._observe.metrics import from_report
 from yatta.runtime._observe.report import MAX_INCIDENTS, History, Incident, describe
 
@@ -157,23 +159,9 @@ async def test_the_collector_follows_the_conventions(start):
     ) == (0, 0)
 
 
-def test_a_reader_never_sees_half_of_a_fold():
-    """Reads before each line of a fold, as another thread might."""
-    history, seen = History(), []
-    stats = history.stats_table.of("jobs", "echo")
-    for _ in range(MAX_SAMPLES - 1):
-        stats.time(1.0, 1.0)
-
-    def read(*_):
-        (each,) = from_report(describe(history, [], 0)).handlers
-        seen.extend([each.queue_time, each.run_time])
-        return read
-
-    tracer = sys.gettrace()
-    sys.settrace(read)
-    try:
-        stats.time(1.0, 1.0)
-    finally:
-        sys.settrace(tracer)
-    assert {each.count for each in seen} == {MAX_SAMPLES - 1, MAX_SAMPLES}
-    assert all(each.sum_ms == 1000 * each.count == 1000 * dict(each.buckets)[1000] for each in seen)
+def test_a_time_is_counted_in_the_first_bucket_that_holds_it():
+    for bucket, bound_s in enumerate(BOUNDS_S[:-1]):
+        times = Distribution()
+        for seconds in (bound_s, math.nextafter(bound_s, math.inf), 0.0):
+            times.add(seconds)
+        assert times.read() == (Counter([bucket, bucket + 1, 0]), pytest.approx(2 * bound_s))

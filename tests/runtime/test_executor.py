@@ -182,7 +182,7 @@ def test_it_works_with_managers_and_nests_with_other_pools(tmp_path):
 
 async def test_its_futures_wait_and_time_out_as_the_standard_ones_do(pool, door):
     call, visitor = pool.submit(jobs.hold, door.path), await door.arrival()
-    assert vars(call).keys() == vars(futures.Future()).keys()
+    assert all(hasattr(call, name) for name in vars(futures.Future()))
     for timeout in (-1, 0, 0.01):
         with pytest.raises(TimeoutError):
             call.result(timeout)

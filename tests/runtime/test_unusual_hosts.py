@@ -47,23 +47,6 @@ def test_optional_system_calls_may_be_forbidden(tmp_path, action):
 
 
 @linux_only
-@needs_seccomp
-def test_a_harmless_filter_keeps_the_tuning_until_a_worker_adds_its_own(tmp_path):
-    source = """
-        async def main():
-            async with yatta.create_runtime(cpu_workers=1, io_workers=0) as runtime:
-                calls = [runtime.submit(os.sched_getscheduler, 0) for _ in range(2000)]
-                assert os.SCHED_BATCH in await asyncio.gather(*calls)
-                await runtime.run(seccomp.forbid, seccomp.KILL, "sched_setscheduler")
-                await use(runtime)
-
-        seccomp.forbid(seccomp.KILL)
-        asyncio.run(main())
-    """
-    run(tmp_path, source)
-
-
-@linux_only
 def test_a_stopped_task_loses_only_its_own_processes_with_most_of_proc_hidden(tmp_path):
     hide = ["unshare", "-rmpf", "sh", "-c", 'mount -t proc -o subset=pid proc /proc && "$@"', "-"]
     if subprocess.run([*hide, "true"], capture_output=True, check=False).returncode:

@@ -218,7 +218,7 @@ class Checks:
     def after_grace(self, ended):
         for run in ended:
             policy, deadline = run.task.route.subsystem.policy, run.task.deadline
-            is_due = deadline is not None and deadline <= self.world.grace_began_at
+            is_due = 0 < deadline <= self.world.grace_began_at
             worker = run.process.worker
             if worker.state is QUARANTINED and any(
                 not t.is_settled and t.deadline for t in worker.tasks.values()

@@ -1,7 +1,6 @@
 """The core that ships, in a world where one seed decides everything that happens."""
 
 from concurrent.futures import Future
-from itertools import takewhile
 from math import inf
 from random import Random
 
@@ -290,7 +289,7 @@ class World:
         worker = process.worker
         if process.replies:
             for _ in range(self.random.randint(1, len(process.replies))):
-                if process.replies and not self._finish_several(process):
+                if process.replies:
                     self._on_reply(process, *process.replies.popleft())
             self.core.after_replies(worker, self.now)
             self.core.dispatch(self.now)
@@ -304,20 +303,11 @@ class World:
         if process.exit_seen and not process.signs:
             self.processes.remove(process)
 
-    def _finish_several(self, process):
-        """A one-task worker may send a run of results in one frame."""
-        run = list(takewhile(lambda reply: reply[0] == "result", process.replies))
-        if process.worker.multitask or not run or self.random.random() < 0.5:
-            return False
-        _, calls, began_ats, run_times = zip(*(process.replies.popleft() for _ in run), strict=True)
-        tasks = [call.task for call in calls]
-        self.core.scheduler.finish_all(process.worker, tasks, began_ats, run_times, calls)
-        return True
-
     def _on_reply(self, process, kind, subject=None, *times):
         core, worker = self.core, process.worker
         if kind == "result":
             assert subject.task.worker is worker, "a reply is for a task that its worker holds"
+            assert worker.may_answer(subject.task), "a one-task worker's replies are in turn"
             if not core.scheduler.finish(worker, subject.task, *times):
                 pass
             elif self.injects("slow_load"):

@@ -20,6 +20,7 @@ import time
 from os.path import basename  # noqa: F401  (imported, and so not a handler)
 
 import yatta
+from yatta._task_context import find_context
 from yatta._wire import shared_buffers
 from yatta._wire.frames import STREAM_WINDOW_BYTES
 
@@ -232,15 +233,15 @@ def wait_for_sleeper(door):
 
 
 def flood(door):
-    """Connects to the door once its reply has filled the pipe, and so is half written."""
+    """Connects to the door once its reply has filled the ring, and so is half written."""
 
     def knock_when_blocked():
-        main = threading.main_thread().ident
-        while sys._current_frames()[main].f_code.co_name != "send":
+        while replies.write(b""):
             time.sleep(0.001)
         _knock(door).recv(1)
 
-    # This forces the result through the pipe, where it can be cut off in the middle.
+    replies = find_context().send.__self__._replies
+    # This forces the result through the ring, where it can be cut off in the middle.
     shared_buffers.MAX_OPEN = 0
     threading.Thread(target=knock_when_blocked, daemon=True).start()
     return bytes(200_000_000)

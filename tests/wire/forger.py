@@ -2,12 +2,15 @@
 
 import os
 import pickle
+import struct
 
 from support import jobs
 from yatta._task_context import find_context
-from yatta._wire import frames
+from yatta._wire import frames, ring
+from yatta._wire.framing import Decoder, encode
 from yatta._wire.specs import RequestView
 
+HEADER = struct.Struct("=BQQdd")
 NOISE = b"\x80\x05 not a pickle"
 
 
@@ -19,12 +22,16 @@ def _write(data):
     _channel()._replies.write(data)
 
 
-def _fail_once(owner, method):
+def _fail_once(attribute, base, method, *arguments):
+    """Put an object in the channel whose method raises, and puts the real one back."""
+    channel = _channel()
+    real = getattr(channel, attribute)
+
     def fail(*_):
-        delattr(owner, method)
+        setattr(channel, attribute, real)
         raise MemoryError
 
-    setattr(owner, method, fail)
+    setattr(channel, attribute, type("Failing", (base,), {method: fail})(*arguments))
 
 
 def _task_id():
@@ -41,12 +48,13 @@ def pid():
 
 
 def lose_the_next_request():
-    _fail_once(_channel()._decoder, "feed")
+    _fail_once("_decoder", Decoder, "feed", 0)
     return os.getpid()
 
 
 def lose_the_reply():
-    _fail_once(_channel()._replies, "write")
+    with ring.create_file() as file:
+        _fail_once("_replies", ring.RingWriter, "write", file.fileno(), ring.REPLIES, -1)
 
 
 def lose_credit():
@@ -61,48 +69,48 @@ async def lose_credit_async():
 
 
 def oversize(kind):
-    _write(frames.HEADER.pack(kind, _task_id(), 2**40, 0, 0))
+    _write(HEADER.pack(kind, _task_id(), 2**40, 0, 0))
 
 
 def garble_header(kind):
-    _write(frames.encode(kind, b"", _task_id(), seconds=float("nan")))
+    _write(encode(kind, b"", _task_id(), seconds=float("nan")))
 
 
 def garble_body(kind, body=NOISE):
-    _write(frames.encode(kind, body, _task_id()))
+    _write(encode(kind, body, _task_id()))
     return "its own result"
 
 
 def garble_and_answer(kind):
     """One write, so that the host reads the answer together with the frame before it."""
-    answer = frames.encode(frames.RESULT, pickle.dumps("forged"), _task_id())
-    _write(frames.encode(kind, NOISE, _task_id()) + answer)
+    answer = encode(frames.RESULT, pickle.dumps("forged"), _task_id())
+    _write(encode(kind, NOISE, _task_id()) + answer)
 
 
 def cut_header(kind):
-    _write(frames.encode(kind, NOISE, _task_id())[:12])
+    _write(encode(kind, NOISE, _task_id())[:12])
     return bytes(100)
 
 
 def cut_body(kind):
-    _write(frames.encode(kind, pickle.dumps(bytes(50)), _task_id())[: frames.HEADER.size + 30])
+    _write(encode(kind, pickle.dumps(bytes(50)), _task_id())[: HEADER.size + 30])
     return bytes(100)
 
 
 def cut_and_die(kind):
-    _write(frames.encode(kind, NOISE, _task_id())[:-1])
+    _write(encode(kind, NOISE, _task_id())[:-1])
     os._exit(1)
 
 
 def cut_and_swallow(kind, door):
     """Writes only a header, so the host takes all later replies for this frame's body."""
-    _write(frames.HEADER.pack(kind, _task_id(), 1 << 19, 0, 0))
+    _write(HEADER.pack(kind, _task_id(), 1 << 19, 0, 0))
     jobs.hold(door)
 
 
 def maybe_answer_for_the_next(forges):
     if forges:
-        _write(frames.encode(frames.RESULT, pickle.dumps("forged"), _task_id() + 1))
+        _write(encode(frames.RESULT, pickle.dumps("forged"), _task_id() + 1))
     return forges
 
 

@@ -5,7 +5,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from fuzz.oracles import check_decoding, decode
+from wire.forger import HEADER
 from yatta._wire import frames
+from yatta._wire.framing import encode
 
 LIMIT = 64
 FRAMES = st.tuples(
@@ -19,7 +21,7 @@ CUTS = st.lists(st.integers(0, 500))
 
 
 def encoded(sent):
-    return b"".join(frames.encode(kind, body, *fields) for kind, *fields, body in sent)
+    return b"".join(encode(kind, body, *fields) for kind, *fields, body in sent)
 
 
 @given(st.lists(FRAMES, max_size=6), CUTS)
@@ -43,14 +45,14 @@ def test_a_garbled_stream_fails_at_the_same_place_in_any_split(sent, at, lost, n
 
 @pytest.mark.parametrize("kept", range(0, 20, 3))
 def test_a_short_body_is_not_made_up_from_the_next_frame(kept):
-    short = frames.encode(frames.RESULT, bytes(20), 1)[: frames.HEADER.size + kept]
-    found, error = decode(short + frames.encode(frames.RESULT, b"x" * 60, 2), [], LIMIT)
+    short = encode(frames.RESULT, bytes(20), 1)[: HEADER.size + kept]
+    found, error = decode(short + encode(frames.RESULT, b"x" * 60, 2), [], LIMIT)
     assert (found, bool(error)) == ([], True)
 
 
 @given(st.lists(FRAMES, max_size=3), st.integers(LIMIT + 1, 2**64 - 1), CUTS)
 def test_an_oversized_frame_is_refused_at_its_header(sent, length, cuts):
-    stream = encoded(sent) + frames.HEADER.pack(frames.RESULT, 1, length, 0, 0)
+    stream = encoded(sent) + HEADER.pack(frames.RESULT, 1, length, 0, 0)
     found, error = decode(stream, cuts, LIMIT)
     assert found == sent
     assert f"{length} bytes" in error

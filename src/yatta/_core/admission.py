@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from collections import deque
 from math import ceil
 
@@ -23,7 +24,7 @@ class Admission:
 
     def __init__(self, pools: list[Pool], max_queue: int, max_queue_bytes: float) -> None:
         self._pools = pools
-        self._max_queue = max_queue
+        self._max_queue = min(max_queue, sys.maxsize)
         self._max_queue_bytes = max_queue_bytes
         # Even a full queue of calls of this size would take only half of `max_queue_bytes`.
         self.small_bytes = max_queue_bytes / max_queue / 2
@@ -51,7 +52,7 @@ class Admission:
         ):
             what = f"{subsystem.waiting} tasks of {subsystem.name} are already waiting"
             raise messages.queue_full(route, what, "the subsystem's max_queue")
-        self.check_queue_length(route, sum(pool.waiting for pool in self._pools))
+        self.check_queue_length(route, sum([pool.waiting for pool in self._pools]))
         if size_bytes + self._waiting_bytes() > self._max_queue_bytes:
             what = f"the waiting arguments would pass {self._max_queue_bytes / 2**20:g} MB"
             raise messages.queue_full(route, what, "max_queue_mb")

@@ -36,10 +36,10 @@ class Batch(Task):
         self.id, self.queue, self.accepted_at = first.id, first.queue, first.accepted_at
         self.attempt = max(each.attempt for each in members)
         latest = max(each.deadline or inf for each in members)
-        self.deadline = None if latest == inf else latest
-        for each in (self, *members):
-            each.state, each.worker, each.sent_at = SEND[each.state], worker, now
+        self.deadline = 0.0 if latest == inf else latest
+        worker.hold(self, now)
         for each in members:
+            each.state, each.worker, each.sent_at = SEND[each.state], worker, now
             each.membership.batch = self
 
     def calls(self) -> list[Task]:

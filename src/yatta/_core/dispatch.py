@@ -10,7 +10,7 @@ from yatta._core import batches
 from yatta._core.model import Pool, Task, TaskQueue, Worker
 from yatta._core.policy import FROM_CALL, PREFETCH_S
 from yatta._core.queue import RoundRobin
-from yatta._core.states import READY, SEND
+from yatta._core.states import READY
 
 # Gets a task ready to be sent, at the given time. False means that it was settled instead.
 Prepare = Callable[[Task, float], bool]
@@ -27,12 +27,12 @@ def outranked_workers(pool: Pool) -> list[Worker]:
         heads = [turns[0].priority for turns in (pool.turns, worker.slot.turns) if turns]
         if len(worker.tasks) > 1 and heads and worker.state is READY:
             _, *prefetched = worker.tasks.values()
-            if min(task.queue.priority for task in prefetched) < max(heads):
+            if min([task.queue.priority for task in prefetched]) < max(heads):
                 outranked.append(worker)
     return outranked
 
 
-def dispatch(pool: Pool, now: float, prepare: Prepare) -> bool:
+def share_out(pool: Pool, now: float, prepare: Prepare) -> bool:
     """Share the waiting tasks out. Says whether any was prefetched behind another."""
     idle, has_capacity = pool.idle, pool.has_capacity
     if pool.isolated:
@@ -139,7 +139,7 @@ def _fill(
 
 def _send(pool: Pool, worker: Worker, tasks: list[Task]) -> None:
     if pool.waiting_bytes:
-        pool.waiting_bytes -= sum(call.size_bytes for task in tasks for call in task.calls())
+        pool.waiting_bytes -= sum([call.size_bytes for task in tasks for call in task.calls()])
     worker.link.send(tasks)
 
 
@@ -210,7 +210,7 @@ def _take_batch(pool: Pool, worker: Worker, head: Task, now: float, prepare: Pre
         return []
     queue.turns.popleft().has_turn = False
     members = batches.take_members(head, now, prepare)
-    worker.tasks[head.id] = batch = batches.Batch(members, worker, now)
+    batch = batches.Batch(members, worker, now)
     worker.last_cost_s = PREFETCH_S  # count it as slow, so nothing is prefetched behind it
     subsystem.capacity -= 1
     subsystem.waiting -= len(members)
@@ -221,16 +221,13 @@ def _take_batch(pool: Pool, worker: Worker, head: Task, now: float, prepare: Pre
 
 def _take_run(tasks: deque[Task], worker: Worker, most: int, now: float) -> list[Task]:
     """Move the first task to the worker, and those behind it that are alike, up to `most`."""
-    held, route = worker.tasks, tasks[0].route
+    route = tasks[0].route
     run: list[Task] = []
     for _ in range(most if most < len(tasks) else len(tasks)):
         task = tasks.popleft()
         if (task.route is not route or task.timing is not FROM_CALL) and run:
             tasks.appendleft(task)
             break
-        task.state = SEND[task.state]
-        task.worker = worker
-        task.sent_at = now
-        held[task.id] = task
+        worker.hold(task, now)
         run.append(task)
     return run

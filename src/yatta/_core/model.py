@@ -18,7 +18,7 @@ from yatta._core import states
 from yatta._core.link import CallFuture, Link, TaskObserver
 from yatta._core.policy import FROM_CALL, PREFETCH_S, Batching, Policy, Role
 from yatta._core.queue import KeyOrder, OrderedQueue, RoundRobin
-from yatta._core.states import QUEUED, READY, RELEASE, RETIRING, SETTLED, WorkerEvent
+from yatta._core.states import ENDED, QUEUED, READY, RELEASE, RETIRING, SEND, UNWANTED, WorkerEvent
 from yatta._core.stats import HandlerStats
 
 if TYPE_CHECKING:
@@ -32,17 +32,13 @@ _SHOWN_AS = {states.QUARANTINED: RETIRING, states.EXITING: states.DYING}
 class Task:
     """One call, or a batch of them."""
 
-    __slots__ = (
-        "accepted_at", "attempt", "deadline", "future", "id", "key", "membership", "observer",
-        "payload", "queue", "queue_timeout_ms", "retries", "route", "sent_at", "size_bytes",
-        "state", "stop_option", "timeout_ms", "timing", "worker",
-    )  # fmt: skip
-
     # The core fills these in.
     id: int
     accepted_at: float
-    deadline: float | None
+    deadline: float  # or 0, if it has none
+    watched_until: float  # when the timers will look at it. A deadline may have moved by then
     sent_at: float
+    place: int  # among all that its worker has been sent
     # These are set only if they apply.
     key: int  # of a task for one slot
     membership: Membership  # of a call to a batched handler
@@ -83,7 +79,7 @@ class Task:
 
     @property
     def is_settled(self) -> bool:
-        return self.state in SETTLED
+        return self.state is ENDED or self.state is UNWANTED
 
     @property
     def started(self) -> bool:
@@ -96,7 +92,7 @@ class Task:
         return is_timed and now - self.accepted_at >= self.timeout_ms / 2000
 
     def has_timed_out(self, now: float) -> bool:
-        return self.is_settled and self.deadline is not None and now >= self.deadline
+        return self.is_settled and 0 < self.deadline <= now
 
     def is_overdue(self, now: float) -> bool:
         """Whether its `queue_timeout_ms` has passed, and it has never begun."""
@@ -118,11 +114,6 @@ class Membership:
 
 class Route:
     """One handler of one subsystem, and how long it has been taking."""
-
-    __slots__ = (
-        "_for_chunks", "batching", "cost_s", "function", "handler", "queue", "sent_at", "stats",
-        "subsystem", "target",
-    )  # fmt: skip
 
     def __init__(
         self,
@@ -158,11 +149,6 @@ class Route:
 class SubsystemState:
     """A subsystem while it is in a pool: its policy, its queues and its handlers."""
 
-    __slots__ = (
-        "__weakref__", "batchings", "capacity", "handlers", "is_open", "key_order", "loading",
-        "name", "overloaded_until", "policy", "pool", "queues", "spec", "waiting",
-    )  # fmt: skip
-
     def __init__(self, name: str, policy: Policy, pool: Pool, spec: MountSpec) -> None:
         self.name = name
         self.policy = policy
@@ -176,7 +162,7 @@ class SubsystemState:
         self.waiting = 0  # tasks, in all of its queues
         self.overloaded_until = -inf  # until then, its stale tasks are passed over
         # How many more of its tasks workers may hold, counting those that are only prefetched.
-        self.capacity = policy.max_concurrency
+        self.capacity = min(policy.max_concurrency, sys.maxsize)
         # Tasks that have run, and whose outcomes the host has yet to load. See `Scheduler.hold`.
         self.loading: dict[Task, Callable[[], object]] = {}
 
@@ -308,6 +294,7 @@ class Worker:
         self.started_at = now
         self.history: dict[WorkerEvent, float] = {}  # when each event first moved it
         self.tasks: dict[int, Task] = {}  # by id, in the order sent
+        self.sent = 0  # how many tasks, not counting those that it gave back
         self.tasks_left = pool.max_tasks  # how many more it may be sent before it retires
         self.job_waits = Counter[int]()  # each task's long waits for a job, by the task's id
         self.last_cost_s = 0.0  # the expected run time of the last task sent
@@ -331,6 +318,21 @@ class Worker:
         self.pool.offer(self)
         self.pool.offer_successor(self)
         return True
+
+    def hold(self, task: Task, now: float) -> None:
+        task.state, task.worker, task.sent_at, task.place = SEND[task.state], self, now, self.sent
+        self.tasks[task.id] = task
+        self.sent += 1
+
+    def give_back(self) -> Task:
+        """The last task that it was sent."""
+        self.sent -= 1
+        self.tasks_left += 1
+        return self.tasks.popitem()[1]
+
+    def may_answer(self, task: Task) -> bool:
+        """A one-task worker must answer in the order in which it was asked."""
+        return self.multitask or task.place == self.sent - len(self.tasks)
 
     def began_at(self, task: Task) -> float:
         """When the task began, as near as the host can tell while it is still running."""
@@ -402,7 +404,7 @@ class Pool:
         self.role = role
         self.concurrency = concurrency
         self.multitask = role == "io-pool" or concurrency > 1
-        self.max_tasks = max_tasks or sys.maxsize  # in the life of one worker
+        self.max_tasks = min(max_tasks or sys.maxsize, sys.maxsize)  # in the life of one worker
         self.is_exclusive = any(each.is_exclusive for each in needs)
         self.slots = [WorkerSlot(f"{name}-{n + 1}", n, each) for n, each in enumerate(needs)]
         self.workers: list[Worker] = []  # including those that are on their way out

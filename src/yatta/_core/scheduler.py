@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from functools import partial
-from itertools import groupby
-from operator import attrgetter, sub
 
-from yatta._core import dispatch, messages
+from yatta._core import messages
 from yatta._core.admission import Admission
 from yatta._core.batches import Batch
+from yatta._core.dispatch import outranked_workers, share_out
 from yatta._core.interface import Environment
 from yatta._core.model import Pool, Route, Task, TaskQueue, Worker
 from yatta._core.policy import FROM_SEND, PREFETCH_S
@@ -23,8 +22,6 @@ from yatta._errors import QueueFullError
 REBALANCE_S = 0.006
 # What any task costs a worker beyond the run time that it reports. It caps prefetching at 256.
 OVERHEAD_S = PREFETCH_S / 256
-
-_accepted_at, _route = attrgetter("accepted_at"), attrgetter("route")
 
 
 class Scheduler:
@@ -45,7 +42,7 @@ class Scheduler:
         queue = task.queue
         subsystem = queue.subsystem
         pool = subsystem.pool
-        if (outage := (queue.slot or pool).outage) is not None:
+        if (outage := queue.slot.outage if queue.slot else pool.outage) is not None:
             raise messages.outage(task.route, outage)
         if task.size_bytes:
             pool.waiting_bytes += task.size_bytes
@@ -55,7 +52,7 @@ class Scheduler:
         if task.timeout_ms and task.timing is not FROM_SEND:
             self._timers.watch(task, now + task.timeout_ms / 1000)
         else:
-            task.deadline = None
+            task.deadline = 0.0
         if task.queue_timeout_ms:
             self._timers.watch_wait(task)
         if pool.has_priorities and queue.slot is not None:
@@ -89,46 +86,6 @@ class Scheduler:
             worker.stopping.task_ended_at = worker.answered_at
             return False
         return True
-
-    def finish_all(
-        self,
-        worker: Worker,
-        tasks: list[Task],
-        began_ats: Sequence[float],
-        run_times: Sequence[float],
-        results: Sequence[object],
-    ) -> None:
-        """`finish` and `settle` a one-task worker's first few tasks, which have all succeeded.
-
-        Consecutive calls to one handler update its counts once.
-        """
-        worker.answered_at = began_ats[-1] + run_times[-1]
-        waits = list(map(sub, began_ats, map(_accepted_at, tasks)))
-        if min(waits) < 0.0:  # another machine's clock is known only roughly
-            waits = [max(wait, 0.0) for wait in waits]
-        held, start = worker.tasks, 0
-        for route, group in groupby(tasks, _route):
-            run = list(group)
-            count, end = len(run), start + len(run)
-            ran, ended_early = run_times[start:end], 0
-            route.cost_s += (sum(ran) / count + OVERHEAD_S - route.cost_s) * (1 - 0.75**count)
-            route.stats.time_all(waits[start:end], ran)
-            for task, result in zip(run, results[start:end], strict=True):
-                del held[task.id]
-                future = task.future
-                task.state = ENDED  # by RELEASE, and by SETTLE if it has its future still
-                task.worker = task.future = task.payload = None
-                if future is None:
-                    self._timers.clear(task)
-                    ended_early += 1
-                elif not future.done():
-                    future.set_result(result)
-            route.stats.outcomes["ok"] += count - ended_early
-            self.active -= count - ended_early
-            worker.pool.add_capacity(route.subsystem, count)
-            start = end
-        if not self.active:
-            self._on_idle()
 
     def finish_batch(
         self, worker: Worker, batch: Batch, began_at: float, run_s: float, has_failed: bool
@@ -164,7 +121,7 @@ class Scheduler:
     def settle(
         self, task: Task, outcome: Outcome, result: object, error: BaseException | None = None
     ) -> None:
-        """Where a call ends, unless it is one of several that end in `finish_all`."""
+        """The one place where a call ends."""
         future = task.future
         assert future is not None
         task.state = SETTLE[task.state]
@@ -191,7 +148,7 @@ class Scheduler:
         if on_ended_early := task.route.subsystem.loading.pop(task, None):
             on_ended_early()
         elif was_queued:
-            task.route.stats.time(now - task.accepted_at)
+            task.route.stats.queued.add(now - task.accepted_at)
             _count_waiting(task, -1)
             task.queue.note_dropped()
             if task.route.batching is not None:  # its queue may have been lingering for its sake
@@ -220,14 +177,13 @@ class Scheduler:
 
     def take_back(self, worker: Worker, count: int, now: float) -> None:
         """Requeue the last `count` tasks that the worker was sent, which it will never begin."""
-        for _ in range(count):
-            _, task = worker.tasks.popitem()
+        for _ in range(min(count, len(worker.tasks))):  # the worker's word is not trusted
+            task = worker.give_back()
             waiting = [call for call in task.calls() if not call.is_settled]
             _requeue(task, waiting)
             for call in waiting:
                 if call.is_overdue(now):
                     self.reject(call, "full", messages.overdue(call), now)
-        worker.tasks_left += count
         if count and worker.alive:
             self.ping(worker, now)
         worker.pool.offer_successor(worker)
@@ -274,9 +230,9 @@ class Scheduler:
 
     def _dispatch(self, pool: Pool, now: float) -> None:
         if pool.has_priorities:
-            for worker in dispatch.outranked_workers(pool):
+            for worker in outranked_workers(pool):
                 self.revoke(worker, now)
-        if dispatch.dispatch(pool, now, self._prepare) and pool not in self._timers.alarms:
+        if share_out(pool, now, self._prepare) and pool not in self._timers.alarms:
             self._timers.set(pool, now + REBALANCE_S, partial(self._rebalance, pool))
         if pool.used_up:
             self.dispatch_soon()  # `Core.dispatch` retires them
@@ -291,7 +247,7 @@ class Scheduler:
             return False
         task.route.sent_at = now
         if task.timeout_ms and task.attempt == 1:
-            if task.deadline is None:
+            if not task.deadline:
                 self._timers.watch(task, now + task.timeout_ms / 1000)
             else:
                 task.deadline = now + task.timeout_ms / 1000

@@ -2,11 +2,9 @@
 
 from __future__ import annotations
 
-from bisect import bisect_left, bisect_right
 from collections import Counter
-from collections.abc import Sequence
 from math import inf
-from typing import Literal, NamedTuple, get_args
+from typing import Literal, get_args
 
 from yatta._errors import QueueFullError, RemoteError
 
@@ -16,43 +14,48 @@ Outcome = Literal["ok", "error", "timeout", "crash", "cancelled", "refused", "fu
 # The geometric middle of a bucket is within 14% of all that is in it.
 _STEPS = 100, 125, 160, 200, 250, 300, 350, 400, 500, 600, 700, 800
 BOUNDS_S = (*(float(f"{step}e{power}") for power in range(-8, 3) for step in _STEPS), inf)
-MAX_SAMPLES = 512
+_FIRST_STEP = 128
+_PADDED_BOUNDS_S = [*BOUNDS_S, *[inf] * (2 * _FIRST_STEP - len(BOUNDS_S))]
 # Of one subsystem. There must be a limit, because a program can make up names as it runs.
 MAX_HANDLERS = 256
 MAX_ERROR_TYPES = 32  # of one handler
 OTHER = "(other)"
 
 
-class Distribution(NamedTuple):
-    """A histogram. A task only appends to `samples`, which are counted into buckets in bulk."""
+class Distribution:
+    """A histogram of durations. Its methods run no Python code, so any thread may read it."""
 
-    counts: dict[int, int]  # by the index of the bucket's upper bound in `BOUNDS_S`
-    total_s: float
-    samples: list[float]
+    def __init__(self) -> None:
+        zeros = [0] * len(BOUNDS_S)
+        self._counts = zeros
+        self._total_s = 0.0
 
-    def folded(self) -> Distribution:
-        """A copy with the samples counted in. Another thread thus never sees this half done."""
-        samples, counts, start = sorted(self.samples), self.counts.copy(), 0
-        while start < len(samples):
-            bucket = bisect_left(BOUNDS_S, samples[start])
-            end = bisect_right(samples, BOUNDS_S[bucket], start)
-            counts[bucket] = counts.get(bucket, 0) + end - start
-            start = end
-        return Distribution(counts, self.total_s + sum(samples), [])
+    def add(self, seconds: float) -> None:
+        # A binary search with no branches, as the processor could not predict them.
+        bucket, step = 0, _FIRST_STEP
+        while step:
+            bucket += step * (_PADDED_BOUNDS_S[bucket + step - 1] < seconds)
+            step >>= 1
+        self._counts[bucket] += 1
+        self._total_s += seconds
+
+    def read(self) -> tuple[dict[int, int], float]:
+        """The counts, by the index of each bucket's upper bound in `BOUNDS_S`, and the total."""
+        counts = {}
+        for bucket in range(len(BOUNDS_S)):
+            if count := self._counts[bucket]:
+                counts[bucket] = count
+        return counts, self._total_s
 
 
 class HandlerStats:
-    __slots__ = (
-        "batch_sizes", "error_types", "last_timeout", "outcomes", "queued", "ran", "workers_lost",
-    )  # fmt: skip
-
     def __init__(self) -> None:
         self.outcomes: dict[Outcome, int] = dict.fromkeys(get_args(Outcome), 0)
         self.batch_sizes = Counter[int]()  # how many batches there have been of each size
         self.error_types = Counter[str]()
         self.workers_lost = 0  # that it crashed, or that had to be killed on its account
         self.last_timeout: tuple[float, str] | None = None  # when, and the handler's stack
-        self.queued, self.ran = (Distribution({}, 0.0, []) for _ in range(2))
+        self.queued, self.ran = Distribution(), Distribution()
 
     def note_refusal(self, error: BaseException) -> None:
         self.outcomes["full" if isinstance(error, QueueFullError) else "refused"] += 1
@@ -63,20 +66,10 @@ class HandlerStats:
         is_counted = name in self.error_types or len(self.error_types) < MAX_ERROR_TYPES
         self.error_types[name if is_counted else OTHER] += 1
 
-    def time(self, queued_s: float, ran_s: float | None = None) -> None:
-        """Record how long a task waited and, if it began, how long it ran."""
-        waits = self.queued.samples
-        waits.append(queued_s)
-        if ran_s is not None:
-            self.ran.samples.append(ran_s)
-        if len(waits) >= MAX_SAMPLES:
-            self.queued, self.ran = self.queued.folded(), self.ran.folded()
-
-    def time_all(self, queued_s: Sequence[float], ran_s: Sequence[float]) -> None:
-        self.queued.samples.extend(queued_s)
-        self.ran.samples.extend(ran_s)
-        if len(self.queued.samples) >= MAX_SAMPLES:
-            self.queued, self.ran = self.queued.folded(), self.ran.folded()
+    def time(self, queued_s: float, ran_s: float) -> None:
+        """Record how long a task waited, and how long it ran."""
+        self.queued.add(queued_s)
+        self.ran.add(ran_s)
 
 
 class StatsTable(dict[str, dict[str, HandlerStats]]):

@@ -75,7 +75,7 @@ class TaskStopper:
                 self._timers.set(task, now + STACK_DUMP_S, kill)
                 return
         if action == "abandon" and not worker.pool.closed:
-            if task.stop_option == "on_cancel" and task.deadline is not None:
+            if task.stop_option == "on_cancel" and task.deadline:
                 task.stop_option = "on_timeout"
                 self._timers.set(task, task.deadline, partial(self.stop, worker, task))
             return

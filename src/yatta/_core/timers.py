@@ -43,8 +43,8 @@ class Timers:
 
     def watch(self, task: Task, deadline: float) -> None:
         """Give the task a deadline, at which `expired` yields it."""
-        task.deadline = deadline
-        if deadline >= self._latest and task.timing is FROM_CALL:
+        task.deadline = task.watched_until = deadline
+        if deadline >= self._latest:
             self._latest = deadline
             self._in_order.append(task)
         else:
@@ -62,20 +62,13 @@ class Timers:
         """Remove the settled tasks, once they far outnumber the active ones. The cost is flat."""
         watched = len(self._in_order) + len(self._heap) + len(self._queue_timeouts)
         if watched > 4 * active + _MIN_TASKS_BETWEEN_SWEEPS:
-            self._in_order = deque(task for task in self._in_order if not task.is_settled)
+            self._in_order = deque([task for task in self._in_order if not task.is_settled])
             for heap in (self._heap, self._queue_timeouts):
                 heap[:] = [(at, n, task) for at, n, task in heap if not task.is_settled]
                 heapify(heap)
 
     def overdue(self, now: float) -> Iterator[Task]:
-        heap = self._queue_timeouts
-        while heap:
-            when, _, task = heap[0]
-            if when > now and not task.is_settled:
-                break
-            heappop(heap)
-            if not task.is_settled:
-                yield task
+        return _pop_due(self._queue_timeouts, now)
 
     def forget_deadlines(self) -> None:
         """Every task has been settled."""
@@ -87,23 +80,12 @@ class Timers:
     def expired(self, now: float) -> Iterator[Task]:
         if self._next_deadline() > now:
             return  # only an alarm is due, and settled tasks are cheaper to remove in a sweep
-        in_order, heap = self._in_order, self._heap
-        while in_order and (in_order[0].is_settled or (in_order[0].deadline or 0.0) <= now):
-            if not (task := in_order.popleft()).is_settled:
-                yield task
-        while heap:
-            when, _, task = heap[0]
-            if when > now and not task.is_settled:
-                break
-            heappop(heap)
-            if task.is_settled:
-                continue
-            deadline = when if task.timing is FROM_CALL else _true_deadline(task, now)
-            if deadline is None:
-                continue
-            if deadline > now:
-                heappush(heap, (deadline, task.id, task))
-            else:
+        for task in self._due(now):
+            if task.timing is not FROM_CALL:
+                task.deadline = _true_deadline(task, now)
+            if task.deadline > now:
+                self.watch(task, task.deadline)
+            elif task.deadline:
                 yield task
 
     def run_alarms(self, now: float) -> None:
@@ -117,6 +99,13 @@ class Timers:
         next_alarm = min((alarm.when for alarm in self.alarms.values()), default=inf)
         self._wake_by(min(next_alarm, self._next_deadline()))
 
+    def _due(self, now: float) -> Iterator[Task]:
+        in_order, heap = self._in_order, self._heap
+        while in_order and (in_order[0].is_settled or in_order[0].watched_until <= now):
+            if not (task := in_order.popleft()).is_settled:
+                yield task
+        yield from _pop_due(heap, now)
+
     def _wake_by(self, when: float) -> None:
         # The timer is only ever made earlier. Waking too soon is harmless, and far cheaper than
         # resetting the timer whenever a task ends.
@@ -127,19 +116,23 @@ class Timers:
     def _next_deadline(self) -> float:
         heaps = self._heap, self._queue_timeouts
         soonest = min((when for heap in heaps for when, _, _ in heap[:1]), default=inf)
-        return min(soonest, (self._in_order and self._in_order[0].deadline) or inf)
+        return min(soonest, self._in_order[0].watched_until if self._in_order else inf)
 
 
-def _true_deadline(task: Task, now: float) -> float | None:
+def _pop_due(heap: list[tuple[float, int, Task]], now: float) -> Iterator[Task]:
+    while heap and (heap[0][0] <= now or heap[0][2].is_settled):
+        if not (task := heappop(heap)[2]).is_settled:
+            yield task
+
+
+def _true_deadline(task: Task, now: float) -> float:
     """The true deadline of a task that is not timed from its call, when an old one is due."""
     if task.started:
-        pass
-    elif task.timing is FROM_SEND:
-        task.deadline = None  # it was revoked, and gets a new one when it is sent again
-    else:
-        # A task ahead of it may run to its deadline and then use its grace. Only a longer
-        # gap than that, with a margin, shows that other work is holding the series up.
-        timeout_s = task.timeout_ms / 1000
-        grace_s = task.route.subsystem.policy.kill_grace_ms / 1000
-        task.deadline = min(now + timeout_s, task.route.sent_at + 2 * timeout_s + grace_s)
-    return task.deadline
+        return task.deadline
+    if task.timing is FROM_SEND:
+        return 0.0  # it was revoked, and gets a new one when it is sent again
+    # A task ahead of it may run to its deadline and then use its grace. Only a longer gap than
+    # that, with a margin, shows that other work is holding the series up.
+    timeout_s = task.timeout_ms / 1000
+    grace_s = task.route.subsystem.policy.kill_grace_ms / 1000
+    return min(now + timeout_s, task.route.sent_at + 2 * timeout_s + grace_s)

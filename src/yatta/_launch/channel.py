@@ -1,25 +1,22 @@
-"""The host's ends of one worker's pipes. _worker/channel.py has the other ends."""
+"""The host's end of its channel to one worker. _worker/channel.py has the other end."""
 
 from __future__ import annotations
 
-import os
 from asyncio import AbstractEventLoop
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from enum import Enum
 from io import FileIO
-from time import monotonic
 
 from yatta._launch import pipes
 from yatta._launch.interface import Watcher
-from yatta._launch.journal import JournalReader
 from yatta._launch.stacks import StackRequester
-from yatta._polling import BusyPoll
-from yatta._wire import shared_buffers
-from yatta._wire.frames import Decoder, Frame
+from yatta._wire import ring, shared_buffers
+from yatta._wire.framing import Decoder, Frame
+from yatta._wire.ring import CorruptRingError, RingReader, RingWriter
 from yatta._wire.shared_buffers import SharedBuffer
 
-_READ_BYTES = 1 << 16
+_CORRUPT = "nothing that can be read, as its shared memory was overwritten"
 
 
 class ChannelState(Enum):
@@ -27,23 +24,20 @@ class ChannelState(Enum):
     # a task, while it cannot yet be signalled.
     UNOPENED = "unopened"
     OPEN = "open"
-    PAUSED = "paused"  # the loop does not read, so the worker will block on a full pipe
-    HUNG_UP = "hung up"  # the worker has closed its end of the reply pipe
+    PAUSED = "paused"  # the loop does not read, so the worker will block on a full ring
+    HUNG_UP = "hung up"  # the worker has closed its end
     CLOSED = "closed"
 
 
 UNOPENED, OPEN, PAUSED, HUNG_UP, CLOSED = ChannelState
-_READABLE = OPEN, PAUSED
 
 
 class HostChannel:
     """Sends frames to a worker, and passes those that come back to the watcher. It has:
 
-    - the request pipe and the reply pipe, which carry frames;
-    - the claims pipe, with one byte for each task sent. The worker reads a byte before it starts a
-      task, and the host revokes tasks by reading the remaining bytes itself;
+    - the socket of the request ring, that of the reply ring, and the file that holds both rings;
     - the descriptor socket, which carries the descriptors of shared buffers;
-    - the control file, which holds the id of the task to interrupt, the journal and stack dumps;
+    - the control file, which holds the id of the task to interrupt, and stack dumps;
     - the parent-death pipe, whose closing kills the worker;
     - after `allow_live_stacks`, a pipe on which those are requested.
 
@@ -66,24 +60,20 @@ class HostChannel:
         self._watcher = watcher
         self._on_hung_up = on_hung_up
         self._decoder = Decoder(max_body_bytes)
-        # Frames go through pipes, which cost half as much as a socket for each message. The host
-        # keeps `their_requests` open, so writing to a dead worker cannot raise SIGPIPE.
-        their_requests, requests = pipes.pipe(owner)
-        self.replies, their_replies = pipes.pipe(owner)
-        self._unclaimed, self._claims = pipes.pipe(owner)
+        self._request_socket, their_requests = pipes.socket_pair(owner)
+        self.reply_socket, their_replies = pipes.socket_pair(owner)
+        rings = owner.enter_context(ring.create_file())
         self._descriptor_socket, their_socket = pipes.socket_pair(owner)
-        their_parent_death_pipe = pipes.parent_death_pipe(owner)
-        for pipe in (self.replies, self._unclaimed, self._claims, self._descriptor_socket):
-            os.set_blocking(pipe.fileno(), False)
-        self._worker_only_ends = their_replies, their_socket, their_parent_death_pipe
-        theirs = their_requests, their_replies, self._unclaimed, their_socket
-        self.descriptors = [
-            each.fileno() for each in (*theirs, control_file, their_parent_death_pipe)
-        ]
-        self._requests = pipes.PipeWriter(loop, requests)
-        self._busy_poll = BusyPoll(self.replies.fileno())
+        self._descriptor_socket.setblocking(False)
+        parent_death_pipe = pipes.parent_death_pipe(owner)
+        theirs = their_requests, their_replies, rings, their_socket
+        self._worker_only_ends = *theirs, parent_death_pipe
+        self.descriptors = [each.fileno() for each in (*theirs, control_file, parent_death_pipe)]
+        self._requests = RingWriter(rings.fileno(), ring.REQUESTS, self._request_socket.fileno())
+        self._replies = RingReader(rings.fileno(), ring.REPLIES, self.reply_socket.fileno())
+        self._is_awaiting_room = False
+        self._is_expecting_reply = False
         self._stacks: StackRequester | None = None
-        self.journal = JournalReader(loop, control_file, self._unclaimed, self.drain, self.deliver)
         owner.callback(self._on_descriptors_closed)
 
     def allow_live_stacks(self, owner: ExitStack) -> None:
@@ -103,27 +93,30 @@ class HostChannel:
             self._move(OPEN)
 
     def set_reading(self, enabled: bool) -> None:
-        if self._state in _READABLE:
+        if self._is_readable():
             self._move(OPEN if enabled else PAUSED)
 
     def close(self) -> None:
         """Stop using the loop. `revoke` still works, until the owner closes the descriptors."""
         self._move(CLOSED)
-        self._requests.stop()
-        self.journal.close()
+        self._await_room(False)
 
     # `LocalProcess` offers these as its own, and `interface.Process` describes them.
 
-    def send(self, frame: bytes, tasks: int = 0) -> None:
+    def send(self, data: bytes, tasks: int = 0) -> None:
         if self._state is not CLOSED:
-            if tasks:
-                # The claim bytes go first. A worker that found none would skip the tasks.
-                self._claims.write(bytes(tasks))
-            self._requests.write(frame)
-            self.journal.on_sent(tasks)
+            self._requests.grant(tasks)
+            try:
+                if not self._requests.write(data):
+                    self._await_room(not self._requests.flush())
+            except CorruptRingError:
+                self._loop.call_soon(self._report_corruption)
 
     def expect_reply(self) -> None:
-        self._loop.call_soon(self._poll_busily)
+        if self._state is OPEN and not self._is_expecting_reply:
+            self._loop.call_soon(self._poll_for_reply)
+            self._is_expecting_reply = True
+            self._replies.stay_awake()
 
     def send_buffer(self, shared_buffer: SharedBuffer) -> bool:
         return shared_buffer.send(self._descriptor_socket)
@@ -132,59 +125,80 @@ class HostChannel:
         return shared_buffers.receive(self._descriptor_socket)
 
     def revoke(self) -> int:
-        count = 0 if self._unclaimed.closed else len(self._unclaimed.read(_READ_BYTES) or b"")
-        self.journal.unanswered -= count
-        return count
+        try:
+            return self._requests.revoke()
+        except CorruptRingError:
+            if self._state is not CLOSED:
+                self._loop.call_soon(self._report_corruption)
+            return 0  # any of its tasks may have begun
 
     def request_live_stacks(self) -> None:
         if self._stacks is not None and self._state is not CLOSED:
             self._stacks.request()
 
     def poll(self) -> None:
-        self._on_readable()
-        self.journal.recover()
+        if self._is_readable():
+            is_open = self._replies.clear_wake_ups()
+            self.drain()
+            if not is_open and self._is_readable():
+                self._move(HUNG_UP)
+                self._watcher.on_channel_closed()
+                self._on_hung_up()
 
     def drain(self) -> None:
-        """Deliver what the reply pipe holds."""
-        # 32 reads take more than a pipe holds. There is a limit because it may be filling too.
-        for _ in range(32):
-            if not self._read():
-                break
+        """Deliver the frames that have arrived, and have the next one wake the loop."""
+        if not self._is_readable() or self._decoder.error is not None:
+            return
+        self._is_expecting_reply = False
+        self._replies.ask_to_wake()
+        try:
+            frames = self._decoder.feed(self._replies.read())
+        except CorruptRingError:
+            self._report_corruption()
+            return
+        if frames:
+            if self._stacks is not None:
+                self._stacks.on_frames(frames)
+            self.deliver(frames)
+        if self._decoder.error is not None:
+            self._watcher.on_garbage(self._decoder.error)
+
+    def _is_readable(self) -> bool:
+        return self._state is OPEN or self._state is PAUSED
 
     def _move(self, state: ChannelState) -> None:
-        """The loop watches the reply pipe exactly while the state is OPEN."""
+        """The loop watches the reply socket exactly while the state is OPEN."""
         if state is OPEN and self._state is not OPEN:
-            self._loop.add_reader(self.replies.fileno(), self._on_readable)
+            self._loop.add_reader(self.reply_socket.fileno(), self.poll)
         elif state is not OPEN and self._state is OPEN:
-            self._loop.remove_reader(self.replies.fileno())
+            self._loop.remove_reader(self.reply_socket.fileno())
         self._state = state
+
+    def _poll_for_reply(self) -> None:
+        if self._is_expecting_reply and self._is_readable():
+            self._replies.poll()
+            self.drain()
+
+    def _await_room(self, is_needed: bool) -> None:
+        if is_needed and not self._is_awaiting_room:
+            self._loop.add_reader(self._request_socket.fileno(), self._on_room)
+        elif self._is_awaiting_room and not is_needed:
+            self._loop.remove_reader(self._request_socket.fileno())
+        self._is_awaiting_room = is_needed
+
+    def _on_room(self) -> None:
+        try:
+            self._await_room(self._requests.clear_wake_ups() and not self._requests.flush())
+        except CorruptRingError:
+            self._await_room(False)
+            self._report_corruption()
+
+    def _report_corruption(self) -> None:
+        if self._state is not CLOSED:
+            self._watcher.on_garbage(_CORRUPT)
 
     def _on_descriptors_closed(self) -> None:
         """This leaves the loop alone, which may have closed before the worker was abandoned."""
         self._state = CLOSED
-        self.journal.close()
-
-    def _on_readable(self) -> None:
-        if self._read() == b"":
-            self._move(HUNG_UP)
-            self._watcher.on_channel_closed()
-            self._on_hung_up()
-
-    def _poll_busily(self) -> None:
-        if self._state is OPEN and self.journal.unanswered and self._busy_poll.wait(monotonic()):
-            self._on_readable()
-
-    def _read(self) -> bytes | None:
-        """Read once, and deliver any frames. Return b"" at end of file, None if it is idle."""
-        if self._state not in _READABLE:
-            return None
-        data = self.replies.read(_READ_BYTES)
-        if data and self._decoder.error is None:
-            if frames := self._decoder.feed(data):
-                self.journal.on_frames(frames)
-                if self._stacks is not None:
-                    self._stacks.on_frames(frames)
-                self.deliver(frames)
-            if self._decoder.error is not None:
-                self._watcher.on_garbage(str(self._decoder.error))
-        return data
+        self._requests.close()
+        self._replies.close()

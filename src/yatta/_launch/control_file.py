@@ -6,7 +6,7 @@ import os
 from contextlib import ExitStack
 
 from yatta._platform import anonymous_file
-from yatta._wire import journal, stacks
+from yatta._wire import stacks
 from yatta._wire.frames import INTERRUPT_TARGET, STACK_THREAD
 
 _MAX_STACK_BYTES = 1 << 15
@@ -17,10 +17,8 @@ class ControlFile:
     def __init__(self, owner: ExitStack) -> None:
         self.file = file = owner.enter_context(anonymous_file("control_file"))
         self._interrupted_id = 0  # the id of the last task that was asked to stop
-        has_journal = journal.reserve(file.fileno())
-        self._stacks_at = journal.OFFSET + journal.SIZE if has_journal else _HEADER_BYTES
-        file.truncate(self._stacks_at)
-        file.seek(self._stacks_at)  # the worker shares this position
+        file.truncate(_HEADER_BYTES)
+        file.seek(_HEADER_BYTES)  # the worker shares this position
 
     def ask_to_interrupt(self, task_id: int) -> bool:
         """Name the task to interrupt, and return whether the worker still needs a signal.
@@ -35,5 +33,5 @@ class ControlFile:
 
     def read_stacks(self) -> str | None:
         """What `faulthandler` has dumped, if anything."""
-        dump = os.pread(self.file.fileno(), _MAX_STACK_BYTES, self._stacks_at)
+        dump = os.pread(self.file.fileno(), _MAX_STACK_BYTES, _HEADER_BYTES)
         return stacks.handlers_first(dump.decode(errors="replace").strip()) or None

@@ -7,7 +7,7 @@ from collections.abc import Hashable
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
-from yatta._wire.frames import Frame
+from yatta._wire.framing import Frame
 from yatta._wire.shared_buffers import SharedBuffer
 from yatta._wire.specs import WorkerNeeds
 
@@ -47,7 +47,7 @@ class Watcher(Protocol):
         """The worker wrote a malformed frame, so nothing more that it sends can be trusted."""
 
     def on_channel_closed(self) -> None:
-        """The worker's end of the reply pipe has closed, which usually means that it is dying."""
+        """The worker's end of the channel has closed, which usually means that it is dying."""
 
     def on_exit(self, ending: Ending) -> None:
         """Called once, last, and after every frame that the worker had finished writing."""
@@ -59,11 +59,11 @@ class Process(Protocol):
     pid: int | None
     lag_s: float  # how long a round trip may take when all is well
 
-    def send(self, frame: bytes, tasks: int = 0) -> None:
-        """Send a frame, and let the worker claim this many more tasks."""
+    def send(self, data: bytes, tasks: int = 0) -> None:
+        """Send whole frames, and let the worker claim this many more tasks."""
 
     def expect_reply(self) -> None:
-        """A reply should come within microseconds, so it is worth polling for."""
+        """Before a `send`: its reply should come within microseconds, and is worth polling for."""
 
     def send_buffer(self, shared_buffer: SharedBuffer) -> bool:
         """Send a shared buffer, before the frame that refers to it.

@@ -21,7 +21,7 @@ from yatta._launch.process import LocalProcess
 from yatta._platform import has_memory_maps, proc, send_signal
 from yatta._threads import Flag, start_thread
 from yatta._wire import frames
-from yatta._wire.frames import Frame
+from yatta._wire.framing import Frame, kind_of
 
 _MB = 2**20
 _SAMPLE_EVERY_S = 0.02  # a process can take about 50 MB of new pages in this time
@@ -29,7 +29,7 @@ _SAMPLE_EVERY_S = 0.02  # a process can take about 50 MB of new pages in this ti
 # pause after it is this many times as long as it took.
 _PAUSE_FACTOR = 20
 _REQUESTS = frozenset({frames.MOUNT, frames.UNMOUNT})
-_ANSWERS = frozenset({frames.MOUNTED, frames.MOUNT_FAILED})
+_ANSWERS = frozenset({frames.MOUNTED, frames.MOUNT_FAILED, frames.RESULT, frames.RAISED})
 
 
 class MemorySampler:
@@ -76,22 +76,26 @@ class LimitedProcess(LocalProcess):
         sampler: MemorySampler,
     ) -> None:
         super().__init__(loop, watcher, max_body_bytes)
-        self._mounts = 0  # in progress
+        self._unanswered = 0  # tasks and mounts
         self._limit_bytes = limit_mb * _MB
         self._sampler = sampler
         # How much of each process's resident size did not count, when it was last measured.
         self._shared_bytes: dict[int, int] = {}
         self._measure_at = 0.0
-        self.send, self.channel.deliver = self._send, self._deliver
+        self.send, self.revoke, self.channel.deliver = self._send, self._revoke, self._deliver
 
     @property
     def has_work(self) -> bool:
-        return bool(self._mounts or self.channel.journal.unanswered)
+        return self._unanswered > 0
 
-    def _send(self, frame: bytes, tasks: int = 0) -> None:
-        self._mounts += frames.kind_of(frame) in _REQUESTS
-        self.channel.send(frame, tasks)
+    def _send(self, data: bytes, tasks: int = 0) -> None:
+        self._unanswered += tasks + (kind_of(data) in _REQUESTS)
+        self.channel.send(data, tasks)
         self._sampler.watch(self)
+
+    def _revoke(self) -> int:
+        self._unanswered -= (count := self.channel.revoke())
+        return count
 
     def enforce_limit(self, groups: dict[int, list[int]]) -> None:
         if self.pid is None or self.ended or self.used_mb is not None:
@@ -114,8 +118,8 @@ class LimitedProcess(LocalProcess):
                 send_signal(pid, signal.SIGKILL)
 
     def _deliver(self, received: list[Frame]) -> None:
-        kinds = [kind for kind, *_ in received]
-        self._mounts -= sum(kind in _ANSWERS for kind in kinds)
+        kinds = [each.kind for each in received]
+        self._unanswered -= sum(kind in _ANSWERS for kind in kinds)
         if frames.MOUNTED in kinds:
             # A `setup` can pass the limit between two samples, and must not count as mounted.
             self.enforce_limit(_process_groups())

@@ -5,8 +5,6 @@ from __future__ import annotations
 import _socket
 import os
 import socket
-from asyncio import AbstractEventLoop
-from collections import deque
 from contextlib import ExitStack
 from io import FileIO
 from weakref import WeakSet
@@ -52,36 +50,3 @@ def _close_parent_death_pipes() -> None:
 
 
 os.register_at_fork(after_in_child=_close_parent_death_pipes)
-
-
-class PipeWriter:
-    """Writes to a pipe without blocking the loop. What does not fit waits in a backlog."""
-
-    def __init__(self, loop: AbstractEventLoop, pipe: FileIO) -> None:
-        os.set_blocking(pipe.fileno(), False)
-        self._loop = loop
-        self._pipe = pipe
-        self._backlog: deque[memoryview] = deque()
-
-    def write(self, data: bytes) -> None:
-        written = 0 if self._backlog else self._pipe.write(data) or 0
-        if written < len(data):
-            if not self._backlog:
-                self._loop.add_writer(self._pipe.fileno(), self._flush)
-            self._backlog.append(memoryview(data)[written:])
-
-    def stop(self) -> None:
-        """Drop the backlog, and stop watching the pipe."""
-        if self._backlog:
-            self._backlog.clear()
-            self._loop.remove_writer(self._pipe.fileno())
-
-    def _flush(self) -> None:
-        backlog = self._backlog
-        while backlog:
-            written = self._pipe.write(backlog[0]) or 0
-            if written < len(backlog[0]):
-                backlog[0] = backlog[0][written:]
-                return
-            backlog.popleft()
-        self._loop.remove_writer(self._pipe.fileno())

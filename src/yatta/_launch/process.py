@@ -20,7 +20,7 @@ from yatta._platform import open_pidfd, send_signal
 from yatta._wire.frames import INTERRUPT_SIGNAL, STACK_SIGNAL
 from yatta._wire.shared_buffers import SharedBuffer
 
-# How long to wait for the exit status after the reply pipe closes. The status is worth waiting for
+# How long to wait for the exit status after the channel closes. The status is worth waiting for
 # because it names the signal that killed the worker.
 _STATUS_WAIT_S = 0.25
 _KILL_WAIT_S = 0.5  # how long to wait for the exit status after SIGKILL
@@ -134,7 +134,7 @@ class LocalProcess:
         except ProcessLookupError:
             self.end()
         except OSError:
-            pass  # only the reply pipe's closing will show the exit
+            pass  # only the channel's closing will show the exit
         else:
             self._loop.add_reader(self._pidfd.fileno(), self.end)
 
@@ -148,7 +148,6 @@ class LocalProcess:
         if status is None:
             self.kill_now()
         self.channel.drain()
-        self.channel.journal.recover()
         self.channel.close()
         self._state = ENDED
         if self._timer:
@@ -158,7 +157,7 @@ class LocalProcess:
         code = None if status is None else os.waitstatus_to_exitcode(status)
         code, number = (None, -code) if code and code < 0 else (code, None)
         stack, trouble = self._control_file.read_stacks(), trouble or self._trouble
-        # The descriptors close last because the watcher calls `revoke`, which reads a pipe.
+        # The descriptors close last because the watcher calls `revoke`, which needs the ring.
         with self._owner:
             self._watcher.on_exit(Ending(code, number, stack, trouble, self.used_mb))
 
@@ -180,7 +179,7 @@ class LocalProcess:
             self._set_timer(_STATUS_WAIT_S, self._on_status_timeout)
 
     def _on_status_timeout(self) -> None:
-        """The reply pipe has closed, but no exit status has followed."""
+        """The channel has closed, but no exit status has followed."""
         if self.on_stuck is None:  # there is no fork server to send one
             self.end()
         else:
@@ -212,7 +211,7 @@ def not_started(error: Exception | str) -> str:
         limit, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
         error = (
             f"too many open files. The limit (RLIMIT_NOFILE) is {limit}, and each worker needs "
-            "about nine. Raise it with `ulimit -n` or systemd's LimitNOFILE, or use fewer workers"
+            "about six. Raise it with `ulimit -n` or systemd's LimitNOFILE, or use fewer workers"
         )
     elif isinstance(error, BlockingIOError):
         error = f"{error}. Check the limit on processes: `ulimit -u`, or systemd's TasksMax"
@@ -228,7 +227,7 @@ class FailedSpawn:
     def __init__(self, loop: AbstractEventLoop, watcher: Watcher, error: Exception) -> None:
         loop.call_soon(watcher.on_exit, Ending(trouble=not_started(error)))
 
-    def send(self, frame: bytes, tasks: int = 0) -> None: ...
+    def send(self, data: bytes, tasks: int = 0) -> None: ...
     def receive_buffer(self) -> SharedBuffer | None: ...
     def usage(self) -> tuple[int, float] | None: ...
     def poll(self) -> None: ...

@@ -18,7 +18,8 @@ from typing import NamedTuple
 from yatta._launch import pipes
 from yatta._platform import proc, send_signal
 from yatta._wire import stacks
-from yatta._wire.frames import INTERRUPT_TARGET, STACK_SIGNAL, STACK_THREAD, STACKS, Frame
+from yatta._wire.frames import INTERRUPT_TARGET, STACK_SIGNAL, STACK_THREAD, STACKS
+from yatta._wire.framing import Frame
 
 ANSWER_S = 0.1  # with no answer by then, the worker's threads are watched for `WATCH_S`
 WATCH_S = 0.15
@@ -36,7 +37,7 @@ class _ThreadUsage(NamedTuple):
 
 
 class StackRequester:
-    """`drain` must deliver what the reply pipe holds, and `deliver` takes a dump as a frame."""
+    """`drain` must deliver the replies that wait, and `deliver` takes a dump as a frame."""
 
     def __init__(
         self,
@@ -62,7 +63,7 @@ class StackRequester:
             self._timer = self._loop.call_later(ANSWER_S, self._watch_threads)
 
     def on_frames(self, received: list[Frame]) -> None:
-        is_answered = any(kind == STACKS and not task_id for kind, task_id, _, _, _ in received)
+        is_answered = any(each.kind == STACKS and not each.task_id for each in received)
         if is_answered and self._dump_at is None:
             self._cancel_timer()
 
@@ -91,7 +92,7 @@ class StackRequester:
         if b"Fatal Python error" not in dump:  # or else the report of a crash would begin with it
             self._control_file.truncate(self._control_file.seek(start))
         text = stacks.handlers_first(dump.decode(errors="replace"))
-        self._deliver([(STACKS, 0, 0.0, 0.0, stacks.encode({0: text}))])
+        self._deliver([Frame(STACKS, stacks.encode({0: text}))])
 
     def _cancel_timer(self) -> None:
         if self._timer is not None:

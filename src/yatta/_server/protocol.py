@@ -33,6 +33,7 @@ BOOT_FAILED = 3
 def installed_version() -> str:
     """A checksum of Yatta's source. Two installs from git can share a version number."""
     checksum = 0
-    for file in sorted(Path(__file__).parents[1].rglob("*.py")):
-        checksum = zlib.crc32(file.read_bytes(), checksum)
+    for file in sorted(Path(__file__).parents[1].rglob("*")):
+        if file.suffix in (".py", ".pyx", ".pxd", ".h"):
+            checksum = zlib.crc32(file.read_bytes(), checksum)
     return str(checksum)

@@ -9,7 +9,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
-from yatta._wire.values import Payload
+from yatta._wire.values import Packed
 
 # The module name of the host's script inside a worker. It is not "__main__", so the code under the
 # script's `__main__` guard does not run there. It is the name that `multiprocessing` uses, so that
@@ -19,7 +19,7 @@ SCRIPT_MODULE = "__mp_main__"
 # A worker ignores SIGTERM, unless its host has first asked it to interrupt the task with this id.
 TERMINATE_ID = 2**64 - 1
 
-# The function that a task calls. It is a plain tuple, which is much cheaper to pickle than a class.
+# The function that a task calls. It is a plain tuple, which is much cheaper to send than a class.
 Target = tuple[str, str, bytes | None]
 
 
@@ -32,11 +32,11 @@ class TargetView(NamedTuple):
 
 
 # One call of a batch: its arguments, and whether it is a job.
-Member = tuple[Payload, bool]
+Member = tuple[Packed, bool]
 
 
 class Extras(NamedTuple):
-    """The parts of a request that few tasks need. Other tasks send None, and pay nothing."""
+    """The parts of a request that few tasks need. Other tasks have None, and pay nothing."""
 
     streams: bool = False
     is_chunk: bool = False  # the last argument is a list, for each item of which to make the call
@@ -47,8 +47,8 @@ class Extras(NamedTuple):
     members: list[Member] | None = None  # of a batch, whose request has no arguments of its own
 
 
-# One task for a worker to run. It is a plain tuple because one is built and pickled for every task.
-Request = tuple[int, Target, Payload, float | None, int, Extras | None]
+# One task for a worker to run. It is a plain tuple because one is built for every task.
+Request = tuple[int, Target, Packed, float | None, int, Extras | None]
 
 
 class RequestView(NamedTuple):
@@ -56,8 +56,8 @@ class RequestView(NamedTuple):
 
     task_id: int
     target: Target
-    payload: Payload  # the arguments; None on the wire if they are in a shared buffer
-    deadline: float | None  # on the host's monotonic clock
+    payload: Packed  # the arguments
+    deadline: float | None  # on the monotonic clock
     attempt: int  # counts from 1
     extras: Extras | None
 

@@ -1,4 +1,4 @@
-"""Pickles arguments and results, and builds the error when one cannot be sent or loaded."""
+"""Packs arguments and results, and builds the error when one cannot be sent or loaded."""
 
 from __future__ import annotations
 
@@ -13,26 +13,22 @@ from yatta._errors import PayloadError
 from yatta._wire import shared_buffers
 from yatta._wire.by_value import NAME_ERRORS, ValuePickler, WithAttachments
 from yatta._wire.pickling import PROTOCOL, GuardedPickler, Loader, Pieces
+from yatta._wire.plain import decode_plain, encode_plain, is_plain
 from yatta._wire.segments import Shared, segment_of
 from yatta._wire.shared_buffers import LARGE_BYTES, SharedBuffer, TooLargeError
 
-# A value that is ready to send: a pickle, a shared buffer, or a shared buffer's contents as bytes.
-# None stands for a shared buffer whose descriptor could not be received.
+# A value that is ready to send: a plain encoding, a pickle, a shared buffer, or a shared buffer's
+# contents as bytes. None stands for a shared buffer whose descriptor could not be received.
 Packed = bytes | SharedBuffer | None
-# Small scalar arguments, left unpacked. They are immutable and always load, so they need no pickle
-# of their own, and go inside the one that holds the whole batch of requests.
-InlineArgs = tuple[object, ...]
-# A call's arguments, in whichever form they travel. Attachments stay behind in the host.
-Payload = InlineArgs | Packed | WithAttachments
+# A call's packed arguments. Attachments stay behind in the host.
+Payload = Packed | WithAttachments
 
 T = TypeVar("T")
 
 _PICKLE_START = pickle.PROTO[0]
-_NUMBERS = frozenset({int, float, bool, type(None)})
-# The types that may be inline arguments. `bytes` is left out because the calls in a batch would
-# share one object, and native code does write into `bytes`.
-SCALARS = _NUMBERS | {str}
-MAX_INLINE_BYTES = 1 << 10
+# These are immutable and always load, so a chunk or a batch need not pack each by itself. `bytes`
+# is left out because its calls would share one object, and native code does write into `bytes`.
+SCALARS = frozenset({int, float, bool, type(None), str})
 _ADVICE = "Pass plain data, or objects that can be pickled."
 
 
@@ -68,22 +64,27 @@ def pack(
     max_bytes: int,
     fallback: Callable[[Any, int], T] = _pack_by_value,  # type: ignore[assignment]
 ) -> bytes | SharedBuffer | T:
-    """Pickle a value, into a shared buffer if it is large. Raise `TooLargeError` past the limit.
+    """Pack a value, into a shared buffer if it is large. Raise `TooLargeError` past the limit.
 
     `fallback` takes a value that holds something with no name. The default one is for replies.
     """
-    if type(value) in _NUMBERS:
-        data = dumps(value, PROTOCOL)
-    else:
-        pieces, buffers = Pieces(), _LargeBuffers()
-        try:
-            GuardedPickler(pieces, PROTOCOL, buffer_callback=buffers.sort_out).dump(value)
-        except NAME_ERRORS:
-            pieces.clear()
-        if not pieces:  # outside the handler, so that a failure is not chained to the first one
-            return fallback(value, max_bytes)
-        if buffers or len(pieces) > 1 or len(data := pieces[0]) >= LARGE_BYTES:
-            return shared_buffers.store(pieces, buffers, max_bytes)
+    if (data := encode_plain(value, max_bytes)) is not None:
+        return data
+    return _pickle(value, max_bytes, fallback)
+
+
+def _pickle(
+    value: Any, max_bytes: int, fallback: Callable[[Any, int], T]
+) -> bytes | SharedBuffer | T:
+    pieces, buffers = Pieces(), _LargeBuffers()
+    try:
+        GuardedPickler(pieces, PROTOCOL, buffer_callback=buffers.sort_out).dump(value)
+    except NAME_ERRORS:
+        pieces.clear()
+    if not pieces:  # outside the handler, so that a failure is not chained to the first one
+        return fallback(value, max_bytes)
+    if buffers or len(pieces) > 1 or len(data := pieces[0]) >= LARGE_BYTES:
+        return shared_buffers.store(pieces, buffers, max_bytes)
     if len(data) > max_bytes:
         raise TooLargeError(len(data))
     return data
@@ -98,49 +99,33 @@ def pack_item(item: object, max_bytes: int) -> bytes | WithAttachments:
 
 
 def pack_call(args: tuple[Any, ...], kwargs: dict[str, Any], max_bytes: int) -> Payload:
-    """Pack a call's arguments, or return `args` as it is if it holds only small scalars."""
-    if not kwargs:
-        size = 0
-        for arg in args:
-            if type(arg) not in SCALARS:
-                if type(arg) is Shared and (inline := _inline_with_shared(args, max_bytes)):
-                    return inline
-                break
-            size += arg.__sizeof__()
-        else:
-            # The size is doubled because a string can take twice the space in UTF-8.
-            if size <= MAX_INLINE_BYTES and 2 * size < max_bytes:
-                return args
-    return pack((args, kwargs), max_bytes, _pack_with_attachments)
+    if (data := encode_plain((args, kwargs), max_bytes)) is not None:
+        return data
+    if not kwargs and Shared in map(type, args) and (packed := _pack_with_shared(args, max_bytes)):
+        return packed
+    return _pickle((args, kwargs), max_bytes, _pack_with_attachments)
 
 
-def _inline_with_shared(args: tuple[Any, ...], max_bytes: int) -> WithAttachments | None:
-    """A segment always loads, as a `Shared`, so it can be an inline argument too."""
-    inline, attachments, size = [], list[object](), 0
-    for arg in args:
-        if type(arg) is Shared:
-            attachments.append(segment := segment_of(arg))
-            inline.append(segment)
-        elif type(arg) in SCALARS:
-            size += arg.__sizeof__()
-            inline.append(arg)
-        else:
-            return None
-    if size <= MAX_INLINE_BYTES and 2 * size < max_bytes:
-        return WithAttachments(tuple(inline), attachments)
-    return None
+def _pack_with_shared(args: tuple[Any, ...], max_bytes: int) -> WithAttachments | None:
+    """Among scalars, a `Shared` needs none of the slow pickler's care."""
+    if not all(type(arg) is Shared or type(arg) in SCALARS for arg in args):
+        return None
+    sent = tuple([segment_of(arg) if type(arg) is Shared else arg for arg in args])
+    if len(data := dumps((sent, {}), PROTOCOL)) > min(max_bytes, LARGE_BYTES):
+        return None
+    return WithAttachments(data, [each for each in sent if type(each) not in SCALARS])
 
 
 def size_of(payload: Payload) -> int:
     """How many bytes a call's arguments take."""
     if isinstance(payload, WithAttachments):
         payload = payload.payload
-    if isinstance(payload, tuple):
-        return sum(arg.__sizeof__() for arg in payload)
     return 0 if payload is None else len(payload)
 
 
 def unpack(packed: Packed, load: Loader = loads) -> Any:
+    if type(packed) is bytes and is_plain(packed):
+        return decode_plain(packed)
     if type(packed) is bytes and packed[0] == _PICKLE_START:
         return load(packed)
     data, *buffers = shared_buffers.sections_of(packed)

@@ -10,6 +10,7 @@ from contextvars import Context
 from yatta import _django_tests
 from yatta._task_context import TaskContext, current_context
 from yatta._wire import frames, stacks
+from yatta._wire.framing import Frame
 from yatta._wire.handlers import Function
 from yatta._wire.specs import WorkerSpec
 from yatta._worker import logs
@@ -32,7 +33,7 @@ class BaseWorker(ABC):
         self.variables = BaseVariables()
         self._channel = channel
         self._codec = Codec(spec.max_payload_bytes)
-        self._memory_limit = spec.max_memory_bytes and MemoryLimit(spec.max_memory_bytes)
+        self._memory_limit = MemoryLimit(spec.max_memory_bytes) if spec.max_memory_bytes else None
         self._mounts = MountManager(channel, self._codec, self.variables, self._call_hook)
         self._thread_id = _thread.get_ident()
 
@@ -48,16 +49,14 @@ class BaseWorker(ABC):
     def _call_hook(self, hook: Function, context: Context) -> Awaitable[None] | None:
         """Call a setup or teardown hook, which may be `async def`."""
 
-    def _update(self, kind: int, segment_id: int, body: bytes) -> None:
+    def _update(self, frame: Frame) -> None:
         """Handle the frames that only bring the worker up to date, and ignore any other."""
-        if kind == frames.LEVELS:
-            logs.apply_levels(body)
-        elif kind == frames.DJANGO_TESTS:
+        if frame.kind == frames.LEVELS:
+            logs.apply_levels(frame.body)
+        elif frame.kind == frames.DJANGO_TESTS:
             _django_tests.block_databases()
-        elif kind == frames.PINS:
-            pins.update(body)
-        elif kind in (frames.SHARE, frames.RELEASE):
-            self._channel.update_segments(kind, segment_id, body)
+        elif frame.kind == frames.PINS:
+            pins.update(frame.body)
 
     def _report_interrupted(self, task_id: int, stack: str) -> None:
         self._channel.send(frames.STACKS, stacks.encode({task_id: stack}), task_id)

@@ -13,7 +13,7 @@ from yatta._wire.frames import ITEM
 from yatta._wire.handlers import Function, as_batched
 from yatta._wire.json_values import load_job_arguments, result_to_json
 from yatta._wire.specs import Request, Target
-from yatta._wire.values import SCALARS, Payload
+from yatta._wire.values import SCALARS, Packed
 from yatta._worker.calls import Codec, handler_name, invoke
 from yatta._worker.channel import Channel
 
@@ -57,7 +57,7 @@ def run_batch(
     return None
 
 
-def _load_argument(codec: Codec, target: Target, payload: Payload, is_job: bool) -> object:
+def _load_argument(codec: Codec, target: Target, payload: Packed, is_job: bool) -> object:
     _, args, kwargs = codec.load(target, payload)
     if is_job:
         args, kwargs = load_job_arguments(*args)

@@ -14,10 +14,9 @@ from yatta._wire import exceptions, values
 from yatta._wire.chunks import Failed
 from yatta._wire.frames import RAISED, RESULT
 from yatta._wire.handlers import Function
-from yatta._wire.journal import MAX_RESULT_BYTES
 from yatta._wire.shared_buffers import SharedBuffer, TooLargeError
 from yatta._wire.specs import Extras, Target, TargetView
-from yatta._wire.values import pack, unpack
+from yatta._wire.values import Packed, pack, unpack
 from yatta._worker.imports import is_ours
 from yatta._worker.script import ScriptError
 
@@ -27,6 +26,7 @@ Reply = tuple[int, bytes | SharedBuffer]  # a frame's kind and its body
 # A pickled exception may exceed the payload limit by this much. Otherwise a small limit would turn
 # every exception into a RemoteError.
 _ERROR_SLACK_BYTES = 1 << 16
+_MAX_SCALAR_BYTES = 1 << 13
 _PACKED_NONE = pickle.dumps(None)
 
 
@@ -141,15 +141,15 @@ class Codec:
         self.functions = FunctionCache()
         self.max_payload_bytes = max_payload_bytes
         # A smaller scalar needs no pickle of its own. A string can take twice the space in UTF-8.
-        self.max_scalar_bytes = min(MAX_RESULT_BYTES, max_payload_bytes) // 2
+        self.max_scalar_bytes = min(_MAX_SCALAR_BYTES, max_payload_bytes) // 2
 
-    def load(self, target: Target, payload: Any) -> tuple[Function, Any, dict[str, Any]]:
+    def load(self, target: Target, payload: Packed) -> tuple[Function, Any, dict[str, Any]]:
         """Find a request's function, and unpickle its positional and keyword arguments."""
         what = "The function"
         try:
             function = self.functions[target]
             what = "An argument of"
-            args, kwargs = (payload, {}) if isinstance(payload, tuple) else unpack(payload)
+            args, kwargs = unpack(payload)
         except ScriptError as error:
             raise MountError(str(error), graph_id=TargetView(*target).graph_id) from error.__cause__
         except HandlerNotFoundError:

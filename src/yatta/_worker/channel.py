@@ -1,22 +1,22 @@
-"""The worker's ends of its pipes."""
+"""The worker's end of its channel to the host."""
 
 from __future__ import annotations
 
-import mmap
-import os
-import pickle
 import socket
 import sys
 import threading
+from collections import deque
 from io import FileIO
+from time import monotonic
 
-from yatta._wire import journal, segments, shared_buffers
-from yatta._wire.frames import HEADER, SHARE, TRAILER, Decoder, Frame, FrameHeader
+from yatta._wire import ring, segments, shared_buffers
+from yatta._wire.frames import EXTRAS, MEMBER, RELEASE, SHARE, TARGET
+from yatta._wire.framing import Decoder, Frame, encode
+from yatta._wire.ring import BACK_TO_BACK_S, RingReader, RingWriter
 from yatta._wire.segments import Segment
 from yatta._wire.shared_buffers import SharedBuffer
-from yatta._wire.specs import Request
-
-_READ_BYTES = 1 << 16
+from yatta._wire.specs import Extras, Member, Request, Target
+from yatta._wire.values import Packed, unpack
 
 
 class Channel:
@@ -26,75 +26,99 @@ class Channel:
     """
 
     def __init__(
-        self, requests: int, replies: int, claims: int, descriptor_socket: int, control_file: int
+        self, requests: int, replies: int, rings: int, descriptor_socket: int, control_file: int
     ) -> None:
         self.control_file = FileIO(control_file, "r+")
-        self._journal: mmap.mmap | None = None
-        self.requests = FileIO(requests, "r")
-        self._replies = FileIO(replies, "w")
-        self._claims = FileIO(claims, "r")
+        self.request_socket, self._reply_socket = FileIO(requests), FileIO(replies)
+        with FileIO(rings):
+            self._requests = RingReader(rings, ring.REQUESTS, requests)
+            self._replies = RingWriter(rings, ring.REPLIES, replies)
         self._descriptor_socket = socket.socket(fileno=descriptor_socket)
         self._descriptor_socket.setblocking(False)
         self._decoder = Decoder(sys.maxsize)
+        self.inbox: deque[Frame] = deque()  # frames that have been read, and not yet handled
         self._failure: Exception | None = None
+        self._is_back_to_back = False  # whether the last request came right after the last reply
         self._segments: dict[int, Segment] = {}
-        # Any thread may log. The lock is reentrant because a `__del__` that runs in the middle of
-        # `send` may log too.
-        self._send_lock = threading.RLock()
-        # A worker may start a task only if `claim(1)` returns a byte. The host writes one byte for
-        # each task that it sends, and revokes tasks by reading the bytes back. A read from a pipe
-        # is atomic, so whoever gets the byte owns the task.
-        self.claim = self._claims.read
+        # What earlier frames have said of the next request.
+        self._target: Target = "", "", None
+        self._attempt = 1
+        self._extras: Extras | None = None
+        # These are reentrant because a `__del__` or a signal handler may log in the middle of one.
+        self._room_lock, self._buffer_lock = threading.RLock(), threading.RLock()
 
-    def open_journal(self) -> mmap.mmap | None:
-        self._journal = journal.create(self.control_file.fileno())
-        return self._journal
+    def next_frame(self) -> Frame:
+        """Wait for a frame. While calls come back to back, poll before sleeping."""
+        if not self.inbox:
+            idle_since = monotonic()
+            if self._is_back_to_back:
+                self._requests.poll()
+            self.await_frames()
+            self._is_back_to_back = monotonic() - idle_since < BACK_TO_BACK_S
+        return self.inbox.popleft()
 
-    def receive_first(self) -> bytes:
-        """Read the first frame and return its body, leaving all later frames in the pipe."""
-        length = FrameHeader(*HEADER.unpack(self._read_exactly(HEADER.size))).body_length
-        return self._read_exactly(length + len(TRAILER))[:length]
+    def await_frames(self) -> None:
+        """Sleep until more frames are in the inbox."""
+        while not self.receive():
+            self._requests.wait()
 
-    def receive(self) -> list[Frame]:
-        """Read once from the request pipe, and return the frames that this completes.
+    def on_readable(self) -> None:
+        """For a loop that watches `request_socket`. Call it once unprompted, to begin."""
+        if not self._requests.clear_wake_ups():
+            raise BrokenPipeError  # the host has gone
+        self._requests.ask_to_wake()
+        self.receive()
 
-        After one failure, every later call fails too. Requests may have been lost, and the claim
-        bytes would then no longer match the requests.
+    def receive(self) -> bool:
+        """Put what has arrived in the inbox, without waiting. Says whether there was a frame.
+
+        After one failure, every later call fails too. Requests may have been lost, and the claims
+        would then no longer match the requests.
         """
         if self._failure is not None:
             raise self._failure
         try:
-            data = self.requests.read(_READ_BYTES)
-            if data == b"":
-                raise BrokenPipeError  # the host has gone
-            return self._decoder.feed(data) if data else []
+            frames = self._decoder.feed(self._requests.read())
+            if self._decoder.error is not None:
+                raise ValueError(f"The host sent {self._decoder.error}.")
+            self.inbox.extend(frames)
         except Exception as error:
             self._failure = error
             raise
+        return bool(frames)
 
-    def load_requests(self, body: bytes, buffer_count: int) -> list[Request]:
-        """Unpickle a RUN frame's requests, and give each its shared buffer if it has one."""
-        requests: list[Request] = pickle.loads(body)
-        if buffer_count:
-            for index, (task_id, target, payload, deadline, attempt, extras) in enumerate(requests):
-                if payload is None:
-                    payload_buffer = shared_buffers.receive(self._descriptor_socket)
-                    requests[index] = task_id, target, payload_buffer, deadline, attempt, extras
-                elif extras is not None and (members := extras.members):
-                    for place, (argument, is_job) in enumerate(members):
-                        if argument is None:
-                            members[place] = shared_buffers.receive(self._descriptor_socket), is_job
-        return requests
+    def claim(self) -> bool:
+        """Ask once for each request, in order. False means that the host has revoked it."""
+        return self._requests.claim()
 
-    def update_segments(self, kind: int, segment_id: int, body: bytes) -> None:
-        """Handle a SHARE or a RELEASE frame."""
-        if kind == SHARE:
-            contents = body or shared_buffers.receive(self._descriptor_socket)
+    def absorb(self, frame: Frame) -> bool:
+        """Handle a frame that only prepares for later requests, and say whether it was one."""
+        if frame.kind == TARGET:
+            self._target = unpack(frame.body)
+        elif frame.kind == EXTRAS:
+            fields = unpack(frame.body)
+            self._attempt, self._extras = frame.task_id, fields and tuple.__new__(Extras, fields)
+        elif frame.kind == MEMBER:
+            assert self._extras is not None
+            assert self._extras.members is not None
+            member: Member = self._contents(frame), bool(frame.task_id)
+            self._extras.members.append(member)
+        elif frame.kind == SHARE:
             # An inline worker finds the host's own, which it must not keep alive.
-            if not (segment := segments.receive(segment_id, contents)).is_own:
-                self._segments[segment_id] = segment
-        elif segment_id in self._segments:
-            self._segments.pop(segment_id).release()
+            if not (segment := segments.receive(frame.task_id, self._contents(frame))).is_own:
+                self._segments[frame.task_id] = segment
+        elif frame.kind == RELEASE:
+            if frame.task_id in self._segments:
+                self._segments.pop(frame.task_id).release()
+        else:
+            return False
+        return True
+
+    def request_for(self, frame: Frame) -> Request:
+        """Take each RUN frame in turn, even one that has been revoked, as it may own a buffer."""
+        attempt, extras = self._attempt, self._extras
+        self._attempt, self._extras = 1, None
+        return frame.task_id, self._target, self._contents(frame), frame.at or None, attempt, extras
 
     def send(
         self,
@@ -105,26 +129,25 @@ class Channel:
         seconds: float = 0.0,
     ) -> None:
         """Write a frame at once. A buffered reply would be lost if the next task crashed."""
-        with self._send_lock:
-            if type(body) is not bytes:
-                body = b"" if body.send(self._descriptor_socket) else bytes(body)  # type: ignore[union-attr]
-            frame = b"".join((HEADER.pack(kind, task_id, len(body), at, seconds), body, TRAILER))
-            written = self._replies.write(frame)
-            while written < len(frame):
-                written += self._replies.write(memoryview(frame)[written:])
+        if isinstance(body, bytes):
+            if not self._replies.write(encode(kind, body, task_id, at, seconds)):
+                self._flush()
+        else:
+            with self._buffer_lock:  # descriptors and their frames must keep the same order
+                contents = b"" if body.send(self._descriptor_socket) else bytes(body)
+                self.send(kind, contents, task_id, at, seconds)
 
     def close(self) -> None:
-        for pipe in (self.requests, self._replies, self._claims, self._descriptor_socket):
-            pipe.close()
+        self._requests.close()
+        self._replies.close()
+        for each in (self.request_socket, self._reply_socket, self._descriptor_socket):
+            each.close()
         self.control_file.close()
-        if self._journal is not None:
-            self._journal.close()
 
-    def _read_exactly(self, size: int) -> bytes:
-        data = b""
-        while len(data) < size:
-            chunk = os.read(self.requests.fileno(), size - len(data))
-            if not chunk:
-                raise BrokenPipeError
-            data += chunk
-        return data
+    def _contents(self, frame: Frame) -> Packed:
+        return frame.body or shared_buffers.receive(self._descriptor_socket)
+
+    def _flush(self) -> None:
+        with self._room_lock:  # a wake-up reaches only one thread
+            while not self._replies.flush():
+                self._replies.wait()

@@ -23,7 +23,7 @@ from typing import NoReturn
 from yatta import _platform, _task_context
 from yatta._wire.frames import EXITED, FORK_SERVER_EVENT, FORKED
 from yatta._wire.specs import Inheritance
-from yatta._worker import exiting, identity, initializer, parent_death, scheduling_policy
+from yatta._worker import exiting, identity, initializer, parent_death
 from yatta._worker import main as worker_main
 
 _MAX_DESCRIPTORS = 8
@@ -45,7 +45,6 @@ class ForkServer:
         parent_death.die_with_host(self._parent_death_pipe)
         _platform.adopt_orphans()
         signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # if it is ignored, exit statuses are lost
-        scheduling_policy.probe()
         self._memfd_is_safe = _platform.is_safe(_platform.memfd)
         _platform.set_memfd_safe(self._memfd_is_safe)
         _task_context.is_fork_server = True

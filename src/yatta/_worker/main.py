@@ -24,7 +24,7 @@ def run_worker(descriptors: list[int]) -> NoReturn:
     """Set up a newly forked process as a worker, serve the host, and exit."""
     for descriptor in descriptors:
         os.set_inheritable(descriptor, False)
-    requests, replies, claims, descriptor_socket, control_file, parent_death_fd = descriptors[:6]
+    requests, replies, rings, descriptor_socket, control_file, parent_death_fd = descriptors[:6]
     os.setsid()
     parent_death.die_with_host(parent_death_fd)
     signal.signal(signal.SIGTERM, partial(_end_if_host_asked, control_file))
@@ -32,15 +32,15 @@ def run_worker(descriptors: list[int]) -> NoReturn:
     faulthandler.enable(control_file)
     faulthandler.register(STACK_SIGNAL, control_file)
 
-    channel = Channel(requests, replies, claims, descriptor_socket, control_file)
+    channel = Channel(requests, replies, rings, descriptor_socket, control_file)
     # A process that a handler forks is an ordinary one: signals stop it as usual, and it cannot
-    # use the worker's pipes.
+    # use the worker's channel.
     os.register_at_fork(after_in_child=parent_death.restore_stop_signals)
     os.register_at_fork(after_in_child=faulthandler.disable)
     os.register_at_fork(after_in_child=lambda: faulthandler.unregister(STACK_SIGNAL))
     os.register_at_fork(after_in_child=channel.close)
 
-    spec: WorkerSpec = pickle.loads(channel.receive_first())
+    spec: WorkerSpec = pickle.loads(channel.next_frame().body)
     _reseed()
     identity.assume(spec.lineage, parent_death_fd)
     sys.argv[:] = spec.argv

@@ -21,6 +21,7 @@ from yatta._task_context import TaskContext, current_context
 from yatta._wire import frames
 from yatta._wire.handlers import Function
 from yatta._wire.json_values import load_job_arguments, result_to_json
+from yatta._wire.ring import CorruptRingError
 from yatta._wire.specs import Request, RequestView, Target, WorkerSpec
 from yatta._worker import hooks
 from yatta._worker.base import RETRY_INTERRUPT_S, BaseWorker
@@ -62,15 +63,15 @@ class MultitaskWorker(BaseWorker):
     def serve(self) -> None:
         """Run the loop until the host sends STOP or goes away, or the channel fails."""
         asyncio.set_event_loop(self._loop)
-        self._loop.add_reader(
-            self._channel.requests.fileno(), self._run_or_exit, self._handle_frames
-        )
+        request_socket = self._channel.request_socket.fileno()
+        self._loop.add_reader(request_socket, self._run_or_exit, self._handle_frames)
+        self._loop.call_soon(self._run_or_exit, self._handle_frames)
         while not self._finished:
             # A callback or task that a handler left running may raise one of these, which stops
             # the loop. The other tasks must not end with it, so the loop is run again.
             with suppress(SystemExit, KeyboardInterrupt):
                 self._loop.run_forever()
-        self._loop.remove_reader(self._channel.requests.fileno())
+        self._loop.remove_reader(request_socket)
         self._threads.shutdown(wait=False)
         if self._failure is not None:
             raise self._failure
@@ -95,20 +96,19 @@ class MultitaskWorker(BaseWorker):
         The loop starts tasks and `call_soon` callbacks in the order in which they were made, so
         each frame takes effect after those before it.
         """
-        loop = self._loop
+        loop, channel = self._loop, self._channel
         try:
-            received = self._channel.receive()
+            channel.on_readable()
         except BrokenPipeError:
             self._finish()
             return
-        for kind, task_id, skew_s, _, body in received:
+        while channel.inbox:
+            frame = channel.inbox.popleft()
+            kind, task_id, body = frame.kind, frame.task_id, frame.body
             if kind == frames.RUN:
-                buffer_count = task_id  # that is what the field holds in a RUN frame
-                for request in self._channel.load_requests(body, buffer_count):
-                    new_id, _, _, _, _, _ = request
-                    self._tasks[new_id] = loop.create_task(
-                        self._run(request, skew_s), context=self.variables.context.copy()
-                    )
+                self._tasks[task_id] = loop.create_task(
+                    self._run(channel.request_for(frame)), context=self.variables.context.copy()
+                )
             elif kind == frames.CREDIT:
                 loop.call_soon(self._run_or_exit, self._apply_credit, task_id, body)
             elif kind == frames.PING:
@@ -121,14 +121,19 @@ class MultitaskWorker(BaseWorker):
                 )
                 self._control_tasks.add(control)
                 control.add_done_callback(self._control_tasks.discard)
-            else:
-                self._update(kind, task_id, body)
+            elif not channel.absorb(frame):
+                self._update(frame)
 
-    async def _run(self, request: Request, skew_s: float) -> None:
+    async def _run(self, request: Request) -> None:
         """Claim one task, run it and reply. This is the per-task path."""
         task_id, target, payload, deadline, attempt, extras = request
-        if not self._channel.claim(1):
-            del self._tasks[task_id]  # the host has revoked it
+        try:
+            if not self._channel.claim():
+                del self._tasks[task_id]  # the host has revoked it
+                return
+        except CorruptRingError as corruption:
+            self._failure = corruption
+            self._finish()
             return
         began, codec = monotonic(), self._codec
         result: Any = None
@@ -137,7 +142,7 @@ class MultitaskWorker(BaseWorker):
             # The payload is left out, because whatever the task starts will keep this context.
             without_payload = task_id, target, None, deadline, attempt, extras
             own = self.task_context
-            current_context.set(TaskContext(own.worker, own.send, without_payload, skew_s))
+            current_context.set(TaskContext(own.worker, own.send, without_payload))
             function, args, kwargs = codec.load(target, payload)
             if function is operator.call:  # the real callable was sent as the first argument
                 function, *args = args
@@ -174,7 +179,7 @@ class MultitaskWorker(BaseWorker):
                 result = result_to_json(result, codec.max_payload_bytes)
         except BaseException as raised:
             error = raised
-        self._run_or_exit(self._reply, task_id, target, result, error, began, skew_s)
+        self._run_or_exit(self._reply, task_id, target, result, error, began)
 
     def _reply(
         self,
@@ -183,7 +188,6 @@ class MultitaskWorker(BaseWorker):
         result: Any,
         error: BaseException | None,
         began: float,
-        skew_s: float,
     ) -> None:
         codec = self._codec
         if task_id in self._cancelled:
@@ -195,7 +199,7 @@ class MultitaskWorker(BaseWorker):
         if self._memory_limit and self._memory_limit.exceeded():
             # This goes before the reply, or the host would answer that with another task.
             self._channel.send(frames.OVER_MEMORY_LIMIT)
-        self._channel.send(kind, body, task_id, began - skew_s, monotonic() - began)
+        self._channel.send(kind, body, task_id, began, monotonic() - began)
 
     async def _stream(
         self, request: Request, function: Function, args: Any, kwargs: dict[str, Any]

@@ -90,7 +90,7 @@ def _is_entry(frame: FrameType) -> bool:
     return frame.f_globals.get("__package__") == "yatta._worker" and frame.f_code.co_name in (
         "invoke",
         "_run",
-        "_run_tasks",
+        "_handle_frames",
     )
 
 

@@ -7,7 +7,8 @@ from pickle import PickleBuffer
 from typing import Any, Protocol
 
 from yatta._launch.interface import Ending, Watcher
-from yatta._wire.frames import STOP, Frame, kind_of
+from yatta._wire.frames import STOP
+from yatta._wire.framing import Frame, kind_of
 from yatta._wire.shared_buffers import SharedBuffer
 from yatta.ray._pieces import Message
 
@@ -40,10 +41,10 @@ class RemoteProcess:
 
     # Called by the runtime. `_launch.interface.Process` describes these.
 
-    def send(self, frame: bytes, tasks: int = 0) -> None:
+    def send(self, data: bytes, tasks: int = 0) -> None:
         self._tasks_sent += tasks
-        self._asked_to_stop |= kind_of(frame) == STOP
-        self._request("send", frame, tasks)
+        self._asked_to_stop |= kind_of(data) == STOP
+        self._request("send", data, tasks)
 
     def send_buffer(self, shared_buffer: SharedBuffer) -> bool:
         # A descriptor cannot leave this node, so the actor makes a copy of the buffer on its own.

@@ -9,8 +9,8 @@ from __future__ import annotations
 
 import asyncio
 import os
-import pickle
 import sys
+from collections import deque
 from dataclasses import replace
 from time import monotonic
 from typing import Any
@@ -21,25 +21,15 @@ from yatta._launch.interface import Ending, Origin
 from yatta._launch.local import LocalLauncher
 from yatta._launch.process import FailedSpawn, LocalProcess
 from yatta._wire import shared_buffers
-from yatta._wire.frames import (
-    HEADER,
-    ITEM,
-    RESULT,
-    RUN,
-    SHARE,
-    Frame,
-    FrameHeader,
-    encode,
-    kind_of,
-    with_clock_skew,
-)
-from yatta._wire.specs import RequestView, WorkerNeeds
+from yatta._wire.frames import ITEM, MEMBER, RAISED, RESULT, RUN, SHARE
+from yatta._wire.framing import Decoder, Frame, encode
+from yatta._wire.specs import WorkerNeeds
 from yatta.ray._pieces import Message, join, split
 
 Usage = tuple[int, float] | None  # resident bytes and seconds of CPU
 
 # Once this much is waiting for the host to fetch it, the relay stops reading from its workers. They
-# then block on a full pipe, as they do when a local host falls behind.
+# then block on a full ring, as they do when a local host falls behind.
 _MAX_UNFETCHED_BYTES = 1 << 22
 _FRAME_OVERHEAD_BYTES = 128  # the memory that a queued frame takes, besides its body
 
@@ -112,28 +102,22 @@ class _RelayedWorker:
         self._relay = relay
         self._number = number
         self._tasks_received = 0  # how many tasks the host has sent for it
-        # For each shared buffer of the next frame: its contents, if it could not be passed on.
-        self._unsent: list[bytes | None] = []
+        # For each shared buffer whose frame is to come: its contents, unless it was passed on.
+        self._unsent: deque[bytes] = deque()
+        self._skew_s = 0.0  # how far this node's clock is ahead of the host's
 
     def handle_request(self, name: str, arguments: list[Any], skew_s: float) -> None:
         """Call the method of the process that a request names."""
         if name == "send_buffer":
             (contents,) = arguments
             copy = shared_buffers.write_file([contents])
-            self._unsent.append(None if copy and self.process.send_buffer(copy) else contents)
+            self._unsent.append(b"" if copy and self.process.send_buffer(copy) else contents)
         elif name == "send":
-            frame, tasks = arguments
-            if kind_of(frame) == RUN:
-                unsent, self._unsent = self._unsent, []
-                if any(unsent):
-                    frame = _with_contents(frame, unsent)
-                # Its deadlines are on the host's clock. With the skew, the worker in effect reads
-                # them as durations, counted from now.
-                frame = with_clock_skew(frame, skew_s)
-            elif kind_of(frame) == SHARE and self._unsent and (contents := self._unsent.pop()):
-                frame = encode(SHARE, contents, FrameHeader(*HEADER.unpack_from(frame)).task_id)
+            data, tasks = arguments
             self._tasks_received += tasks
-            self.process.send(frame, tasks)
+            self._skew_s = skew_s
+            frames = Decoder(len(data)).feed(data)
+            self.process.send(b"".join(map(self._for_worker, frames)), tasks)
         elif name == "revoke":
             self._queue_event("on_revoked", self.process.revoke())
         else:
@@ -144,18 +128,9 @@ class _RelayedWorker:
             self.process.channel.set_reading(enabled)
 
     def on_frames(self, frames: list[Frame]) -> None:
-        # A shared buffer cannot leave this node, so its contents are copied into its frame.
-        for index, (kind, task_id, at, seconds, body) in enumerate(frames):
-            if (
-                not body
-                and kind in (RESULT, ITEM)
-                and (shared_buffer := self.process.receive_buffer())
-            ):
-                frames[index] = kind, task_id, at, seconds, bytes(shared_buffer)
+        frames = list(map(self._for_host, frames))
         self._queue_event("on_frames", frames, self.process.pid)
-        self._relay._unfetched_bytes += sum(
-            len(body) + _FRAME_OVERHEAD_BYTES for _, _, _, _, body in frames
-        )
+        self._relay._unfetched_bytes += sum(len(each.body) + _FRAME_OVERHEAD_BYTES for each in frames)
         if self._relay._unfetched_bytes > _MAX_UNFETCHED_BYTES:
             self.set_reading(False)
 
@@ -179,13 +154,15 @@ class _RelayedWorker:
         self._relay._events.append((self._number, name, *arguments))
         self._relay._has_events.set()
 
+    def _for_worker(self, frame: Frame) -> bytes:
+        """With the skew added, a deadline in effect becomes a duration, counted from now."""
+        has_buffer = not frame.body and frame.kind in (RUN, MEMBER, SHARE)
+        body = self._unsent.popleft() if has_buffer else frame.body
+        return encode(frame.kind, body, frame.task_id, frame.at and frame.at + self._skew_s)
 
-def _with_contents(frame: bytes, unsent: list[bytes | None]) -> bytes:
-    """A RUN frame that holds these contents itself, in place of their shared buffers."""
-    requests, contents = pickle.loads(frame[HEADER.size :]), iter(unsent)
-    for index, request in enumerate(map(RequestView._make, requests)):
-        if request.payload is None:
-            requests[index] = tuple(request._replace(payload=next(contents)))
-        elif request.extras and (members := request.extras.members):
-            members[:] = [(next(contents) if each is None else each, job) for each, job in members]
-    return encode(RUN, pickle.dumps(requests), unsent.count(None))
+    def _for_host(self, frame: Frame) -> Frame:
+        """A shared buffer cannot leave this node, so its contents are copied into its frame."""
+        if frame.kind not in (RESULT, RAISED, ITEM):
+            return frame
+        body = frame.body or bytes(self.process.receive_buffer() or b"")
+        return Frame(frame.kind, body, frame.task_id, frame.at - self._skew_s, frame.seconds)

@@ -1,4 +1,4 @@
-"""Runs the ordinary workers, with their ordinary pipes, on threads of the host."""
+"""Runs the ordinary workers, with their ordinary channels, on threads of the host."""
 
 from __future__ import annotations
 
@@ -40,7 +40,7 @@ class ThreadProcess(LocalProcess):
         start_thread("yatta-inline", partial(_run_worker, descriptors))
 
     def fileno(self) -> int:
-        return self.channel.replies.fileno()
+        return self.channel.reply_socket.fileno()
 
     def _await_status(self) -> None:
         self.end(0)
@@ -66,12 +66,13 @@ class ThreadLauncher:
 
     def poll(self) -> None:
         """Wait briefly for any worker to send something, and deliver it without the loop."""
+        live = [process for process in self._processes if not process.ended]
         with selectors.PollSelector() as selector:
-            for process in self._processes:
-                if not process.ended:
-                    selector.register(process, selectors.EVENT_READ, process)
-            for key, _ in selector.select(0.1):
-                key.data.poll()
+            for process in live:
+                selector.register(process, selectors.EVENT_READ)
+            selector.select(0.1)
+        for process in live:
+            process.poll()
 
     async def close(self) -> None:
         pass
@@ -85,6 +86,6 @@ def _run_worker(descriptors: list[int]) -> None:
     channel = Channel(*descriptors)
     try:
         with suppress(BrokenPipeError):
-            make_worker(pickle.loads(channel.receive_first()), channel).serve()
+            make_worker(pickle.loads(channel.next_frame().body), channel).serve()
     finally:
         channel.close()

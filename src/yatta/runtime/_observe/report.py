@@ -107,16 +107,17 @@ def _of_handler(stats: HandlerStats) -> Data:
         "batch_sizes": {str(size): n for size, n in sorted(stats.batch_sizes.copy().items())},
         "workers_killed": stats.workers_lost,
         "last_timeout": timeout and {"time": timeout[0], "stack": timeout[1]},
-        **_of_times("queue", stats.queued.folded()),
-        **_of_times("run", stats.ran.folded()),
+        **_of_times("queue", stats.queued),
+        **_of_times("run", stats.ran),
     }
 
 
 def _of_times(phase: str, times: Distribution) -> Data:
+    counts, total_s = times.read()
     return {
-        f"{phase}_ms": {MIDDLES_MS[index]: count for index, count in times.counts.items()},
+        f"{phase}_ms": {MIDDLES_MS[index]: count for index, count in counts.items()},
         # Whole numbers of 1/1024 ms add up exactly in any order, so a total can never dip.
-        f"{phase}_sum_ms": round(times.total_s * 1000 * 1024) / 1024,
+        f"{phase}_sum_ms": round(total_s * 1000 * 1024) / 1024,
     }
 
 
@@ -141,7 +142,7 @@ def _of_worker(worker: Worker, now: float) -> Data:
                 "subsystem": task.route.subsystem.name,
                 "handler": task.route.handler,
                 "age_ms": max(now - worker.began_at(task), 0.0) * 1000,
-                "remaining_ms": task.deadline and (task.deadline - now) * 1000,
+                "remaining_ms": (task.deadline - now) * 1000 if task.deadline else None,
                 # Callers that wait for it: none if it is being stopped, and several in a batch.
                 "calls": sum(call.future is not None for call in task.calls()),
             }

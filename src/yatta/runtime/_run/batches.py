@@ -6,15 +6,14 @@ and then a RESULT for the batch itself. If the handler raised, there is only a R
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from contextlib import suppress
 
 from yatta._core.batches import Batch
 from yatta._core.model import Worker
 from yatta._core.scheduler import Scheduler
 from yatta._wire import chunks
-from yatta._wire.specs import Extras, Member, Request
-from yatta._wire.values import Packed, Payload
+from yatta._wire.specs import Extras
+from yatta._wire.values import Packed
 from yatta.runtime._run import outcomes
 
 
@@ -24,15 +23,11 @@ class BatchLink:
         self._worker = worker
         self._items: dict[int, list[Packed]] = {}  # by the id of the batch
 
-    def request(self, batch: Batch, unwrap: Callable[[Payload], Payload]) -> Request:
-        members: list[Member] = []
-        reports_progress = False
-        for task in batch.members:
-            own = task.observer and task.observer.extras
-            members.append((unwrap(task.payload), bool(own and own.job)))
-            reports_progress |= bool(own and own.reports_progress)
-        extras = Extras(reports_progress=reports_progress, members=members)
-        return batch.id, batch.route.target, (), batch.deadline, batch.attempt, extras
+    def extras(self, batch: Batch) -> Extras:
+        """Its `members` are left for the worker to fill in, from the MEMBER frames."""
+        observers = [task.observer for task in batch.members if task.observer]
+        reports_progress = any(each.extras.reports_progress for each in observers)
+        return Extras(reports_progress=reports_progress, members=[])
 
     def on_item(self, batch: Batch, packed: Packed) -> bool:
         """Like each method that takes a frame, it says whether that made sense."""

@@ -17,6 +17,7 @@ from yatta._core.interface import WorkerIncident
 from yatta._core.model import Pool, Worker
 from yatta._launch.interface import WorkerLauncher
 from yatta._wire import frames
+from yatta._wire.framing import encode
 from yatta._wire.specs import Script, WorkerInfo, WorkerSpec
 from yatta.runtime._config.settings import Settings
 from yatta.runtime._observe.report import History, Incident
@@ -73,7 +74,7 @@ class Driver:
             self._argv,
             self._script,
         )
-        link.process.send(frames.encode(frames.HELLO, pickle.dumps(spec)))
+        link.process.send(encode(frames.HELLO, pickle.dumps(spec)))
         return link
 
     def wake_at(self, when: float) -> None:

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import asyncio
 import logging
-from collections.abc import Callable, Sequence
-from contextlib import suppress
+import sys
+from collections.abc import Callable
 from functools import partial
-from itertools import islice
-from pickle import STACK_GLOBAL, dumps, loads
+from pickle import dumps, loads
 from time import monotonic
+from typing import Any
 
 from yatta import _django_tests
 from yatta._core.batches import Batch
@@ -19,14 +19,16 @@ from yatta._core.link import Usage
 from yatta._core.model import SubsystemState, Task, Worker
 from yatta._core.policy import Batching
 from yatta._launch.interface import Ending, Process
-from yatta._polling import BACK_TO_BACK_S, POLL_S
-from yatta._wire import exceptions, frames, journal, records, segments
+from yatta._wire import exceptions, frames, records, segments
 from yatta._wire.by_value import WithAttachments
-from yatta._wire.frames import RAISED, RESULT, RESULTS, Frame, encode
+from yatta._wire.frames import RAISED, RESULT, RUN
+from yatta._wire.framing import Frame, encode
 from yatta._wire.pickling import PROTOCOL
+from yatta._wire.plain import decode_plain, encode_plain, is_plain
+from yatta._wire.ring import BACK_TO_BACK_S, POLL_S
 from yatta._wire.shared_buffers import SharedBuffer
-from yatta._wire.specs import Levels, ModuleCode
-from yatta._wire.values import Payload
+from yatta._wire.specs import Extras, Levels, ModuleCode, Target
+from yatta._wire.values import Payload, pack_call
 from yatta.runtime._run import outcomes
 from yatta.runtime._run.batches import BatchLink
 from yatta.runtime._run.pins import PinLog
@@ -39,13 +41,13 @@ _log = logging.getLogger("yatta")
 
 # This many replies in one read suggest many callers, each of which is about to call again.
 _MANY_REPLIES = 4
-_WRAPPERS = frozenset({SharedBuffer, WithAttachments})
+_NO_ARGUMENTS = pack_call((), {}, sys.maxsize)
 
 
 class WorkerLink:
     """The core's `Link`, and the launcher's `Watcher`."""
 
-    process: Process
+    process: Process  # set as soon as it has been spawned
 
     def __init__(
         self,
@@ -56,6 +58,7 @@ class WorkerLink:
         on_gone: Callable[[], None],
     ) -> None:
         self._core = core
+        self._scheduler = core.scheduler
         self._worker = worker
         self._dispatch = dispatch
         self._on_gone = on_gone
@@ -67,7 +70,7 @@ class WorkerLink:
         self._loading: asyncio.Task[None] | None = None  # the error of a mount
         self._mount_code: list[ModuleCode] = []  # what the mount in progress has imported
         self._trusted = True  # until it sends something that breaks the protocol
-        self._buffers_sent = 0  # for the frame that is being encoded
+        self._target: Target | None = None  # as the worker last heard it
         self._levels: Levels | None = None  # the host's log levels, as the worker last heard them
 
     # From the core to the worker.
@@ -80,7 +83,7 @@ class WorkerLink:
     def lag_s(self) -> float:
         return self.process.lag_s
 
-    def send(self, tasks: Sequence[Task]) -> None:
+    def send(self, tasks: list[Task]) -> None:
         if _django_tests.are_running():
             self._tell_of_django_tests()
         if records.host_levels() is not self._levels:
@@ -89,30 +92,18 @@ class WorkerLink:
             self._send_pins(len(self._pins.modules))
         if segments.live:
             self._segments.send_for(tasks, self.process)
-        self._buffers_sent = 0
-        try:
-            requests = [
-                (
-                    task.id,
-                    task.route.target,
-                    self._unwrap(task.payload) if type(task.payload) in _WRAPPERS else task.payload,
-                    task.deadline,
-                    task.attempt,
-                    task.observer and task.observer.extras,
-                )
-                if type(task) is not Batch
-                else self._batches.request(task, self._unwrap)
-                for task in tasks
-            ]
-            frame = encode(frames.RUN, dumps(requests, PROTOCOL), self._buffers_sent)
-            self.process.send(frame, len(requests))
-        except MemoryError:
-            self.process.kill()  # or it would take the descriptors just sent for a later call's
-            raise
-        if self._core.scheduler.active == 1:  # else the loop has other replies to wait for
+        if self._scheduler.active == 1:  # else the loop has other replies to wait for
             task, answered_at = tasks[0], self._worker.answered_at
             if task.route.cost_s < POLL_S / 2 and task.sent_at - answered_at < BACK_TO_BACK_S:
                 self.process.expect_reply()
+        encoded: list[bytes] = []
+        try:
+            for task in tasks:
+                self._encode_request(task, encoded)
+            self.process.send(b"".join(encoded), len(tasks))
+        except MemoryError:
+            self.process.kill()  # or it would take the descriptors just sent for a later call's
+            raise
 
     def revoke(self) -> int | None:
         return self.process.revoke()
@@ -164,17 +155,29 @@ class WorkerLink:
     def kill_now(self) -> None:
         self.process.kill_now()
 
-    def _unwrap(self, payload: Payload) -> Payload:
-        if type(payload) is WithAttachments:
-            payload = payload.payload
-        return self._share(payload) if type(payload) is SharedBuffer else payload
+    def _encode_request(self, task: Task, encoded: list[bytes]) -> None:
+        payload = task.payload
+        if task.route.target is not self._target:
+            self._target = task.route.target
+            encoded.append(encode(frames.TARGET, _dump(self._target)))
+        if type(task) is Batch:
+            payload = _NO_ARGUMENTS
+            encoded.append(_encode_extras(self._batches.extras(task), task.attempt))
+            for call in task.calls():
+                is_job = bool(call.observer and call.observer.extras.job)
+                encoded.append(encode(frames.MEMBER, self._body_of(call.payload), is_job))
+        elif task.observer is not None or task.attempt > 1:
+            encoded.append(_encode_extras(task.observer and task.observer.extras, task.attempt))
+        encoded.append(encode(RUN, self._body_of(payload), task.id, task.deadline))
 
-    def _share(self, buffer: SharedBuffer) -> bytes | None:
-        """Send the buffer's descriptor and return None, or failing that, return its contents."""
-        if not self.process.send_buffer(buffer):
-            return bytes(buffer)
-        self._buffers_sent += 1
-        return None
+    def _body_of(self, payload: Payload) -> bytes:
+        """For a shared buffer, send its descriptor and return nothing, if that can be done."""
+        if type(payload) is bytes:
+            return payload
+        if isinstance(payload, WithAttachments):
+            return self._body_of(payload.payload)
+        assert isinstance(payload, SharedBuffer)
+        return b"" if self.process.send_buffer(payload) else bytes(payload)
 
     def _tell_of_django_tests(self) -> None:
         self.process.send(encode(frames.DJANGO_TESTS))
@@ -195,73 +198,52 @@ class WorkerLink:
             return
         worker, core = self._worker, self._core
         held_before = len(worker.tasks)
-        for kind, task_id, began_at, seconds, body in received:
-            if kind == RESULTS:
-                makes_sense = self._on_results(task_id, body)
-            elif kind in (RESULT, RAISED):
-                makes_sense = self._on_reply(kind, task_id, began_at, seconds, body)
+        for frame in received:
+            if frame.kind in (RESULT, RAISED):
+                makes_sense = self._on_reply(frame)
             else:
-                makes_sense = self._on_other_frame(kind, task_id, worker.tasks.get(task_id), body)
+                makes_sense = self._on_other_frame(frame.kind, frame.task_id, frame.body)
             if not makes_sense:
-                self.on_garbage(f"a frame that makes no sense (kind {kind}, task {task_id})")
+                where = f"kind {frame.kind}, task {frame.task_id}"
+                self.on_garbage(f"a frame that makes no sense ({where})")
                 return
         has_many_callers = held_before - len(worker.tasks) >= _MANY_REPLIES
         core.after_replies(worker, monotonic())
         self._dispatch()
         if has_many_callers:
-            core.scheduler.dispatch_soon()  # so that the callers' next calls share one write
+            self._scheduler.dispatch_soon()  # so that the callers' next calls share one write
 
-    def _on_reply(
-        self, kind: int, task_id: int, began_at: float, seconds: float, body: bytes
-    ) -> bool:
+    def _on_reply(self, frame: Frame) -> bool:
         """Settle one task. Like each method that takes a frame, it says whether that made sense."""
-        worker, scheduler = self._worker, self._core.scheduler
-        task = worker.tasks.get(task_id)
-        # A one-task worker must answer in the order in which it was asked.
-        if task is None or not (worker.multitask or task_id == next(iter(worker.tasks))):
+        worker, scheduler, has_raised = self._worker, self._scheduler, frame.kind == RAISED
+        task = worker.tasks.get(frame.task_id)
+        if task is None or not worker.may_answer(task):
             return False
         if type(task) is Batch:
-            return self._batches.on_reply(task, kind == RAISED, body, began_at, seconds)
-        packed = body or self.process.receive_buffer()
-        is_wanted = scheduler.finish(worker, task, began_at, seconds)
+            return self._batches.on_reply(task, has_raised, frame.body, frame.at, frame.seconds)
+        packed = frame.body or self.process.receive_buffer()
+        is_wanted = scheduler.finish(worker, task, frame.at, frame.seconds)
         if task.observer is not None:
-            task.observer.on_reply(worker.id, began_at)
-        if is_wanted:
-            outcomes.settle(scheduler, task, kind == RAISED, packed)
+            task.observer.on_reply(worker.id, frame.at)
+        if is_wanted and (has_raised or not self._settle_if_plain(task, packed)):
+            outcomes.settle(scheduler, task, has_raised, packed)
         return True
 
-    def _on_results(self, count: int, body: bytes) -> bool:
-        worker = self._worker
+    def _settle_if_plain(self, task: Task, packed: Any) -> bool:
+        """A plain result can run no code and needs no import."""
+        if not is_plain(packed):
+            return False
         try:
-            entries = journal.decode(body, min(count, len(body)))
-            # The first few may have been recovered from the journal already.
-            while entries and entries[0][0] not in worker.tasks:
-                del entries[0]
-            if not entries:
-                return count > 0
-            task_ids, began_ats, run_times, results = zip(*entries, strict=True)
-        except (EOFError, TypeError, ValueError):
+            result = decode_plain(packed)
+        except (ValueError, MemoryError):
             return False
-        if bytes in map(type, results):
-            if (loaded := _load_plain(results)) is None:
-                return all(
-                    self._on_reply(RESULT, task_id, at, run_s, _as_pickle(result))
-                    for task_id, at, run_s, result in entries
-                )
-            results = loaded
-        if worker.multitask or task_ids != tuple(islice(worker.tasks, len(task_ids))):
-            return False
-        tasks = list(islice(worker.tasks.values(), len(task_ids)))
-        self._core.scheduler.finish_all(worker, tasks, began_ats, run_times, results)
-        # Only jobs have an observer here, and a job's result is always a `str`.
-        if str in map(type, results):
-            for task, began_at in zip(tasks, began_ats, strict=True):
-                if task.observer is not None:
-                    task.observer.on_reply(worker.id, began_at)
+        if not task.is_settled:  # the collector may have run a finalizer that cancelled it
+            self._scheduler.settle(task, "ok", result)
         return True
 
-    def _on_other_frame(self, kind: int, task_id: int, task: Task | None, body: bytes) -> bool:
+    def _on_other_frame(self, kind: int, task_id: int, body: bytes) -> bool:
         core, worker = self._core, self._worker
+        task = worker.tasks.get(task_id)
         observer = task and task.observer
         if kind == frames.ITEM and type(task) is Batch:
             return self._batches.on_item(task, body or self.process.receive_buffer())
@@ -354,13 +336,9 @@ class WorkerLink:
         self._on_gone()
 
 
-def _load_plain(results: tuple[object, ...]) -> tuple[object, ...] | None:
-    """Unpickle the results that are pickles, unless one could run code, need an import or fail."""
-    if not any(type(each) is bytes and STACK_GLOBAL in each for each in results):
-        with suppress(Exception):
-            return tuple([loads(each) if type(each) is bytes else each for each in results])
-    return None
+def _encode_extras(extras: Extras | None, attempt: int) -> bytes:
+    return encode(frames.EXTRAS, _dump(extras and tuple(extras)), attempt)
 
 
-def _as_pickle(result: object) -> bytes:
-    return result if type(result) is bytes else dumps(result)
+def _dump(value: object) -> bytes:
+    return encode_plain(value, sys.maxsize) or dumps(value, PROTOCOL)

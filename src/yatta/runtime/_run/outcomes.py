@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from functools import partial
-from pickle import STACK_GLOBAL
 from typing import Any
 
 from yatta._core.model import Task
@@ -14,17 +13,6 @@ from yatta.runtime._submit.loading import load_then
 
 
 def settle(scheduler: Scheduler, task: Task, has_raised: bool, packed: Packed) -> None:
-    if not has_raised and type(packed) is bytes and STACK_GLOBAL not in packed:
-        try:  # it names no class or function, so it can run no code and needs no import
-            value = values.unpack(packed)
-        except Exception:
-            pass
-        else:
-            return scheduler.settle(task, "ok", value)
-    return _load_and_settle(scheduler, task, has_raised, packed)
-
-
-def _load_and_settle(scheduler: Scheduler, task: Task, has_raised: bool, packed: Packed) -> None:
     """If that has to wait for an import, the call can meanwhile time out, or be cancelled."""
 
     def on_loaded(value: Any, failure: BaseException | None) -> None:

@@ -13,6 +13,7 @@ from yatta._core.model import Task
 from yatta._launch.interface import Process
 from yatta._wire import frames, segments
 from yatta._wire.by_value import WithAttachments
+from yatta._wire.framing import encode
 from yatta._wire.segments import Segment
 
 
@@ -40,7 +41,7 @@ class SegmentSender:
             self._sent[segment.id] = weakref.ref(segment, on_freed)
             is_passed = segment.file is not None and process.send_buffer(segment.file)
             body = b"" if is_passed else bytes(segment)
-            process.send(frames.encode(frames.SHARE, body, segment.id))
+            process.send(encode(frames.SHARE, body, segment.id))
 
     def _on_freed(self, segment_id: int, process: Process, _: object) -> None:
         """On any thread, or in a child that the host has forked."""
@@ -50,4 +51,4 @@ class SegmentSender:
 
     def _release(self, segment_id: int, process: Process) -> None:
         if self._sent.pop(segment_id, None) is not None:
-            process.send(frames.encode(frames.RELEASE, task_id=segment_id))
+            process.send(encode(frames.RELEASE, task_id=segment_id))

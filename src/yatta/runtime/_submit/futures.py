@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import asyncio
-import sys
 from collections.abc import Callable, Coroutine
 from concurrent.futures._base import FINISHED, PENDING, RUNNING
 from typing import Any, TypeVar
@@ -31,31 +30,40 @@ def run_from_thread(
 class ThreadFuture(LightFuture[Any]):
     """A cheaper `concurrent.futures.Future`, whose done callbacks never run on the loop.
 
-    An outcome that comes after a cancellation is dropped.
+    An outcome that comes after a cancellation is dropped. Most are done before anyone waits, so
+    the lock is made on first use. Until then there is no waiter or callback to tell, and a change
+    of state needs no lock: this code is compiled, and keeps the GIL from its check to its change.
     """
 
-    __slots__ = ("_callback_thread",)
+    __slots__ = (
+        "_callback_thread", "_done_callbacks", "_exception", "_lock", "_result", "_state",
+        "_waiters",
+    )  # fmt: skip
 
     def __init__(self, callback_thread: CallbackThread) -> None:
-        # This repeats `LightFuture.__init__`, to save each call two Python calls.
-        self._condition = Condition()  # type: ignore[assignment]
+        self._lock: Condition | None = None
         self._state = PENDING
         self._result = self._exception = None
-        is_green = "gevent.monkey" in sys.modules and green.is_patched()
-        self._waiters = green.GreenWaiters() if is_green else []
-        self._done_callbacks: list[Any] = []
         self._callback_thread = callback_thread
 
+    @property
+    def _condition(self) -> Condition:  # type: ignore[override]
+        if self._lock is None:
+            lock, callbacks = Condition(), list[Any]()
+            waiters = green.GreenWaiters() if green.is_patched() else []
+            if self._lock is None:  # another thread may have run meanwhile
+                self._lock, self._waiters, self._done_callbacks = lock, waiters, callbacks
+        return self._lock
+
     def done(self) -> bool:
-        return self._state not in UNFINISHED
+        return self._state is not PENDING and self._state is not RUNNING
 
     def may_begin(self) -> bool:
         return True
 
     def add_done_callback(self, fn: Callable[[Any], object]) -> None:
         # A greenlet may go on to wait for what the callback does, with nothing else left to run.
-        is_green = isinstance(self._waiters, green.GreenWaiters)
-        handoff = green.Handoff() if is_green and not self.done() else None
+        handoff = green.Handoff() if green.is_patched() and not self.done() else None
         super().add_done_callback(fn)
         if handoff is not None:
             super().add_done_callback(lambda _: handoff.call(handoff.close))
@@ -69,13 +77,16 @@ class ThreadFuture(LightFuture[Any]):
             del self  # or the exception's traceback would refer to it, and make a cycle
 
     def set_result(self, result: Any) -> None:
+        if self._lock is None and self._state in UNFINISHED:
+            self._result, self._state = result, FINISHED
+            return
         with self._condition:
             if self._state not in UNFINISHED:
                 return
             self._result, self._state = result, FINISHED
             for waiter in self._waiters:
                 waiter.add_result(self)
-            if self._condition.sleepers:  # type: ignore[attr-defined]
+            if self._condition.sleepers:
                 self._condition.notify_all()
         if self._done_callbacks:
             self._callback_thread.put(self._invoke_callbacks)  # type: ignore[attr-defined]
@@ -90,6 +101,16 @@ class ThreadFuture(LightFuture[Any]):
             self._condition.notify_all()
         if self._done_callbacks:
             self._callback_thread.put(self._invoke_callbacks)  # type: ignore[attr-defined]
+
+    def mark_as_running(self) -> bool:
+        """Says whether it is, and was not cancelled."""
+        if self._lock is None and self._state is PENDING:
+            self._state = RUNNING
+            return True
+        with self._condition:
+            if self._state is PENDING:
+                self._state = RUNNING
+            return self._state is RUNNING
 
     def watch(self, on_end: Callable[[Any], object]) -> None:
         """Like `add_done_callback`, for Yatta's own quick code, which may run on the loop."""

@@ -19,7 +19,7 @@ from yatta._core.policy import FROM_CALL, FROM_SEND, IN_SERIES
 from yatta._errors import QueueFullError, YattaError
 from yatta._task_context import NO_CALLS_FROM_HANDLERS, in_a_handler
 from yatta._wire.specs import Extras
-from yatta._wire.values import MAX_INLINE_BYTES, Payload, pack_call, size_of
+from yatta._wire.values import Payload, pack_call, size_of
 from yatta.runtime._config.settings import Settings
 from yatta.runtime._submit.call import DEFAULTS, Args, Call, Kwargs, Options
 from yatta.runtime._submit.context import CarriedContext
@@ -37,6 +37,7 @@ PackedArgs = tuple[bool, Payload | PackingFailure, Route | None]
 Request = tuple[object, Args, Kwargs, Options, Captured | None, PackedArgs | None]
 
 _NO_KWARGS: Kwargs = {}
+_SMALL_BYTES = 1 << 10
 
 
 class Intake:
@@ -46,7 +47,6 @@ class Intake:
         self._core = core
         self._admission = core.admission
         self._scheduler = core.scheduler
-        self._accept = core.scheduler.accept
         self._router = router
         self._routes = router.known
         self._max_payload_bytes = settings.max_payload_bytes
@@ -57,9 +57,8 @@ class Intake:
         # A call whose options are this very object needs nothing from `_apply`.
         is_plain = not (self._always_observed or self._no_deadlines)
         self._plain = DEFAULTS if is_plain else None
-        # Small arguments travel as a plain tuple, which is not measured. This is that type, or None
-        # if `max_queue_mb` is so low that even those must count.
-        self._unmeasured = tuple if self._admission.small_bytes >= MAX_INLINE_BYTES else None
+        # Smaller arguments do not count towards `max_queue_mb`, unless that is very low.
+        self._counted_from_bytes = _SMALL_BYTES if core.admission.small_bytes >= _SMALL_BYTES else 0
 
     def check_loop(self) -> None:
         if _get_running_loop() is not self._loop:
@@ -94,8 +93,8 @@ class Intake:
     ) -> Task:
         """Queue a task, or raise. The last two are what a caller's own thread has prepared."""
         try:
-            route = None if packed and packed[0] else self._routes[function]
-        except (KeyError, TypeError):
+            route = None if packed and packed[0] else self._routes.get(function)
+        except TypeError:
             route = None
         if route is None:
             self._refuse_if_paused(function)
@@ -122,11 +121,11 @@ class Intake:
 
         task = Task(route, payload, future, policy.timeout_ms, policy.retries)  # type: ignore[arg-type]
         try:
-            if type(payload) is not self._unmeasured:
+            if not self._is_small(payload):
                 self._measure(task, options)
             if options is not self._plain or policy.queue_timeout_ms:
                 self._apply(options, task, future, captured)
-            self._accept(task, monotonic())
+            self._scheduler.accept(task, monotonic())
         except YattaError as error:
             route.stats.note_refusal(error)
             if task.observer is not None and self._tracer:
@@ -167,10 +166,11 @@ class Intake:
             self._scheduler.active + arriving >= self._admission.check_from
             or subsystem.policy.max_queue is not None
             or place.outage is not None
-            or not (
-                type(payload) is self._unmeasured or self._admission.surely_fits(size_of(payload))
-            )
+            or not (self._is_small(payload) or self._admission.surely_fits(size_of(payload)))
         )
+
+    def _is_small(self, payload: object) -> bool:
+        return type(payload) is bytes and len(payload) < self._counted_from_bytes
 
     def _capture(self) -> Captured:
         context = copy_context()

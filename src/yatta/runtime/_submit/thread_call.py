@@ -5,7 +5,7 @@ from __future__ import annotations
 from asyncio import _get_running_loop
 from collections.abc import Callable
 from concurrent.futures import CancelledError
-from concurrent.futures._base import CANCELLED_AND_NOTIFIED, PENDING, RUNNING
+from concurrent.futures._base import CANCELLED_AND_NOTIFIED, PENDING
 from contextvars import copy_context
 from functools import partial
 from time import monotonic
@@ -153,10 +153,7 @@ class ExecutorCall(BlockingCall):
 
     def may_begin(self) -> bool:
         self._calls.unsent.pop(self, None)
-        with self._condition:
-            if self._state is PENDING:
-                self._state = RUNNING
-            return self._state is RUNNING
+        return self.mark_as_running()
 
     def cancel(self) -> bool:
         if is_cancelled := super().cancel():

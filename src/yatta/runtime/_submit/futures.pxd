@@ -1,0 +1,2 @@
+cdef object FINISHED, PENDING, RUNNING
+cdef tuple UNFINISHED

@@ -16,6 +16,7 @@ from yatta.runtime import _control
 PACKAGE = Path(yatta.__file__).parent
 LEAVES = {
     "_checks",
+    "_clock",
     "_django_tests",
     "_cores",
     "_errors",

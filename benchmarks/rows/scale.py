@@ -76,7 +76,7 @@ async def core_alone(workers: int, calls: int) -> Sample:
         core.after_replies(worker, 0.0)
     scheduler, began = core.scheduler, process_time()
     for _ in range(calls):
-        scheduler.accept(Task(route, b"", quiet, 30_000, 0), 0.0)
+        scheduler.accept(Task(route, b"", quiet), 0.0)
     while scheduler.active:
         for worker in pool.workers:
             for task in list(worker.tasks.values())[:16]:

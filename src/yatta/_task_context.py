@@ -6,8 +6,8 @@ import pickle
 from collections.abc import Callable
 from contextvars import ContextVar
 from dataclasses import dataclass
-from time import monotonic
 
+from yatta._clock import monotonic
 from yatta._wire import frames
 from yatta._wire.specs import Request, WorkerInfo
 

@@ -130,7 +130,8 @@ class Rig:
     ):
         future = Future()
         future.may_begin = lambda: True
-        future.task = Task(route or self.route, b"", future, timeout_ms, retries)
+        future.task = Task(route or self.route, b"", future)
+        future.task.timeout_ms, future.task.retries = timeout_ms, retries
         future.task.timing = timing
         future.task.queue = future.task.route.subsystem.queue(slot, priority)
         future.task.key, future.task.size_bytes = key, size_bytes

@@ -108,7 +108,7 @@ class Checks:
         """Whether its queue may be waiting for a batch to fill, or for a suspect one to end."""
         return not task.queue.has_turn and any(
             (batching := each.route.batching) and (batching.linger_ms or batching.split_on_failure)
-            for each in task.queue.waiting()
+            for each in task.queue.order.waiting()
         )
 
     def _check_order(self, task, rival):

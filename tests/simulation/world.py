@@ -185,7 +185,8 @@ class World:
         call = Call(self, behaviour, route.handler == "quick", random.choice([0, 0, 0, 2]))
         own_route = Route(route.subsystem, "stream") if behaviour == "stream" else route
         timeout_ms = random.choice([0, 5, 300, 30_000])
-        call.task = Task(own_route, b"", call, timeout_ms, call.retries)
+        call.task = Task(own_route, b"", call)
+        call.task.timeout_ms, call.task.retries = timeout_ms, call.retries
         call.task.timing = timing
         call.task.size_bytes = random.choice([0, 10, 200])
         if timing is FROM_CALL:

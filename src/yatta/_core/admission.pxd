@@ -29,6 +29,6 @@ cpdef bint is_stocked(Route route) except -1
 cdef class Window:
     cdef public Route route
     cdef public Py_ssize_t finished
-    cdef Py_ssize_t _size
+    cdef readonly Py_ssize_t size
 
     cpdef bint is_full(self, Py_ssize_t in_flight, Py_ssize_t unread) except -1

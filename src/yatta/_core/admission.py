@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import sys
 from collections import deque
-from math import ceil
 
 from yatta._core import messages
 from yatta._core.link import Future
@@ -84,8 +83,8 @@ def is_stocked(route: Route) -> bool:
     pool = route.subsystem.pool
     if route.batching is not None and pool.waiting < len(pool.slots) * route.batching.max_size:
         return False
-    enough = len(pool.slots) * ceil(PREFETCH_S / route.cost_s)
-    return pool.waiting >= enough or pool.waiting_bytes > _STOCK_BYTES
+    enough = len(pool.slots) * PREFETCH_S / route.cost_s
+    return pool.waiting >= max(enough, len(pool.slots)) or pool.waiting_bytes > _STOCK_BYTES
 
 
 class Window:
@@ -98,7 +97,7 @@ class Window:
     def __init__(self) -> None:
         self.route: Route | None = None  # known from the first call that is accepted
         self.finished = 0
-        self._size = 1
+        self.size = 1
 
     def resize(self) -> None:
         """Apply what is now known of the handler's speed. It is too costly to do for each call."""
@@ -109,7 +108,7 @@ class Window:
             if route.batching is not None:  # a full batch runs, and another waits
                 running *= 2 * route.batching.max_size
             queued = min(int(_WINDOW_S / route.cost_s), _MAX_WINDOW_TASKS) * workers
-            self._size = running + min(queued, self.finished)
+            self.size = running + min(queued, self.finished)
 
     def is_full(self, in_flight: int, unread: int) -> bool:
-        return in_flight >= self._size or unread >= self._size * _MAX_UNREAD_WINDOWS
+        return in_flight >= self.size or unread >= self.size * _MAX_UNREAD_WINDOWS

@@ -30,7 +30,8 @@ class Batch(Task):
 
     def __init__(self, members: list[Task], worker: Worker, now: float) -> None:
         first = members[0]
-        super().__init__(first.route, None, None, 0, 0)
+        super().__init__(first.route, None, None)
+        self.timeout_ms = self.retries = 0
         self.members = members
         self._waiting = len(members)
         self.id, self.queue, self.accepted_at = first.id, first.queue, first.accepted_at
@@ -107,7 +108,7 @@ def _lingers_until(head: Task) -> float:
         return -inf
     if head.queue.slot is not None and head.route.subsystem.pool.has_priorities:
         return -inf  # or a later call with its key, and a lower priority, would overtake it
-    if sum(each.count() for each in _sources(head)) >= batching.max_size:
+    if sum(each.order.count() for each in _sources(head)) >= batching.max_size:
         return -inf
     state = head.membership
     state.due_at = min(state.due_at, head.accepted_at + batching.linger_ms / 1000)

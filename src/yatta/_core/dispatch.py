@@ -15,6 +15,8 @@ from yatta._core.states import READY
 # Gets a task ready to be sent, at the given time. False means that it was settled instead.
 Prepare = Callable[[Task, float], bool]
 
+_popleft = deque[Task].popleft  # to look a method up costs as much as to call it
+
 _ISOLATED_PER_SLOT = 2  # workers at a time, so that both halves of a crash can run side by side
 
 
@@ -164,7 +166,7 @@ def _take(
     while turns and len(held) < limit and not (has_priorities and rival.outranks(turns)):
         queue = turns[0]
         subsystem = queue.subsystem
-        is_in_order = not (queue.dropped or queue.stale or now < subsystem.overloaded_until)
+        is_in_order = not (queue.order.dropped or queue.stale or now < subsystem.overloaded_until)
         task = queue.tasks[0] if is_in_order else queue.next_task(now)
         if task is not None and subsystem.capacity:
             route, count = task.route, len(held)
@@ -183,12 +185,14 @@ def _take(
             if limit > count + 1 and is_in_order and len(turns) == 1:  # it has every turn
                 fitting = ceil(PREFETCH_S / route.cost_s) if serial else limit
                 most = min(limit - count, fitting - count, subsystem.capacity)
-            taken += _take_run(queue.tasks, worker, most, now)
+            taken += _take_run(queue.tasks, worker, most, now, prepare)
             worker.last_cost_s = route.cost_s
             subsystem.capacity -= len(held) - count
             subsystem.waiting -= len(held) - count
             pool.waiting -= len(held) - count
-        if not ((queue.tasks or queue.stale) and subsystem.capacity):
+        if not queue.has_turn:
+            pass  # `prepare` has settled its last task
+        elif not ((queue.tasks or queue.stale) and subsystem.capacity):
             turns.popleft().has_turn = False
         elif has_priorities:
             turns.join(turns.popleft())
@@ -219,15 +223,17 @@ def _take_batch(pool: Pool, worker: Worker, head: Task, now: float, prepare: Pre
     return [batch]
 
 
-def _take_run(tasks: deque[Task], worker: Worker, most: int, now: float) -> list[Task]:
+def _take_run(
+    tasks: deque[Task], worker: Worker, most: int, now: float, prepare: Prepare
+) -> list[Task]:
     """Move the first task to the worker, and those behind it that are alike, up to `most`."""
-    route = tasks[0].route
-    run: list[Task] = []
-    for _ in range(most if most < len(tasks) else len(tasks)):
-        task = tasks.popleft()
-        if (task.route is not route or task.timing is not FROM_CALL) and run:
-            tasks.appendleft(task)
+    task = _popleft(tasks)
+    worker.hold(task, now)
+    run, route = [task], task.route
+    for _ in range(min(most - 1, len(tasks))):
+        task = tasks[0]
+        if task.route is not route or not (task.timing is FROM_CALL or prepare(task, now)):
             break
-        worker.hold(task, now)
+        worker.hold(_popleft(tasks), now)
         run.append(task)
     return run

@@ -7,19 +7,21 @@ cdef double PREFETCH_S
 
 
 cdef class Task:
-    cdef public object id, state, payload, future, observer, timing, timeout_ms, retries
-    cdef public object queue, key, membership, stop_option
+    cdef public object id, state, payload, future, observer, timing, timeout_ms, membership
+    cdef public str stop_option
     cdef public Route route
+    cdef public TaskQueue queue
     cdef public Worker worker
     cdef public double accepted_at, deadline, watched_until, sent_at, queue_timeout_ms
-    cdef public Py_ssize_t size_bytes, place, attempt
+    cdef public Py_ssize_t size_bytes, place, attempt, retries, key
 
 
 @cython.final
 cdef class Route:
     cdef readonly SubsystemState subsystem
+    cdef readonly TaskQueue queue
     cdef readonly HandlerStats stats
-    cdef readonly object handler, function, target, batching, queue
+    cdef readonly object handler, function, target, batching
     cdef public double cost_s, sent_at
     cdef Route _for_chunks
 
@@ -27,11 +29,19 @@ cdef class Route:
 cdef class SubsystemState:
     cdef object __weakref__
     cdef readonly Pool pool
-    cdef readonly object name, policy, spec, queues, loading
+    cdef readonly object name, policy, spec, queues, loading, timeout_ms, max_queue
+    cdef readonly double queue_timeout_ms
     cdef public object handlers, batchings, key_order
     cdef readonly bint is_open
-    cdef readonly Py_ssize_t waiting, capacity
+    cdef readonly Py_ssize_t waiting, capacity, retries
     cdef public double overloaded_until
+
+
+@cython.final
+cdef class TaskQueue:
+    cdef readonly SubsystemState subsystem
+    cdef readonly object order, tasks, stale, priority, slot, batching, max_company, turns
+    cdef public bint has_turn
 
 
 @cython.final
@@ -60,5 +70,5 @@ cdef class Pool:
     cdef readonly Py_ssize_t waiting, waiting_bytes
 
     cpdef offer(self, Worker worker)
-    cpdef give_turn(self, queue)
+    cpdef give_turn(self, TaskQueue queue)
     cpdef add_capacity(self, SubsystemState subsystem, Py_ssize_t count)

@@ -16,7 +16,7 @@ from typing import TYPE_CHECKING, Literal, NamedTuple
 
 from yatta._core import states
 from yatta._core.link import CallFuture, Link, TaskObserver
-from yatta._core.policy import FROM_CALL, PREFETCH_S, Batching, Policy, Role
+from yatta._core.policy import FROM_CALL, MAX_RETRIES, PREFETCH_S, Batching, Policy, Role
 from yatta._core.queue import KeyOrder, OrderedQueue, RoundRobin
 from yatta._core.states import ENDED, QUEUED, READY, RELEASE, RETIRING, SEND, UNWANTED, WorkerEvent
 from yatta._core.stats import HandlerStats
@@ -44,28 +44,21 @@ class Task:
     membership: Membership  # of a call to a batched handler
     stop_option: Literal["on_timeout", "on_cancel"]  # the policy under which an UNWANTED one stops
 
-    def __init__(
-        self,
-        route: Route,
-        payload: Payload,
-        future: CallFuture | None,
-        timeout_ms: float,
-        retries: int,
-    ) -> None:
+    def __init__(self, route: Route, payload: Payload, future: CallFuture | None) -> None:
         self.state = QUEUED
         self.route = route
-        self.queue = route.queue
+        self.queue = self.route.queue
         self.payload = payload  # this and the future are let go when it is settled
         self.future = future
         self.worker: Worker | None = None  # while it is HELD or UNWANTED
         self.size_bytes = 0  # of its arguments, unless they are too small to matter
         self.observer: TaskObserver | None = None
-        self.timeout_ms = timeout_ms
+        self.timeout_ms = self.route.subsystem.timeout_ms
         self.queue_timeout_ms: float = 0
-        self.retries = retries
+        self.retries = self.route.subsystem.retries
         self.timing = FROM_CALL
         self.attempt = 1
-        if route.batching is not None:
+        if self.route.batching is not None:
             self.membership = Membership()
 
     def calls(self) -> list[Task]:
@@ -152,6 +145,9 @@ class SubsystemState:
     def __init__(self, name: str, policy: Policy, pool: Pool, spec: MountSpec) -> None:
         self.name = name
         self.policy = policy
+        # What each call needs of the policy, where compiled code can read it directly.
+        self.timeout_ms, self.retries = policy.timeout_ms, min(policy.retries, MAX_RETRIES)
+        self.max_queue, self.queue_timeout_ms = policy.max_queue, policy.queue_timeout_ms
         self.pool = pool
         self.spec = spec
         self.handlers: tuple[str, ...] = ()  # as reported by a worker that mounted it
@@ -212,7 +208,7 @@ class SubsystemState:
         """Every task of this subsystem that a caller is waiting for."""
         sent = (task for worker in self.pool.workers for task in worker.tasks.values())
         held = (call for task in sent for call in task.calls())
-        queued = (task for queue in self.queues.values() for task in queue.waiting())
+        queued = (task for queue in self.queues.values() for task in queue.order.waiting())
         return [
             task
             for task in (*self.loading, *held, *queued)
@@ -220,10 +216,8 @@ class SubsystemState:
         ]
 
 
-class TaskQueue(OrderedQueue[Task]):
+class TaskQueue:
     """The waiting tasks of one subsystem and one priority: for any worker, or for one slot."""
-
-    __slots__ = ("batching", "has_turn", "max_company", "slot", "subsystem", "turns")
 
     def __init__(
         self,
@@ -233,7 +227,9 @@ class TaskQueue(OrderedQueue[Task]):
         batching: Batching | None,
         max_company: int | None,
     ) -> None:
-        super().__init__(priority)
+        self.order = OrderedQueue[Task]()
+        self.tasks, self.stale = self.order.tasks, self.order.stale
+        self.priority = priority
         self.subsystem = subsystem
         self.slot = slot
         self.batching = batching  # if it is for the calls of one batched handler alone
@@ -244,10 +240,13 @@ class TaskQueue(OrderedQueue[Task]):
             self.turns = subsystem.pool.isolated.setdefault((max_company, batching), RoundRobin())
 
     def next_task(self, now: float) -> Task | None:
-        return self.head(now, self.slot is None and now < self.subsystem.overloaded_until)
+        return self.order.head(now, self.slot is None and now < self.subsystem.overloaded_until)
+
+    def oldest_id(self) -> int:
+        return self.tasks[0].id if self.tasks else 0
 
     def note_dropped(self) -> None:
-        super().note_dropped()
+        self.order.note_dropped()
         self.leave_turns_if_empty()
 
     def leave_turns_if_empty(self) -> None:
@@ -460,4 +459,4 @@ class Pool:
     def queued(self, slot: WorkerSlot | None) -> list[Task]:
         """The tasks that wait for this slot alone or, given None, for any."""
         queues = (queue for each in self.subsystems for queue in each.queues.values())
-        return [task for queue in queues if queue.slot is slot for task in queue.waiting()]
+        return [task for queue in queues if queue.slot is slot for task in queue.order.waiting()]

@@ -13,6 +13,7 @@ Role = Literal["cpu-pool", "io-pool", "dedicated"]
 
 # The most work that a one-task worker is sent before it needs it. This much hides a round trip.
 PREFETCH_S = 0.002
+MAX_RETRIES = 2**30  # as good as no limit, and it fits in a machine word
 
 
 @dataclass(frozen=True, slots=True)

@@ -22,6 +22,11 @@ class Ranked(Protocol):
     priority: int
 
 
+class Owner(Ranked, Protocol):
+    @property
+    def order(self) -> object: ...
+
+
 class Queued(Protocol):
     """What a queue needs to know of a task."""
 
@@ -31,7 +36,7 @@ class Queued(Protocol):
     state: TaskState
 
     @property
-    def queue(self) -> Ranked: ...
+    def queue(self) -> Owner: ...
     def is_stale(self, now: float) -> bool: ...
 
 
@@ -61,10 +66,9 @@ class OrderedQueue(Generic[T]):
     another queue, stays where it is until it reaches the head or such tasks are half of the queue.
     """
 
-    __slots__ = ("dropped", "priority", "stale", "tasks")
+    __slots__ = ("dropped", "stale", "tasks")
 
-    def __init__(self, priority: int) -> None:
-        self.priority = priority
+    def __init__(self) -> None:
         self.tasks: deque[T] = deque()
         self.stale: deque[T] = deque()  # those that were passed over, oldest first
         self.dropped = 0  # how many of all these only wait to be removed
@@ -79,9 +83,6 @@ class OrderedQueue(Generic[T]):
         """Any thread."""
         heads = (next(filter(self._holds, each.copy()), None) for each in (self.stale, self.tasks))
         return min((each.accepted_at for each in heads if each), default=None)
-
-    def oldest_id(self) -> int:
-        return self.tasks[0].id if self.tasks else 0
 
     def head(self, now: float, is_overloaded: bool) -> T | None:
         """Bring the task that should begin next to the head of `tasks`, and return it."""
@@ -108,12 +109,14 @@ class OrderedQueue(Generic[T]):
         """One of its tasks has ended, or has moved to another queue."""
         self.dropped += 1
         if self.dropped * 2 > len(self.tasks) + len(self.stale):
-            self.tasks = deque(filter(self._holds, self.tasks))
-            self.stale = deque(filter(self._holds, self.stale))
+            for each in (self.tasks, self.stale):
+                kept = list(filter(self._holds, each))
+                each.clear()
+                each.extend(kept)
             self.dropped = 0
 
     def _holds(self, task: T) -> bool:
-        return task.state is QUEUED and task.queue is self
+        return task.state is QUEUED and task.queue.order is self
 
 
 class KeyOrder(Generic[T]):

@@ -2,10 +2,10 @@ cimport cython
 
 from yatta._core.admission cimport Admission
 from yatta._core.dispatch cimport outranked_workers, share_out
-from yatta._core.model cimport Pool, Route, SubsystemState, Task, Worker
+from yatta._core.model cimport Pool, Route, SubsystemState, Task, TaskQueue, Worker
 from yatta._core.timers cimport Timers
 
-cdef object ENDED, FROM_SEND, QUEUED, RELEASE, SETTLE
+cdef object ENDED, FROM_SEND, QUEUED, RELEASE, SETTLE, _append
 cdef double OVERHEAD_S
 
 
@@ -20,7 +20,7 @@ cdef class Scheduler:
     cdef unsigned long long _last_id
     cdef bint _deferred
 
-    @cython.locals(subsystem=SubsystemState, pool=Pool)
+    @cython.locals(queue=TaskQueue, subsystem=SubsystemState, pool=Pool)
     cpdef accept(self, Task task, double now)
     @cython.locals(route=Route, queued_s=double)
     cpdef bint finish(self, Worker worker, Task task, double began_at, double run_s) except -1

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import deque
 from collections.abc import Callable
 from functools import partial
 
@@ -22,6 +23,8 @@ from yatta._errors import QueueFullError
 REBALANCE_S = 0.006
 # What any task costs a worker beyond the run time that it reports. It caps prefetching at 256.
 OVERHEAD_S = PREFETCH_S / 256
+
+_append = deque[Task].append  # to look a method up costs as much as to call it
 
 
 class Scheduler:
@@ -50,14 +53,14 @@ class Scheduler:
         task.id = self._last_id = self._last_id + 1
         task.accepted_at = now
         if task.timeout_ms and task.timing is not FROM_SEND:
-            self._timers.watch(task, now + task.timeout_ms / 1000)
+            self._timers.watch(task, now + float(task.timeout_ms) / 1000)
         else:
             task.deadline = 0.0
         if task.queue_timeout_ms:
             self._timers.watch_wait(task)
         if pool.has_priorities and queue.slot is not None:
             _keep_key_order(task)
-        queue.tasks.append(task)
+        _append(queue.tasks, task)
         subsystem.waiting += 1
         pool.waiting += 1
         if not queue.has_turn:
@@ -126,7 +129,7 @@ class Scheduler:
         assert future is not None
         task.state = SETTLE[task.state]
         task.future = task.payload = None
-        task.route.stats.outcomes[outcome] += 1
+        task.route.stats.count(outcome)
         if future.done():
             pass  # its caller cancelled it
         elif error is None:
@@ -248,9 +251,9 @@ class Scheduler:
         task.route.sent_at = now
         if task.timeout_ms and task.attempt == 1:
             if not task.deadline:
-                self._timers.watch(task, now + task.timeout_ms / 1000)
+                self._timers.watch(task, now + float(task.timeout_ms) / 1000)
             else:
-                task.deadline = now + task.timeout_ms / 1000
+                task.deadline = now + float(task.timeout_ms) / 1000
         return True
 
     def _rebalance(self, pool: Pool, now: float) -> None:

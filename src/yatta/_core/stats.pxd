@@ -15,9 +15,11 @@ cdef class Distribution:
 
 @cython.final
 cdef class HandlerStats:
-    cdef readonly dict outcomes
+    cdef long long _succeeded
+    cdef dict _outcomes
     cdef readonly object batch_sizes, error_types
     cdef public object workers_lost, last_timeout
     cdef readonly Distribution queued, ran
 
+    cpdef count(self, outcome)
     cpdef void time(self, double queued_s, double ran_s) noexcept

@@ -50,15 +50,25 @@ class Distribution:
 
 class HandlerStats:
     def __init__(self) -> None:
-        self.outcomes: dict[Outcome, int] = dict.fromkeys(get_args(Outcome), 0)
+        self._succeeded = 0  # kept apart from the other outcomes, as it is by far the most common
+        self._outcomes: dict[Outcome, int] = dict.fromkeys(get_args(Outcome), 0)
         self.batch_sizes = Counter[int]()  # how many batches there have been of each size
         self.error_types = Counter[str]()
         self.workers_lost = 0  # that it crashed, or that had to be killed on its account
         self.last_timeout: tuple[float, str] | None = None  # when, and the handler's stack
         self.queued, self.ran = Distribution(), Distribution()
 
+    def count(self, outcome: Outcome) -> None:
+        if outcome == "ok":
+            self._succeeded += 1
+        else:
+            self._outcomes[outcome] += 1
+
+    def outcomes(self) -> dict[Outcome, int]:
+        return {**self._outcomes, "ok": self._succeeded}
+
     def note_refusal(self, error: BaseException) -> None:
-        self.outcomes["full" if isinstance(error, QueueFullError) else "refused"] += 1
+        self.count("full" if isinstance(error, QueueFullError) else "refused")
 
     def note_error(self, error: BaseException) -> None:
         name = error.type_name if isinstance(error, RemoteError) else type(error).__qualname__

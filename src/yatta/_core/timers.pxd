@@ -2,7 +2,7 @@ cimport cython
 
 from yatta._core.model cimport Task
 
-cdef object FROM_CALL
+cdef object _append
 cdef double inf
 cdef Py_ssize_t _MIN_TASKS_BETWEEN_SWEEPS
 
@@ -17,6 +17,6 @@ cdef class Timers:
     cdef double _latest
 
     cpdef watch(self, Task task, double deadline)
-    @cython.locals(watched=Py_ssize_t)
+    @cython.locals(watched=Py_ssize_t, task=Task)
     cpdef sweep(self, Py_ssize_t active)
     cpdef forget_deadlines(self)

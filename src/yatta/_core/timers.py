@@ -13,6 +13,7 @@ from yatta._core.model import Task
 from yatta._core.policy import FROM_CALL, FROM_SEND
 
 _MIN_TASKS_BETWEEN_SWEEPS = 1024
+_append = deque[Task].append  # to look a method up costs as much as to call it
 
 
 class Alarm(NamedTuple):
@@ -46,7 +47,7 @@ class Timers:
         task.deadline = task.watched_until = deadline
         if deadline >= self._latest:
             self._latest = deadline
-            self._in_order.append(task)
+            _append(self._in_order, task)
         else:
             heappush(self._heap, (deadline, task.id, task))
         if deadline < self.wakes_at:
@@ -62,7 +63,10 @@ class Timers:
         """Remove the settled tasks, once they far outnumber the active ones. The cost is flat."""
         watched = len(self._in_order) + len(self._heap) + len(self._queue_timeouts)
         if watched > 4 * active + _MIN_TASKS_BETWEEN_SWEEPS:
-            self._in_order = deque([task for task in self._in_order if not task.is_settled])
+            in_order, self._in_order = self._in_order, deque()
+            for task in in_order:
+                if task.future is not None:  # a settled task has none
+                    _append(self._in_order, task)
             for heap in (self._heap, self._queue_timeouts):
                 heap[:] = [(at, n, task) for at, n, task in heap if not task.is_settled]
                 heapify(heap)

@@ -78,14 +78,30 @@ cdef uint64_t _encoding = 0
 
 cpdef bytes encode_plain(object value, Py_ssize_t max_bytes):
     """The value's encoding, or None if it is not plain or would pass `max_bytes`."""
+    cdef Output out = _begin(max_bytes)
+    return _end(&out) if _put(&out, <PyObject *>value, 0) else None
+
+
+cpdef bytes encode_plain_call(tuple args, dict kwargs, Py_ssize_t max_bytes):
+    """The same for `(args, kwargs)`, without making that tuple."""
+    cdef Output out = _begin(max_bytes)
+    _put_length(&out, TUPLE, 2)
+    if _put_contents(&out, <PyObject *>args, 0, 1) and _put_contents(&out, <PyObject *>kwargs, 0, 1):
+        return _end(&out)
+    return None
+
+
+cdef inline Output _begin(Py_ssize_t max_bytes) noexcept:
     global _encoding
     cdef uint8_t *start = _scratch
-    cdef Output out = Output(start + 1, start + min(max_bytes, <Py_ssize_t>MAX_BYTES), 0)
     start[0] = MARK
     _encoding += 1
-    if not _put(&out, <PyObject *>value, 0) or out.next > out.end:
-        return None
-    return PyBytes_FromStringAndSize(<char *>start, out.next - start)
+    return Output(start + 1, start + min(max_bytes, <Py_ssize_t>MAX_BYTES), 0)
+
+
+cdef inline bytes _end(Output *out):
+    cdef uint8_t *start = _scratch
+    return None if out.next > out.end else PyBytes_FromStringAndSize(<char *>start, out.next - start)
 
 
 cdef bint _put(Output *out, PyObject *value, int depth) noexcept:
@@ -212,7 +228,8 @@ cpdef object decode_plain(bytes data):
     cdef const uint8_t *start = <const uint8_t *>PyBytes_AS_STRING(data)
     cdef Input source = Input(start, start + len(data))
     if _take(&source, 1)[0] == MARK:
-        value = _get(&source, [], 0)
+        # Like every `bytes`, the data ends in a 0, so it is safe to look one byte ahead.
+        value = _get(&source, None if source.next[0] < REFERENCE else [], 0)
         if source.next == source.end:
             return value
     raise _malformed()

@@ -25,7 +25,8 @@ from posix.mman cimport (
     mmap,
     munmap,
 )
-from posix.time cimport CLOCK_MONOTONIC, clock_gettime, timespec
+
+from yatta._clock cimport monotonic
 
 
 cdef extern from "<poll.h>" nogil:
@@ -97,12 +98,6 @@ cdef char *_map(int file, size_t size) except NULL:
     if memory == MAP_FAILED:
         PyErr_SetFromErrno(OSError)
     return <char *>memory
-
-
-cdef inline double _now() noexcept nogil:
-    cdef timespec now
-    clock_gettime(CLOCK_MONOTONIC, &now)
-    return now.tv_sec + now.tv_nsec * 1e-9
 
 
 cdef class RingEnd:
@@ -231,7 +226,7 @@ cdef class RingReader(RingEnd):
         """
         if ring_available(&self._end):
             return True
-        cdef double began = _now(), now = began
+        cdef double began = monotonic(), now = began
         cdef bint is_ready = False
         if now < self._paused_until:
             return False
@@ -241,7 +236,7 @@ cdef class RingReader(RingEnd):
                     ring_pause()
                 else:
                     sched_yield()
-                is_ready, now = ring_available(&self._end) != 0, _now()
+                is_ready, now = ring_available(&self._end) != 0, monotonic()
         if now - began > _LOST_CORE_S:
             # The core has other work. A sleeper would have been let back in as soon as it woke.
             self._paused_until = now + min(_PAUSE_FACTOR * (now - began), 1.0)

@@ -13,7 +13,7 @@ from yatta._errors import PayloadError
 from yatta._wire import shared_buffers
 from yatta._wire.by_value import NAME_ERRORS, ValuePickler, WithAttachments
 from yatta._wire.pickling import PROTOCOL, GuardedPickler, Loader, Pieces
-from yatta._wire.plain import decode_plain, encode_plain, is_plain
+from yatta._wire.plain import decode_plain, encode_plain, encode_plain_call, is_plain
 from yatta._wire.segments import Shared, segment_of
 from yatta._wire.shared_buffers import LARGE_BYTES, SharedBuffer, TooLargeError
 
@@ -99,7 +99,7 @@ def pack_item(item: object, max_bytes: int) -> bytes | WithAttachments:
 
 
 def pack_call(args: tuple[Any, ...], kwargs: dict[str, Any], max_bytes: int) -> Payload:
-    if (data := encode_plain((args, kwargs), max_bytes)) is not None:
+    if (data := encode_plain_call(args, kwargs, max_bytes)) is not None:
         return data
     if not kwargs and Shared in map(type, args) and (packed := _pack_with_shared(args, max_bytes)):
         return packed

@@ -1,13 +1,13 @@
 cimport cython
 from libc.stdint cimport uint64_t
 
+from yatta._clock cimport monotonic
 from yatta._wire.framing cimport Decoder, Frame, encode
 from yatta._wire.ring cimport RingReader, RingWriter
 from yatta._wire.values cimport unpack
 
 cdef int EXTRAS, MEMBER, RELEASE, SHARE, TARGET
 cdef double BACK_TO_BACK_S
-cdef object monotonic
 
 
 @cython.final

@@ -7,8 +7,8 @@ import sys
 import threading
 from collections import deque
 from io import FileIO
-from time import monotonic
 
+from yatta._clock import monotonic
 from yatta._wire import ring, segments, shared_buffers
 from yatta._wire.frames import EXTRAS, MEMBER, RELEASE, SHARE, TARGET
 from yatta._wire.framing import Decoder, Frame, encode

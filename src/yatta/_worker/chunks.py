@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Callable, Coroutine
 from functools import partial
-from time import monotonic
 from types import CoroutineType
 from typing import Any
 
+from yatta._clock import monotonic
 from yatta._wire.chunks import ChunkResult, Failed
 from yatta._wire.handlers import Function
 from yatta._wire.specs import Target

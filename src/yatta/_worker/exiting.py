@@ -17,9 +17,9 @@ import threading
 import weakref
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
-from time import monotonic
 from typing import Any, NoReturn
 
+from yatta._clock import monotonic
 from yatta._worker import open_files
 
 _JOIN_S = 3.0  # the host kills a worker 4 s after asking it to stop, and the hooks need time too

@@ -11,12 +11,12 @@ from collections.abc import AsyncIterable, Awaitable, Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from functools import lru_cache, partial
-from time import monotonic
 from types import CoroutineType, FunctionType
 from typing import Any
 
 import uvloop
 
+from yatta._clock import monotonic
 from yatta._task_context import TaskContext, current_context
 from yatta._wire import frames
 from yatta._wire.handlers import Function

@@ -154,7 +154,9 @@ class SerialWorker(BaseWorker):
     def _loop(self) -> asyncio.AbstractEventLoop:
         return uvloop.new_event_loop()
 
-    def run_coroutine(self, coroutine: Coroutine[Any, Any, Any], context: Context | None = None) -> Any:
+    def run_coroutine(
+        self, coroutine: Coroutine[Any, Any, Any], context: Context | None = None
+    ) -> Any:
         """Run a coroutine to its end on this worker's loop, where an interrupt can cancel it."""
         coroutine = hooks.wrap_coroutine(coroutine)
         self._coroutine = task = self._loop.create_task(coroutine, context=context)

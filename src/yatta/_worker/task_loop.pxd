@@ -1,13 +1,14 @@
 cimport cython
 from libc.stdint cimport uint64_t
 
+from yatta._clock cimport monotonic
 from yatta._wire.framing cimport Frame
 from yatta._wire.plain cimport decode_plain, encode_plain, is_plain
 from yatta._worker.channel cimport Channel
 
 cdef int RUN
 cdef double MIN_SPAWN_S
-cdef object RESULT, CoroutineType, hooks, invoke, monotonic, _run_in
+cdef object RESULT, CoroutineType, hooks, invoke, _run_in
 
 
 @cython.final

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Coroutine
 from contextvars import Context
-from time import monotonic
 from types import CoroutineType
 from typing import Any, Protocol
 
+from yatta._clock import monotonic
 from yatta._task_context import TaskContext
 from yatta._wire.frames import OVER_MEMORY_LIMIT, RESULT, RUN
 from yatta._wire.framing import Frame

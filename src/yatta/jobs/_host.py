@@ -10,9 +10,9 @@ from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from itertools import groupby
-from time import monotonic
 
 from yatta._checks import MAX_MS
+from yatta._clock import monotonic
 from yatta._errors import YattaError
 from yatta.jobs import _attempts as attempts
 from yatta.jobs import _calls as calls

@@ -5,9 +5,9 @@ from __future__ import annotations
 import asyncio
 from collections.abc import Callable, Coroutine
 from itertools import count
-from time import monotonic
 from typing import Any
 
+from yatta._clock import monotonic
 from yatta._launch.interface import Watcher
 from yatta._wire.specs import WorkerNeeds
 from yatta.ray._cluster import Cluster, PlacementError, summarize_error

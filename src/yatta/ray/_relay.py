@@ -12,11 +12,11 @@ import os
 import sys
 from collections import deque
 from dataclasses import replace
-from time import monotonic
 from typing import Any
 
 import ray
 
+from yatta._clock import monotonic
 from yatta._launch.interface import Ending, Origin
 from yatta._launch.local import LocalLauncher
 from yatta._launch.process import FailedSpawn, LocalProcess
@@ -130,7 +130,9 @@ class _RelayedWorker:
     def on_frames(self, frames: list[Frame]) -> None:
         frames = list(map(self._for_host, frames))
         self._queue_event("on_frames", frames, self.process.pid)
-        self._relay._unfetched_bytes += sum(len(each.body) + _FRAME_OVERHEAD_BYTES for each in frames)
+        self._relay._unfetched_bytes += sum(
+            len(each.body) + _FRAME_OVERHEAD_BYTES for each in frames
+        )
         if self._relay._unfetched_bytes > _MAX_UNFETCHED_BYTES:
             self.set_reading(False)
 

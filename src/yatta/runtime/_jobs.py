@@ -9,8 +9,8 @@ from asyncio import get_running_loop
 from collections.abc import Container, Hashable, Iterable
 from dataclasses import dataclass, replace
 from math import inf
-from time import monotonic
 
+from yatta._clock import monotonic
 from yatta._core.model import SubsystemState
 from yatta._errors import HandlerNotFoundError
 from yatta._launch.interface import Origin

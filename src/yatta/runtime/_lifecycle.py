@@ -7,7 +7,7 @@ import os
 from asyncio import get_running_loop
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Never, Protocol
+from typing import Any, Never, Protocol
 from weakref import WeakSet
 
 from yatta._core.stats import OTHER
@@ -20,12 +20,15 @@ from yatta.runtime._config.subsystem import Subsystem
 from yatta.runtime._observe.report import History
 from yatta.runtime._run.entrypoint import refuse_during_script_import
 from yatta.runtime._run.session import Session
-from yatta.runtime._submit.call import Args, Call, Kwargs, Options
+from yatta.runtime._submit.call import Args, Call, Kwargs
 from yatta.runtime._submit.life import CLOSED, CLOSING, FAILED, RUNNING
+from yatta.runtime._submit.options import Options
 
 
 class CallFunction(Protocol):
-    def __call__(self, function: object, args: Args, kwargs: Kwargs, options: Options, /) -> Call:
+    def __call__(
+        self, function: object, args: Args, kwargs: Kwargs, options: Options, call: Any = None, /
+    ) -> Call:
         """Make a call, on the runtime's loop. It raises at once if the call is refused."""
 
 

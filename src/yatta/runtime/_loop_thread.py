@@ -10,9 +10,9 @@ import threading
 from concurrent.futures import wait
 from contextlib import suppress
 from functools import cache
-from time import monotonic
 from typing import Protocol
 
+from yatta._clock import monotonic
 from yatta._platform import fill_standard_streams
 from yatta._threads import CallbackThread, LightFuture, held_lock, start_thread
 from yatta.runtime._config.settings import Settings

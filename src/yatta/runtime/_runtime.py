@@ -14,7 +14,7 @@ from yatta.runtime._lifecycle import Lifecycle
 from yatta.runtime._observe.metrics import Metrics, from_report
 from yatta.runtime._observe.snapshots import Health, Topology
 from yatta.runtime._status import RuntimeStatus
-from yatta.runtime._submit.call import DEFAULTS
+from yatta.runtime._submit.options import DEFAULTS
 
 
 @takes(RuntimeOptions)

@@ -11,7 +11,8 @@ from yatta.runtime._api.map import MapReader
 from yatta.runtime._api.options import WithOptions
 from yatta.runtime._api.reader import Reading
 from yatta.runtime._api.stream import StreamReader
-from yatta.runtime._submit.call import Call, Options, discard
+from yatta.runtime._submit.call import Call, discard
+from yatta.runtime._submit.options import Options
 from yatta.runtime._submit.router import Ref
 
 P = ParamSpec("P")
@@ -73,7 +74,7 @@ class Caller(WithOptions["Caller"]):
 
         def dispatch(stream: StreamReader[Any]) -> Call:
             return self._lifecycle.call(
-                function, args, kwargs, self._options._replace(stream=stream)
+                function, args, kwargs, self._options.replace(stream=stream)
             )
 
         return Reading(StreamReader(dispatch))
@@ -145,11 +146,7 @@ class Caller(WithOptions["Caller"]):
     ) -> Reading[Any]:
         """Call a function on each item, lazily: `async with map(...) as results`."""
         options, state = self._for_map(chunksize, ordered, return_exceptions)
-
-        def dispatch(item: object) -> Call:
-            return self._lifecycle.call(function, (item,), {}, options)
-
-        return Reading(MapReader(dispatch, self._lifecycle.room, items, state))
+        return Reading(MapReader(self._lifecycle, function, options, items, state))
 
     @overload
     async def broadcast(self, function: Ref, /, *args: Any, **kwargs: Any) -> list[Any]: ...
@@ -167,7 +164,7 @@ class Caller(WithOptions["Caller"]):
         try:
             # Only the first call reveals which pool the function belongs to, and so its size.
             while not calls or len(calls) < len(calls[0].task.route.subsystem.pool.slots):
-                options = self._options._replace(slot=len(calls), is_counted=bool(calls))
+                options = self._options.replace(slot=len(calls), is_counted=bool(calls))
                 calls.append(self._lifecycle.call(function, args, kwargs, options))
             await asyncio.wait(calls)
         finally:

@@ -6,9 +6,9 @@ from collections import deque
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from itertools import islice
-from time import monotonic
 from typing import Any, Literal
 
+from yatta._clock import monotonic
 from yatta._errors import PayloadError
 from yatta._wire import exceptions, values
 from yatta._wire.by_value import WithAttachments

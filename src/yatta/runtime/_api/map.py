@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import asyncio
-from collections.abc import AsyncIterable, Awaitable, Callable, Iterable
+from collections.abc import AsyncIterable, Iterable
 from contextlib import suppress
 from typing import Any, TypeVar
 
@@ -11,8 +11,10 @@ from yatta._errors import QueueFullError
 from yatta.runtime._api.chunks import AUTO_CHUNK_S, ChunkPacker, PackedChunk
 from yatta.runtime._api.map_state import ITEM_REFUSALS, MapState
 from yatta.runtime._api.reader import Reader, raise_to_reader
-from yatta.runtime._submit.call import Call
+from yatta.runtime._lifecycle import Lifecycle
+from yatta.runtime._submit.item_call import ItemCall
 from yatta.runtime._submit.loading import load
+from yatta.runtime._submit.options import Options
 
 T = TypeVar("T", covariant=True)
 
@@ -24,20 +26,22 @@ class MapReader(Reader[T]):
 
     def __init__(
         self,
-        dispatch: Callable[[Any], Call],
-        room_in_queue: Callable[[], Awaitable[None]],
+        lifecycle: Lifecycle,
+        function: object,
+        options: Options,
         items: Iterable[Any] | AsyncIterable[Any],
         state: MapState,
     ) -> None:
         if not isinstance(items, Iterable | AsyncIterable):
             raise TypeError(f"map() needs an iterable of items, not {type(items).__name__}")
         super().__init__()
-        self._dispatch = dispatch
-        self._room_in_queue = room_in_queue
+        self._lifecycle = lifecycle
+        self._function = function
+        self._options = options
         self._items = items
         self._state = state
         self.ready = state.ready
-        self._room = asyncio.Event()
+        self._room: asyncio.Future[None] | None = None  # while the feeder waits for the window
 
     def open(self) -> None:
         self._enter()
@@ -52,8 +56,8 @@ class MapReader(Reader[T]):
         state = self._state
         while not (state.ready or state.entries):
             if state.has_ended_call():
-                self._room.set()
-                state.open_ended_call()
+                self._wake_feeder()
+                state.open_ended_calls()
             elif self._entered and self._feeder.done() and not state.running:
                 failure = state.take_failure()
                 raise StopAsyncIteration if failure is None else failure
@@ -88,16 +92,16 @@ class MapReader(Reader[T]):
     async def _start_items(self) -> None:
         if isinstance(self._items, AsyncIterable):
             async for item in self._items:
-                await self._start_in_turn(item)
+                while not self._start(item):
+                    await self._lifecycle.room()
+                if self._state.is_full():
+                    await self._wait_for_room()
         else:
             for item in self._items:
-                await self._start_in_turn(item)
-
-    async def _start_in_turn(self, item: object) -> None:
-        while not self._start(item):
-            await self._room_in_queue()
-        if self._state.is_full():
-            await self._wait_for_room()
+                while not self._start(item):
+                    await self._lifecycle.room()
+                if self._state.is_full():
+                    await self._wait_for_room()
 
     async def _start_chunks(self, packer: ChunkPacker) -> None:
         try:
@@ -126,7 +130,7 @@ class MapReader(Reader[T]):
 
     async def _send_rest(self, packer: ChunkPacker) -> None:
         while packer.filling.entries and not self._start(packer.filling.entries):
-            await self._room_in_queue()
+            await self._lifecycle.room()
         await self._wait_for_room()
 
     def _send_if_filling(self, packer: ChunkPacker, chunk: PackedChunk) -> None:
@@ -140,26 +144,32 @@ class MapReader(Reader[T]):
         """Make a call. False means that a queue is full."""
         if self._left:  # the iterable swallowed the cancellation, as `wait_for` can
             raise asyncio.CancelledError
-        future: asyncio.Future[Any]
+        call = ItemCall(self._on_end)
         try:
-            future = call = self._dispatch(item)
-            route = call.task.route
+            self._lifecycle.call(self._function, (item,), {}, self._options, call)
         except QueueFullError:
             return False
         except ITEM_REFUSALS as error:
-            future, route = asyncio.Future(), None
-            future.set_exception(error)
-        future.add_done_callback(self._on_done)
-        self._state.add(future, route)
+            self._state.add(refused := ItemCall(self._on_end), None)
+            refused.set_exception(error)
+        else:
+            self._state.add(call, call.task.route)
         return True
 
     async def _wait_for_room(self) -> None:
         while self._state.is_full():
-            self._room.clear()
-            await self._room.wait()
+            self._room = asyncio.get_running_loop().create_future()
+            await self._room
             self._state.window.resize()
 
-    def _on_done(self, future: asyncio.Future[Any]) -> None:
-        self._state.note_end(future)
-        self._room.set()
-        self._wake()
+    def _on_end(self, call: ItemCall) -> None:
+        self._state.note_end(call)
+        if self._room is not None:
+            self._wake_feeder()
+        if self._waiter is not None:
+            self._wake()
+
+    def _wake_feeder(self) -> None:
+        room, self._room = self._room, None
+        if room is not None and not room.done():
+            room.set_result(None)

@@ -66,17 +66,21 @@ class MapState:
     def has_ended_call(self) -> bool:
         return bool(self._unread) and self._unread[0] not in self.running
 
-    def open_ended_call(self) -> None:
-        """Move its outcomes to `ready` or `entries`."""
+    def open_ended_calls(self) -> None:
+        """Move the next outcomes to `ready` or `entries`, which must both be empty."""
         future = self._unread.popleft()
         if self.packer is not None:
             self._reading = self._chunks.pop(future)
             entries, is_plain = open_chunk(self._reading, future)
             (self.ready if is_plain else self.entries).extend(entries)
-        elif (error := future.exception()) is None:
-            self.ready.append(future.result())
-        else:
+        elif (error := future.exception()) is not None:
             self.entries.append(error)
+        else:
+            self.ready.append(future.result())
+            for _ in range(self.window.size // 4):
+                if not self.has_ended_call() or self._unread[0].exception() is not None:
+                    break
+                self.ready.append(self._unread.popleft().result())
 
     def entry_loader(self) -> Callable[[Loader], tuple[Any, bool]]:
         """What gives the first entry's outcome, and whether that is a failure."""

@@ -12,7 +12,7 @@ from yatta._core.policy import IN_SERIES
 from yatta.runtime._api.chunks import ChunkPacker, ChunkSize
 from yatta.runtime._api.map_state import MapState
 from yatta.runtime._lifecycle import Lifecycle
-from yatta.runtime._submit.call import OnProgress, Options
+from yatta.runtime._submit.options import OnProgress, Options
 
 V = TypeVar("V")
 
@@ -73,7 +73,7 @@ class WithOptions(ABC, Generic[V]):
             check.count("chunksize", chunksize, 1)
         max_bytes = self._lifecycle.settings.max_payload_bytes
         packer = None if chunksize == 1 else ChunkPacker(chunksize, max_bytes)
-        options = self._options._replace(timing=IN_SERIES, is_chunk=packer is not None)
+        options = self._options.replace(timing=IN_SERIES, is_chunk=packer is not None)
         return options, MapState(packer, ordered, return_exceptions)
 
 

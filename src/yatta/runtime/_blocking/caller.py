@@ -6,14 +6,14 @@ from collections.abc import Callable, Iterable
 from concurrent.futures import Future, wait
 from typing import Any, Literal, ParamSpec, TypeVar, overload
 
-from yatta._threads import LightFuture
 from yatta.runtime._api.caller import Async, Items
 from yatta.runtime._api.chunks import ChunkSize
 from yatta.runtime._api.options import WithOptions
 from yatta.runtime._blocking.map import BlockingMap
 from yatta.runtime._blocking.reader import BlockingReading
 from yatta.runtime._blocking.stream import BlockingStream
-from yatta.runtime._submit.call import Args, Kwargs, Options
+from yatta.runtime._submit.call import Args, Kwargs
+from yatta.runtime._submit.options import Options
 from yatta.runtime._submit.router import Ref
 from yatta.runtime._submit.thread_call import BlockingCall, ReportingCall
 
@@ -73,7 +73,7 @@ class BlockingCaller(WithOptions["BlockingCaller"]):
         """Run a generator in a worker: `with stream(...) as items`, then `for`."""
 
         def dispatch(stream: BlockingStream[Any]) -> BlockingCall:
-            return self._call(function, args, kwargs, self._options._replace(stream=stream))
+            return self._call(function, args, kwargs, self._options.replace(stream=stream))
 
         return BlockingReading(BlockingStream(dispatch))
 
@@ -162,12 +162,12 @@ class BlockingCaller(WithOptions["BlockingCaller"]):
     ) -> list[T]: ...
     def broadcast(self, function: Any, /, *args: Any, **kwargs: Any) -> list[Any]:
         """Call a function once on each worker of its pool. If some fail, the rest still finish."""
-        calls = [self._call(function, args, kwargs, self._options._replace(slot=0), True)]
+        calls = [self._call(function, args, kwargs, self._options.replace(slot=0), True)]
         try:
             # Only the first call reveals which pool the function belongs to, and so its size.
             assert calls[0].task is not None
             for slot in range(1, len(calls[0].task.route.subsystem.pool.slots)):
-                options = self._options._replace(slot=slot, is_counted=True)
+                options = self._options.replace(slot=slot, is_counted=True)
                 calls.append(self._call(function, args, kwargs, options))
             wait(calls)
         finally:
@@ -186,19 +186,10 @@ class BlockingCaller(WithOptions["BlockingCaller"]):
         """Wait for the loop only if the call may be refused, or if the caller needs its task."""
         bridge = self._lifecycle.bridge
         session = bridge.session_for_call()
-        inbox = session.inbox
         kind = BlockingCall if options.on_progress is None else ReportingCall
-        call = kind(inbox, function, args, kwargs, options)
+        call = kind(session.inbox, function, args, kwargs, options)
+        route = call.pack()
         if bridge.session is not session:  # pickling takes time, and the runtime has moved on
             return self._call(function, args, kwargs, options, needs_task)
-        if not (needs_task or inbox.intake.may_refuse(call.request, len(inbox.arrivals))):
-            inbox.post(call)
-            return call
-        call.admitted = LightFuture()
-        try:
-            inbox.post(call)
-            call.admitted.result()
-        except BaseException:
-            call.cancel()
-            raise
+        call.post(None if needs_task else route)
         return call

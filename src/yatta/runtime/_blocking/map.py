@@ -5,9 +5,9 @@ from __future__ import annotations
 import pickle
 from collections.abc import Callable, Iterable
 from concurrent.futures import Future
-from time import monotonic
 from typing import Any
 
+from yatta._clock import monotonic
 from yatta.runtime._api.map_state import ITEM_REFUSALS, MapState
 from yatta.runtime._blocking.reader import Mailbox
 from yatta.runtime._submit.thread_call import BlockingCall
@@ -40,7 +40,7 @@ class BlockingMap:
                 state.note_end(self._ended.items.popleft())
             self._feed()
             if state.has_ended_call():
-                state.open_ended_call()
+                state.open_ended_calls()
             elif state.running:
                 state.note_end(self._ended.get())
             elif not self._is_feeding:

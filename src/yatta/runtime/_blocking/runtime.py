@@ -16,8 +16,8 @@ from yatta.runtime._observe.metrics import Metrics, from_report
 from yatta.runtime._observe.snapshots import Health, Topology
 from yatta.runtime._run.session import Session
 from yatta.runtime._status import RuntimeStatus
-from yatta.runtime._submit.call import DEFAULTS
 from yatta.runtime._submit.futures import run_from_thread
+from yatta.runtime._submit.options import DEFAULTS
 
 T = TypeVar("T")
 

@@ -11,9 +11,9 @@ from dataclasses import dataclass, field
 from heapq import nsmallest
 from itertools import pairwise
 from math import inf, sqrt
-from time import monotonic
 from typing import Any
 
+from yatta._clock import monotonic
 from yatta._core.model import Pool, Worker
 from yatta._core.stats import BOUNDS_S, Distribution, HandlerStats, StatsTable
 from yatta.runtime._observe.snapshots import in_slot_order
@@ -102,7 +102,7 @@ def documented(handler: Data) -> Data:
 def _of_handler(stats: HandlerStats) -> Data:
     timeout = stats.last_timeout
     return {
-        "outcomes": stats.outcomes.copy(),
+        "outcomes": stats.outcomes(),
         "exceptions": dict(stats.error_types.copy()),
         "batch_sizes": {str(size): n for size, n in sorted(stats.batch_sizes.copy().items())},
         "workers_killed": stats.workers_lost,
@@ -154,7 +154,9 @@ def _of_worker(worker: Worker, now: float) -> Data:
 def _of_pool(pool: Pool, now: float) -> Data:
     subsystems = list(pool.subsystems)
     queues = [queue for each in subsystems for queue in list(each.queues.values())]
-    oldest_at = min(filter(None, (queue.oldest_accepted_at() for queue in queues)), default=None)
+    oldest_at = min(
+        filter(None, (queue.order.oldest_accepted_at() for queue in queues)), default=None
+    )
     return {
         "name": _name_of(pool),
         "role": pool.role,

@@ -9,9 +9,10 @@ import sys
 from collections.abc import Callable
 from dataclasses import astuple, replace
 from math import inf
-from time import monotonic, time
+from time import time
 from weakref import WeakKeyDictionary
 
+from yatta._clock import monotonic
 from yatta._core.core import Core
 from yatta._core.interface import WorkerIncident
 from yatta._core.model import Pool, Worker

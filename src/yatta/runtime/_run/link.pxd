@@ -1,5 +1,6 @@
 cimport cython
 
+from yatta._clock cimport monotonic
 from yatta._core.core cimport Core
 from yatta._core.model cimport Task, Worker
 from yatta._core.scheduler cimport Scheduler
@@ -8,7 +9,7 @@ from yatta._wire.plain cimport decode_plain, encode_plain, is_plain
 
 cdef int RAISED, RESULT, RUN, _MANY_REPLIES
 cdef double BACK_TO_BACK_S, POLL_S
-cdef object Batch, monotonic
+cdef object Batch
 
 
 @cython.final

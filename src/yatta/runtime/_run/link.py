@@ -8,10 +8,10 @@ import sys
 from collections.abc import Callable
 from functools import partial
 from pickle import dumps, loads
-from time import monotonic
 from typing import Any
 
 from yatta import _django_tests
+from yatta._clock import monotonic
 from yatta._core.batches import Batch
 from yatta._core.core import Core
 from yatta._core.interface import Exit, MemoryExcess
@@ -237,7 +237,7 @@ class WorkerLink:
             result = decode_plain(packed)
         except (ValueError, MemoryError):
             return False
-        if not task.is_settled:  # the collector may have run a finalizer that cancelled it
+        if task.future is not None:  # else the collector ran a finalizer that cancelled it
             self._scheduler.settle(task, "ok", result)
         return True
 

@@ -9,9 +9,8 @@ import sys
 from collections.abc import Callable, Iterable
 from dataclasses import replace
 from functools import partial
-from time import monotonic
-from typing import Any
 
+from yatta._clock import monotonic
 from yatta._core.model import Pool, SubsystemState, Task
 from yatta._cores import STACKS_VARIABLE, member_count
 from yatta._errors import MountError, RuntimeClosedError
@@ -30,6 +29,7 @@ from yatta.runtime._submit.call import Call
 from yatta.runtime._submit.futures import ThreadFuture, run_from_thread
 from yatta.runtime._submit.inbox import Inbox
 from yatta.runtime._submit.intake import Intake
+from yatta.runtime._submit.item_call import ItemCall
 from yatta.runtime._submit.life import (
     ASKED_TO_CLOSE,
     BROKE,
@@ -216,12 +216,13 @@ class Session:
         else:
             self.loop.run_until_complete(act())
 
-    def _end_of(self, task: Task) -> asyncio.Future[Any]:
-        if isinstance(task.future, Call):
-            return task.future
-        assert isinstance(task.future, ThreadFuture)
+    def _end_of(self, task: Task) -> asyncio.Future[None]:
         ended: asyncio.Future[None] = self.loop.create_future()
-        task.future.watch(lambda _: self.inbox.call_soon(partial(ended.set_result, None)))
+        if isinstance(task.future, ThreadFuture):
+            task.future.watch(lambda _: self.inbox.call_soon(partial(ended.set_result, None)))
+        else:
+            assert isinstance(task.future, Call | ItemCall)
+            task.future.add_done_callback(lambda _: ended.set_result(None))
         return ended
 
     def _begin_mounts(self, definitions: Iterable[Subsystem]) -> list[asyncio.Future[object]]:

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import asyncio
-from time import monotonic, time
+from time import time
 
+from yatta._clock import monotonic
 from yatta._core.blame import is_in_stack
 from yatta._core.model import Worker
 from yatta._wire import stacks

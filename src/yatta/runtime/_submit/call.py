@@ -1,57 +1,21 @@
-"""One call, as its caller sees it: the options that go in, and the future that comes back."""
+"""The future of an awaited call."""
 
 from __future__ import annotations
 
 import asyncio
 import concurrent.futures
 import sys
-from collections.abc import Callable
-from time import monotonic
 from types import FrameType
-from typing import Any, NamedTuple, Protocol
+from typing import Any
 
+from yatta._clock import monotonic
 from yatta._core.core import Core
 from yatta._core.model import Task
-from yatta._core.policy import FROM_CALL, Timing
-from yatta._wire.values import Packed
+from yatta.runtime._submit.item_call import ItemCall
 
 Args = tuple[object, ...]
 Kwargs = dict[str, object]
-AnyFuture = asyncio.Future[Any] | concurrent.futures.Future[Any]
-OnProgress = Callable[[Any, Any], object]
-
-
-class ItemSink(Protocol):
-    """The reader's end of a stream. The underscores keep these from the user who holds it."""
-
-    def _put(self, packed: Packed) -> None: ...
-    def _wake(self) -> None: ...
-
-
-class JobAttempt(NamedTuple):
-    job_id: str
-    number: int
-    max_company: int | None  # if it is suspected of a crash: the most calls in its worker
-    on_release: Callable[[], None]  # a worker has let go of it
-
-
-class Options(NamedTuple):
-    """None means that the subsystem's policy applies."""
-
-    timeout_ms: float | None = None
-    retries: int | None = None
-    slot: int | None = None  # any number: it is taken modulo the pool's size
-    on_progress: OnProgress | None = None
-    priority: int | None = None
-    queue_timeout_ms: float | None = None
-    stream: ItemSink | None = None
-    timing: Timing = FROM_CALL
-    is_chunk: bool = False
-    is_counted: bool = False  # it has been found room already, as for the rest of a broadcast
-    job: JobAttempt | None = None
-
-
-DEFAULTS = Options()
+AnyFuture = asyncio.Future[Any] | concurrent.futures.Future[Any] | ItemCall
 
 
 class Call(asyncio.Future[Any]):

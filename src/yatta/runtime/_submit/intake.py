@@ -10,46 +10,43 @@ import asyncio
 from asyncio import _get_running_loop
 from contextvars import Context, copy_context
 from threading import get_ident
-from time import monotonic
 from typing import TYPE_CHECKING, Any
 
+from yatta._clock import monotonic
 from yatta._core.core import Core
 from yatta._core.model import Route, Task
-from yatta._core.policy import FROM_CALL, FROM_SEND, IN_SERIES
+from yatta._core.policy import FROM_CALL, FROM_SEND, IN_SERIES, MAX_RETRIES
 from yatta._errors import QueueFullError, YattaError
 from yatta._task_context import NO_CALLS_FROM_HANDLERS, in_a_handler
 from yatta._wire.specs import Extras
 from yatta._wire.values import Payload, pack_call, size_of
 from yatta.runtime._config.settings import Settings
-from yatta.runtime._submit.call import DEFAULTS, Args, Call, Kwargs, Options
+from yatta.runtime._submit.call import Args, Call, Kwargs
 from yatta.runtime._submit.context import CarriedContext
 from yatta.runtime._submit.observer import Observer
+from yatta.runtime._submit.options import DEFAULTS, Options
 from yatta.runtime._submit.packing import PackingFailure
-from yatta.runtime._submit.router import Router, is_carried
+from yatta.runtime._submit.router import Router
 
 if TYPE_CHECKING:
     from yatta.runtime._submit.tracing import Tracer
 
 Captured = tuple[Context, bytes | None]  # the caller's context, and its carried variables, pickled
-# Whether the function was pickled with the arguments, the pickle, and the route if it is known.
-PackedArgs = tuple[bool, Payload | PackingFailure, Route | None]
-# A call from another thread, as the arguments of `Intake.admit` that follow the future.
-Request = tuple[object, Args, Kwargs, Options, Captured | None, PackedArgs | None]
 
-_NO_KWARGS: Kwargs = {}
 _SMALL_BYTES = 1 << 10
 
 
 class Intake:
     def __init__(self, settings: Settings, core: Core, router: Router) -> None:
         self._loop = asyncio.get_running_loop()
+        self._is_loop_running = self._loop.is_running
         self.thread_id = get_ident()  # the one on which the loop was last seen to run
         self._core = core
         self._admission = core.admission
         self._scheduler = core.scheduler
-        self._router = router
+        self.router = router
         self._routes = router.known
-        self._max_payload_bytes = settings.max_payload_bytes
+        self.max_payload_bytes = settings.max_payload_bytes
         self._context = CarriedContext(settings.context)
         self._tracer = _tracer() if settings.tracing else None
         self._always_observed = bool(settings.context or settings.tracing)
@@ -71,12 +68,15 @@ class Intake:
             )
         self.thread_id = get_ident()
 
-    def call(self, function: object, args: Args, kwargs: Kwargs, options: Options) -> Call:
-        """Make a call that is awaited."""
+    def call(
+        self, function: object, args: Args, kwargs: Kwargs, options: Options, call: Any = None
+    ) -> Any:
+        """Make a call from the loop, and return its future: a new `Call`, unless one is given."""
         # On Python 3.11, to ask which loop is running is a system call.
-        if get_ident() != self.thread_id or not self._loop.is_running():
+        if get_ident() != self.thread_id or not self._is_loop_running():
             self.check_loop()
-        call = Call(loop=self._loop)
+        if call is None:
+            call = Call(loop=self._loop)
         call.core = self._core
         call.task = self.admit(call, function, args, kwargs, options)
         return call
@@ -89,41 +89,43 @@ class Intake:
         kwargs: Kwargs,
         options: Options,
         captured: Captured | None = None,
-        packed: PackedArgs | None = None,
+        payload: Payload | PackingFailure = None,
+        is_carried: bool | None = None,
     ) -> Task:
-        """Queue a task, or raise. The last two are what a caller's own thread has prepared."""
-        try:
-            route = None if packed and packed[0] else self._routes.get(function)
-        except TypeError:
-            route = None
+        """Queue a task, or raise.
+
+        The last three are what a caller's own thread has prepared: its context, the packed
+        arguments, and whether the function is among them.
+        """
+        route = None if is_carried else self.known_route(function)
         if route is None:
             self._refuse_if_paused(function)
-            route, args = self._router.find(function, args, packed[0] if packed else None)
+            route, args = self.router.find(function, args, is_carried)
         subsystem = route.subsystem
-        policy = subsystem.policy
         if (
             self._scheduler.active >= self._admission.check_from
-            or policy.max_queue is not None
+            or subsystem.max_queue is not None
             or subsystem.pool.waiting_bytes
         ):
             self._refuse_if_paused(function)
             self._refuse_if_full(route, options)
         try:
-            payload = packed[1] if packed else pack_call(args, kwargs, self._max_payload_bytes)
+            if payload is None:
+                payload = pack_call(args, kwargs, self.max_payload_bytes)
         except BaseException as error:
             # A `SystemExit` is for the caller, unless that is not on this stack.
             if not (isinstance(error, Exception) or options.timing is FROM_SEND):
                 raise
             payload = PackingFailure(args, kwargs, error)
         if type(payload) is PackingFailure:
-            route.stats.outcomes["refused"] += 1
-            raise payload.explain(route, self._max_payload_bytes)
+            route.stats.count("refused")
+            raise payload.explain(route, self.max_payload_bytes)
 
-        task = Task(route, payload, future, policy.timeout_ms, policy.retries)  # type: ignore[arg-type]
+        task = Task(route, payload, future)  # type: ignore[arg-type]
         try:
             if not self._is_small(payload):
                 self._measure(task, options)
-            if options is not self._plain or policy.queue_timeout_ms:
+            if options is not self._plain or subsystem.queue_timeout_ms:
                 self._apply(options, task, future, captured)
             self._scheduler.accept(task, monotonic())
         except YattaError as error:
@@ -143,28 +145,20 @@ class Intake:
         """The caller's context, if these options could need it."""
         return self._capture() if self._always_observed or _is_observed(options) else None
 
-    def pack(self, function: object, args: Args, kwargs: Kwargs, options: Options) -> Request:
-        """A failure is kept for `admit`, which can name the handler."""
-        route = self._router.find_known(function)
-        sent = (function, *args) if (carried := is_carried(function, route)) else args
-        packed: PackedArgs
+    def known_route(self, function: object) -> Route | None:
+        """That of a function with a name, if an earlier call has made it."""
         try:
-            captured = None if options is self._plain else self.capture(options)
-            packed = carried, pack_call(sent, kwargs, self._max_payload_bytes), route
-        except Exception as error:
-            captured, packed = None, (carried, PackingFailure(sent, kwargs, error), None)
-        return function, (), _NO_KWARGS, options, captured, packed
+            return self._routes.get(function)
+        except TypeError:  # it has no hash
+            return None
 
-    def may_refuse(self, request: Any, arriving: int) -> bool:
+    def may_refuse(self, route: Route, options: Options, payload: Any, arriving: int) -> bool:
         """Whether a packed call could be refused, behind `arriving` others."""
-        _, _, _, options, _, (_, payload, route) = request
-        if route is None:
-            return True
         subsystem, pool = route.subsystem, route.subsystem.pool
         place = pool if options.slot is None else pool.slots[options.slot % len(pool.slots)]
         return (
             self._scheduler.active + arriving >= self._admission.check_from
-            or subsystem.policy.max_queue is not None
+            or subsystem.max_queue is not None
             or place.outage is not None
             or not (self._is_small(payload) or self._admission.surely_fits(size_of(payload)))
         )
@@ -181,7 +175,7 @@ class Intake:
         try:
             self._admission.check_not_paused()
         except YattaError as error:
-            self._router.stats_of(function).note_refusal(error)
+            self.router.stats_of(function).note_refusal(error)
             raise
 
     def _refuse_if_full(self, route: Route, options: Options) -> None:
@@ -208,12 +202,10 @@ class Intake:
             task.timeout_ms = options.timeout_ms
         task.timing = options.timing
         if options.retries is not None:
-            task.retries = options.retries
+            task.retries = min(options.retries, MAX_RETRIES)
         if options.timing is FROM_CALL and not self._no_deadlines:
             wait_ms = options.queue_timeout_ms
-            task.queue_timeout_ms = (
-                subsystem.policy.queue_timeout_ms if wait_ms is None else wait_ms
-            )
+            task.queue_timeout_ms = subsystem.queue_timeout_ms if wait_ms is None else wait_ms
         if options.slot is not None:
             slots = subsystem.pool.slots
             task.queue = subsystem.queue(slots[options.slot % len(slots)], options.priority)

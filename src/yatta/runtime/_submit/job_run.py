@@ -6,16 +6,17 @@ import asyncio
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 from contextvars import Context
-from time import monotonic
 from typing import Any
 
+from yatta._clock import monotonic
 from yatta._core.core import Core
 from yatta._core.policy import FROM_SEND
 from yatta._core.states import ENDED, QUEUED
 from yatta._errors import RuntimeClosedError, YattaError
-from yatta.runtime._submit.call import Call, JobAttempt, Options
+from yatta.runtime._submit.call import Call
 from yatta.runtime._submit.intake import Intake
 from yatta.runtime._submit.observer import Observer
+from yatta.runtime._submit.options import JobAttempt, Options
 from yatta.runtime._submit.router import Ref
 
 # Whatever its caller knows it by; its id; the attempt's number; its arguments, as JSON; its

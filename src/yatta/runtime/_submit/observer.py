@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from yatta._wire import records
 from yatta._wire.specs import Extras
 from yatta._wire.values import Packed
-from yatta.runtime._submit.call import ItemSink, OnProgress
+from yatta.runtime._submit.options import ItemSink, OnProgress
 
 _log = logging.getLogger("yatta")
 

@@ -74,15 +74,10 @@ class Router:
             self.stats_of(function).note_refusal(error)
             raise
 
-    def find_known(self, function: object) -> Route | None:
-        """Any thread: the route, if an earlier call has made it. This changes nothing."""
-        try:
-            return self.known[function]
-        except (KeyError, TypeError):
-            pass
+    def find_carried(self, function: object) -> Route | None:
+        """Any thread: the route of a callable that must be carried, if an earlier call made it."""
         with suppress(YattaError, ValueError):
-            if is_carried(function, None):
-                return self._carried.get(self._place(function))
+            return self._carried.get(self._place(function))
         return None
 
     def stats_of(self, function: object) -> HandlerStats:
@@ -203,8 +198,6 @@ def carries_function(route: Route) -> bool:
     return route.function is _CARRIED
 
 
-def is_carried(function: object, route: Route | None) -> bool:
-    """Whether a call must send the function as its first argument. Its route may be unknown."""
-    if route is not None:
-        return route.function is _CARRIED
+def must_be_carried(function: object) -> bool:
+    """Whether a call must send the function as its first argument."""
     return callable(function) and not _is_global(function)

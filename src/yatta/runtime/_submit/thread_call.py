@@ -8,68 +8,94 @@ from concurrent.futures import CancelledError
 from concurrent.futures._base import CANCELLED_AND_NOTIFIED, PENDING
 from contextvars import copy_context
 from functools import partial
-from time import monotonic
 from typing import Any
 
+from yatta._clock import monotonic
 from yatta._core.admission import is_stocked
 from yatta._core.model import Route, Task
 from yatta._core.policy import FROM_SEND, IN_SERIES
 from yatta._errors import QueueFullError
 from yatta._threads import CallbackThread, LightFuture
 from yatta._wire import segments
-from yatta.runtime._submit.call import Args, Kwargs, Options
+from yatta._wire.values import Payload, pack_call
+from yatta.runtime._submit.call import Args, Kwargs
 from yatta.runtime._submit.futures import ThreadFuture
 from yatta.runtime._submit.inbox import Inbox
-from yatta.runtime._submit.intake import Request
+from yatta.runtime._submit.intake import Captured
+from yatta.runtime._submit.options import Options
+from yatta.runtime._submit.packing import PackingFailure
+from yatta.runtime._submit.router import must_be_carried
 
 _MAX_PENDING_REPORTS = 1024  # behind a slow `on_progress`
+_NO_KWARGS: Kwargs = {}
 _EXECUTOR_OPTIONS = Options(timing=FROM_SEND, is_counted=True)
 
 
 class BlockingCall(ThreadFuture):
     """It can be cancelled unless it is marked as running, and that stops its work."""
 
-    __slots__ = ("admitted", "inbox", "request", "task")
-
     def __init__(
         self, inbox: Inbox, function: object, args: Args, kwargs: Kwargs, options: Options
     ) -> None:
-        """On the caller's thread, which also pickles the arguments."""
-        ThreadFuture.__init__(self, inbox.callback_thread)
+        """On the caller's thread."""
+        self._state = PENDING
         self.inbox = inbox
-        self.admitted: LightFuture[None] | None = None  # if its caller waits to hear of a refusal
+        self._callback_thread = self.inbox.callback_thread
         self.task: Task | None = None  # once it has been admitted
-        # Until then, the rest of the arguments for `Intake.admit`.
-        self.request: Request | None = self._prepare(function, args, kwargs, options)
+        self._admitted: LightFuture[None] | None = None  # if its caller waits to hear of a refusal
+        # The arguments for `Intake.admit`, until then.
+        self._function, self._args, self._kwargs, self._options = function, args, kwargs, options
+        self._captured: Captured | None = None
+        self._payload: Payload | PackingFailure = None
+        self._is_carried: bool | None = None
 
-    def _prepare(self, function: object, args: Args, kwargs: Kwargs, options: Options) -> Request:
-        return self.inbox.intake.pack(function, args, kwargs, options)
+    def pack(self) -> Route | None:
+        """Pack it on this thread. Returns its route, if that is known and nothing has failed.
+
+        A failure is kept for `admit`, which can name the handler.
+        """
+        intake, function, args, kwargs = self.inbox.intake, self._function, self._args, self._kwargs
+        self._args, self._kwargs = (), _NO_KWARGS
+        route = intake.known_route(function)
+        self._is_carried = route is None and must_be_carried(function)
+        if self._is_carried:
+            route, args = intake.router.find_carried(function), (function, *args)
+        try:
+            self._captured = intake.capture(self._options)
+            self._payload = pack_call(args, kwargs, intake.max_payload_bytes)
+        except Exception as error:
+            self._payload = PackingFailure(args, kwargs, error)
+            return None
+        return route
+
+    def post(self, route: Route | None) -> None:
+        """Wait for the loop, unless the call's route is given and it cannot be refused."""
+        inbox = self.inbox
+        if route is not None and not inbox.intake.may_refuse(
+            route, self._options, self._payload, len(inbox.arrivals)
+        ):
+            inbox.post(self)
+            return
+        self._admitted = LightFuture()
+        try:
+            inbox.post(self)
+            self._admitted.result()
+        except BaseException:
+            self.cancel()
+            raise
 
     def must_wait(self) -> bool:
         return False
 
     def admit(self) -> None:
         """On the loop."""
-        if (request := self.request) is not None and not self.done():
-            function, args, kwargs, options, captured, packed = request  # quicker than a `*`
-            intake = self.inbox.intake
-            try:
-                self.task = intake.admit(self, function, args, kwargs, options, captured, packed)
-            except Exception as error:
-                if isinstance(error, QueueFullError) and options.timing is IN_SERIES:
-                    self.inbox.post_when_room(self)
-                else:
-                    self.refuse(error)
-                return
-        self.request = None
-        if self.admitted is not None:
-            self.admitted.set_result(None)
+        self._admit()
 
     def refuse(self, error: BaseException) -> None:
-        self.request = None
+        self._forget_request()
         self.set_exception(error)
-        if self.admitted is not None:
-            self.admitted.set_exception(error)
+        if self._admitted is not None:
+            self._admitted.set_exception(error)
 
     def cancel(self) -> bool:
         with self._condition:
@@ -87,6 +113,27 @@ class BlockingCall(ThreadFuture):
             invoke_callbacks()
         return True
 
+    def _admit(self) -> None:
+        if self._state is PENDING:
+            try:
+                self.task = self.inbox.intake.admit(
+                    self, self._function, self._args, self._kwargs, self._options,
+                    self._captured, self._payload, self._is_carried,
+                )  # fmt: skip
+            except Exception as error:
+                if isinstance(error, QueueFullError) and self._options.timing is IN_SERIES:
+                    self.inbox.post_when_room(self)
+                else:
+                    self.refuse(error)
+                return
+        self._forget_request()
+        if self._admitted is not None:
+            self._admitted.set_result(None)
+
+    def _forget_request(self) -> None:
+        self._function = self._captured = self._payload = None
+        self._args, self._kwargs = (), _NO_KWARGS
+
     def _stop_work(self) -> None:
         if self.task is not None:
             self.inbox.core.cancel(self.task, monotonic())
@@ -100,7 +147,9 @@ class ReportingCall(BlockingCall):
 
     __slots__ = ("_reports",)
 
-    def _prepare(self, function: object, args: Args, kwargs: Kwargs, options: Options) -> Request:
+    def __init__(
+        self, inbox: Inbox, function: object, args: Args, kwargs: Kwargs, options: Options
+    ) -> None:
         self._reports = reports = CallbackThread()
         context, on_progress = copy_context(), options.on_progress
         assert on_progress is not None
@@ -108,8 +157,8 @@ class ReportingCall(BlockingCall):
         def report(*numbers: object) -> None:
             reports.put(partial(context.run, on_progress, *numbers), _MAX_PENDING_REPORTS)
 
+        super().__init__(inbox, function, args, kwargs, options.replace(on_progress=report))
         self.watch(lambda _: reports.close())
-        return super()._prepare(function, args, kwargs, options._replace(on_progress=report))
 
     def set_result(self, result: Any) -> None:
         if self._reports.is_running:
@@ -127,26 +176,22 @@ class ExecutorCall(BlockingCall):
     It is pickled on the loop, and only when few wait ahead of it, so a long queue stays small.
     """
 
-    __slots__ = ("_calls", "kept")
-
     def __init__(self, calls: ExecutorCalls, function: object, args: Args, kwargs: Kwargs) -> None:
         self._calls = calls
         self.kept: tuple[object, ...] = ()  # what its arguments need until they are pickled
-        super().__init__(calls.inbox, function, args, kwargs, _EXECUTOR_OPTIONS)
-
-    def _prepare(self, function: object, args: Args, kwargs: Kwargs, options: Options) -> Request:
-        return function, args, kwargs, options, self.inbox.intake.capture(options), None
+        BlockingCall.__init__(self, self._calls.inbox, function, args, kwargs, _EXECUTOR_OPTIONS)
+        self._captured = self.inbox.intake.capture(self._options)
 
     def must_wait(self) -> bool:
         route = self._calls.last_route
-        return route is not None and not self.done() and is_stocked(route)
+        return route is not None and self._state is PENDING and is_stocked(route)
 
     def admit(self) -> None:
         if self.kept:
             with segments.honouring(self.kept):
-                super().admit()
+                self._admit()
         else:
-            super().admit()
+            self._admit()
         self.kept = ()
         if self.task is not None:
             self._calls.last_route = self.task.route
@@ -156,13 +201,13 @@ class ExecutorCall(BlockingCall):
         return self.mark_as_running()
 
     def cancel(self) -> bool:
-        if is_cancelled := super().cancel():
+        if is_cancelled := BlockingCall.cancel(self):
             self._calls.unsent.pop(self, None)
         return is_cancelled
 
     def set_exception(self, exception: BaseException | None) -> None:
         self._calls.unsent.pop(self, None)
-        super().set_exception(None if exception is None else self._calls.translate(exception))
+        self._finish(None, None if exception is None else self._calls.translate(exception))
 
 
 class ExecutorCalls:

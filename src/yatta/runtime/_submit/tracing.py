@@ -7,6 +7,7 @@ from functools import partial
 
 from opentelemetry import context, propagate, trace
 
+from yatta._clock import monotonic
 from yatta._core.model import Task
 from yatta.runtime._submit.call import AnyFuture
 from yatta.runtime._submit.observer import Observer
@@ -22,7 +23,7 @@ class Tracer:
         names = {"yatta.subsystem": route.subsystem.name, "yatta.handler": route.handler}
         span = self._tracer.start_span(str(route), attributes=names)
         if span.is_recording():
-            end = partial(_end, span, task, observer, time.monotonic(), time.time_ns())
+            end = partial(_end, span, task, observer, monotonic(), time.time_ns())
             call.add_done_callback(end)
         headers: dict[str, str] = {}
         propagate.inject(headers, trace.set_span_in_context(span, context.get_current()))
@@ -38,7 +39,7 @@ def _end(
     call: AnyFuture,
 ) -> None:
     began_at = worker.began_at(task) if (worker := task.worker) else observer.began_at
-    queued_s = max((began_at or time.monotonic()) - called_at, 0.0)
+    queued_s = max((began_at or monotonic()) - called_at, 0.0)
     span.set_attributes({"yatta.queue_ms": queued_s * 1000, "yatta.attempt": task.attempt})
     if began_at is not None:
         span.add_event("began", timestamp=called_at_ns + int(queued_s * 1e9))

@@ -1,0 +1,1 @@
+from yatta.runtime._submit.item_call cimport ItemCall

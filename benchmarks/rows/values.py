@@ -5,6 +5,7 @@ from collections.abc import Callable
 from functools import partial
 from importlib import import_module
 from importlib.util import find_spec
+from statistics import median
 from time import perf_counter
 from typing import Any
 
@@ -12,6 +13,7 @@ from benchmarks import tasks
 from benchmarks.pools import OpenPool
 from benchmarks.row import WORKERS, Row, Sample, meet_every_worker, on_pools, verify
 
+REPEATS = 9  # of a large value
 DOCUMENT = {  # 2 KB as JSON
     "order": 1,
     "lines": [
@@ -67,35 +69,42 @@ async def large(make: Callable[[int], Any], open_pool: OpenPool, megabytes: int)
     async with open_pool(WORKERS) as submit:
         await meet_every_worker(submit)
         await asyncio.gather(*(submit(tasks.echo, make(2**20)) for _ in range(2 * WORKERS)))
-        value = make(megabytes * 2**20)
         watcher = asyncio.create_task(watch_the_loop())
-        await asyncio.sleep(0.01)
-        began = perf_counter()
-        echoed = await submit(tasks.echo, value)
-        memory_of(echoed)[::4096].tobytes()  # a page that is mapped lazily costs now
-        elapsed = perf_counter() - began
-        await asyncio.sleep(0.01)
+        times, stalls = [], []
+        for _ in range(REPEATS):
+            value = make(megabytes * 2**20)  # PyTorch would leave an old one in shared memory
+            await asyncio.sleep(0.01)
+            began, stall_s = perf_counter(), 0.0
+            echoed = await submit(tasks.echo, value)
+            memory_of(echoed)[::4096].tobytes()  # a page that is mapped lazily costs now
+            times.append((perf_counter() - began) * 1000)
+            await asyncio.sleep(0.01)
+            stalls.append(stall_s * 1000)
         watcher.cancel()
     verify(bytes(memory_of(echoed)) == bytes(memory_of(value)))
-    return {"ms": elapsed * 1000, "longest stall, ms": stall_s * 1000}
+    return {
+        "ms": median(times[-3:]),
+        "the first, ms": times[0],
+        "longest stall, ms": median(stalls[-3:]),
+    }
 
 
 ROWS = {
     "document": Row("a 2 KB nested document, there and back", 3_000, on_pools(documents)),
     "array": Row(
-        "a {size} MB NumPy array, there and back",
+        "a {size} MB NumPy array, there and back, repeated",
         64,
         on_pools(partial(large, an_array)),
         higher_is_better=False,
     ),
     "tensor": Row(
-        "a {size} MB PyTorch tensor, there and back",
+        "a {size} MB PyTorch tensor, there and back, repeated",
         64,
         on_pools(partial(large, a_tensor)) if find_spec("torch") else {},  # none skips the row
         higher_is_better=False,
     ),
     "bytes": Row(
-        "{size} MB of bytes, there and back",
+        "{size} MB of bytes, there and back, repeated",
         64,
         on_pools(partial(large, some_bytes)),
         higher_is_better=False,

@@ -16,6 +16,7 @@ import ctypes
 import errno
 import fcntl
 import gc
+import mmap
 import resource
 import signal
 import socket
@@ -43,12 +44,15 @@ _MFD_ALLOW_SEALING = 2
 _F_ADD_SEALS = 1033
 _ALL_SEALS = 0b1111  # against writing, growing, shrinking and further seals
 _SIZE_SEALS = 0b0110
+_MAP_FIXED = 0x10  # the same on Linux and macOS
 _SO_NWRITE = 0x1024  # on macOS
 # `tcpi_bytes_acked` and `tcpi_bytes_received`, in Linux's `struct tcp_info`.
 _TCP_INFO = 11
 _TCP_TOTALS = struct.Struct("120xQQ")
 
 libc = ctypes.CDLL(None, use_errno=True)
+libc.mmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t, *[ctypes.c_int] * 3, ctypes.c_int64]
+libc.mmap.restype = ctypes.c_void_p
 
 _memfd_is_safe: bool | None = None  # None until it is first needed
 
@@ -198,6 +202,16 @@ def anonymous_file(name: str, *, can_be_sealed: bool = False) -> FileIO:
         with suppress(OSError):
             return tempfile.TemporaryFile(buffering=0, dir=folder)
     return memfd(name, can_be_sealed=can_be_sealed)  # as in a read-only container
+
+
+def map_privately(descriptor: int, size: int) -> mmap.mmap:
+    """Map a file copy-on-write. Unlike Python's own mapping, this keeps no descriptor open."""
+    area = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE)
+    address = ctypes.addressof(ctypes.c_char.from_buffer(area))
+    access, flags = mmap.PROT_READ | mmap.PROT_WRITE, mmap.MAP_PRIVATE | _MAP_FIXED
+    if libc.mmap(address, size, access, flags, descriptor, 0) != address:
+        raise last_error()
+    return area
 
 
 def fill_standard_streams() -> None:

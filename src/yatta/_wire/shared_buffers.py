@@ -1,9 +1,9 @@
-"""Shared buffers: large values that are passed in an anonymous file instead of through a pipe.
+"""Shared buffers: large values that are passed in an anonymous file instead of through a ring.
 
 The sender copies each buffer into the file once, which also isolates it from later changes, and
 sends the file's descriptor over the descriptor socket. The receiver maps the file copy-on-write,
 and its arrays use that mapping directly. The kernel frees the memory when the last descriptor and
-mapping have gone, so nothing leaks if either process dies.
+mapping have gone, so nothing leaks if either process dies. spare_files.py reuses the files.
 
 Layout: a tag, the pickle, each out-of-band buffer (aligned), a table of their start and end
 offsets, and the table's own offset.
@@ -11,29 +11,23 @@ offsets, and the table's own offset.
 
 from __future__ import annotations
 
-import ctypes
 import mmap
 import os
 import pickle
 import socket
 from array import array
 from contextlib import suppress
-from io import BufferedWriter
 from typing import Any
 
-from yatta._platform import NO_SIGPIPE, anonymous_file, last_error, libc
+from yatta._platform import NO_SIGPIPE, map_privately
+from yatta._wire import spare_files
 
 LARGE_BYTES = 1 << 18  # a value of this size or more goes in a shared buffer
-# Each shared buffer takes a descriptor. While this many are open, large values use the pipe.
+# Each shared buffer takes a descriptor. While this many are open, large values use the ring.
 MAX_OPEN = 128
 
 _ALIGNMENT = 64
-_MAP_FIXED = 0x10  # the same on Linux and macOS
 _TAG = b"buffers."  # no pickle starts with this, so `values.unpack` can tell the two apart
-
-_libc_mmap = libc.mmap
-_libc_mmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t, *[ctypes.c_int] * 3, ctypes.c_int64]
-_libc_mmap.restype = ctypes.c_void_p
 
 _open_descriptors: set[int] = set()
 
@@ -63,18 +57,10 @@ class SharedBuffer:
 
     def map(self) -> mmap.mmap:
         """Map the file into memory, copy-on-write."""
-        # The file is mapped with libc, on top of an anonymous mapping. If Python's `mmap` mapped
-        # it directly, it would keep a descriptor open for as long as any array used the memory.
-        size = len(self)
-        area = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE)
-        address = ctypes.addressof(ctypes.c_char.from_buffer(area))
-        access, flags = mmap.PROT_READ | mmap.PROT_WRITE, mmap.MAP_PRIVATE | _MAP_FIXED
-        if _libc_mmap(address, size, access, flags, self.descriptor, 0) != address:
-            raise last_error()
-        return area
+        return map_privately(self.descriptor, len(self))
 
     def send(self, descriptor_socket: socket.socket) -> bool:
-        """Send the descriptor. If this returns False, send `bytes(self)` through the pipe."""
+        """Send the descriptor. If this returns False, send `bytes(self)` through the ring."""
         with suppress(OSError):
             flags = socket.MSG_DONTWAIT | NO_SIGPIPE
             rights = socket.SOL_SOCKET, socket.SCM_RIGHTS, array("i", [self.descriptor])
@@ -138,8 +124,6 @@ def lay_out(sections: list[list[Any]]) -> list[Any]:
 def write_file(pieces: list[Any]) -> SharedBuffer | None:
     """None means that there is no room for it, or no descriptor."""
     if len(_open_descriptors) < MAX_OPEN:
-        with suppress(OSError), anonymous_file("shared_buffer") as raw, BufferedWriter(raw) as file:
-            file.writelines(pieces)
-            file.flush()
-            return SharedBuffer(os.dup(file.fileno()))
+        with suppress(OSError):
+            return SharedBuffer(spare_files.write(pieces))
     return None

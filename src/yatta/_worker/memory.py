@@ -7,11 +7,11 @@ from contextlib import suppress
 from mmap import PAGESIZE
 
 from yatta._platform import peak_resident_bytes, proc
-from yatta._wire import segments
+from yatta._wire import segments, spare_files
 
 
 class MemoryLimit:
-    """Compares this process's resident memory, less its segments, with `max_worker_memory_mb`."""
+    """Compares this process's resident memory, less what it shares, with `max_worker_memory_mb`."""
 
     def __init__(self, max_bytes: int) -> None:
         self._max_bytes = max_bytes
@@ -23,8 +23,8 @@ class MemoryLimit:
         if self._statm is not None:
             _, resident_pages, file_pages, _ = os.pread(self._statm, 128, 0).split(maxsplit=3)
             resident = int(resident_pages) * PAGESIZE
-            if segments.live:
-                resident -= min(segments.total_bytes(), int(file_pages) * PAGESIZE)
+            shared_bytes = segments.total_bytes() + spare_files.mapped_bytes()
+            resident -= min(shared_bytes, int(file_pages) * PAGESIZE)
         else:  # POSIX offers only the peak size, not the current one
             resident = peak_resident_bytes() - segments.total_bytes()
         return resident > self._max_bytes

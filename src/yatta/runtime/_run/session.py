@@ -17,6 +17,7 @@ from yatta._errors import MountError, RuntimeClosedError
 from yatta._launch.interface import Origin
 from yatta._launch.local import LocalLauncher
 from yatta._threads import CallbackThread
+from yatta._wire import spare_files
 from yatta._wire.frames import SLACK_BYTES
 from yatta._wire.specs import MountSpec, WorkerNeeds
 from yatta.runtime._config.settings import Settings
@@ -265,6 +266,7 @@ class Session:
             except asyncio.CancelledError:
                 continue
         self._driver.stop_timer()
+        spare_files.close_all()
         await self.launcher.close()
         if self.replaces is not None:
             await self.replaces.close()

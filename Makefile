@@ -5,13 +5,19 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 PYTEST := $(BIN)/python -m pytest -q -n 3
 # pytest drops a folder that lies in another on its command line, so `slow` cannot just be named.
-WITH_SLOW := -o norecursedirs='.* hosts models page recipes'
+WITH_SLOW := -o norecursedirs='.* hosts install models page recipes'
+
+# Each module that has a .pxd file is compiled, as Yatta is installed.
+DECLARATIONS := $(shell find src -name '*.pxd')
+CYTHON := $(wildcard $(DECLARATIONS:.pxd=.pyx))
+COMPILED := $(DECLARATIONS) $(CYTHON) $(wildcard $(DECLARATIONS:.pxd=.py) src/yatta/*/*.h)
 
 # Without cached bytecode, every fork server would compile Yatta again.
 unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: test test-slow test-portable test-hosts test-jobs test-models test-page test-ray
 .PHONY: test-oldest test-recipes test-uvicorn lint format demo demo-models faults soak fuzz
+.PHONY: test-arm test-core test-install test-sanitized wheel
 .PHONY: bench bench-jobs bench-models bench-overload bench-ray
 
 test: $(VENV)/.has-dev
@@ -24,6 +30,52 @@ test-portable: $(VENV)/.has-dev
 # Tests that start many programs, or wait for real time to pass.
 test-slow: $(VENV)/.has-dev
 	$(PYTEST) $(addprefix tests/,slow runtime/slow serving/slow observability/slow chaos/slow)
+
+# The compiled code and what calls promise, with few dependencies: for a new interpreter.
+test-core: $(VENV)/.has-test-core
+	$(PYTEST) $(ARGS) tests/core tests/simulation tests/wire tests/behaviour/test_many_calls.py \
+		tests/runtime/test_fault_matrix.py
+
+# A copy of the source in build/, compiled with other flags.
+define compile_copy
+	mkdir -p build/$@
+	rm -rf build/$@/src
+	cp -R src hatch_build.py build/$@
+	cd build/$@ && $(1) $(abspath $(BIN))/python -c 'import hatch_build; hatch_build.compile_all()'
+endef
+
+# Tests crash workers on purpose, so those signals are left alone. Any finding is written to a file,
+# since a test could take it for one of its own crashes. Needs GCC.
+SANITIZERS := -fsanitize=address,undefined -fno-sanitize-recover=all -fno-wrapv -O1 -g1
+FINDINGS := $(abspath build/test-sanitized/finding)
+SANITIZED := PYTHONMALLOC=malloc UBSAN_OPTIONS=log_path=$(FINDINGS):print_stacktrace=1 \
+	ASAN_OPTIONS=log_path=$(FINDINGS):detect_leaks=0:handle_segv=0:handle_sigbus=0:allocator_may_return_null=1
+
+test-sanitized: $(VENV)/.has-dev
+	$(call compile_copy,CC=gcc CFLAGS="$(SANITIZERS)")
+	rm -f $(FINDINGS).*
+	$(SANITIZED) LD_PRELOAD="$$(gcc -print-file-name=libasan.so) $$(gcc -print-file-name=libstdc++.so.6)" \
+		PYTHONPATH=$(abspath build/$@/src) $(PYTEST) -m 'not measures_memory' $(ARGS) \
+		tests/core tests/simulation tests/wire tests/runtime tests/behaviour
+	! grep -s -A 20 -E 'ERROR|runtime error' $(FINDINGS).* | grep .
+
+# The ring's protocol, compiled for aarch64. Needs qemu-aarch64-static.
+test-arm: $(VENV)/.has-test-ring
+	@mkdir -p build
+	$(BIN)/python -m ziglang cc -target aarch64-linux-musl -O2 -Isrc tests/wire/ring_stress.c -o build/ring-arm
+	qemu-aarch64-static build/ring-arm
+
+# From a clone, a git URL, an sdist and a wheel, with and without a compiler. Needs a package index.
+test-install: $(VENV)/.has-dev wheel
+	$(PYTEST) tests/install
+
+# For this interpreter and processor, and any Linux with glibc 2.17 or later. It is left in dist/.
+wheel: $(VENV)/.has-wheel
+	rm -rf build/wheel
+	CC="$(abspath $(BIN))/python -m ziglang cc -target $$(uname -m)-linux-gnu.2.17" \
+		$(BIN)/python -m build --outdir build/wheel
+	PATH="$(abspath $(BIN)):$$PATH" auditwheel repair --strip --wheel-dir dist build/wheel/*.whl
+	cp build/wheel/*.tar.gz dist
 
 # Jobs on both stores, with faults. Needs PostgreSQL's and PgBouncer's programs.
 test-jobs: $(VENV)/.has-dev
@@ -98,10 +150,14 @@ soak: $(VENV)/.has-dev
 	YATTA_SOAK=1 $(BIN)/python tests/jobs/postgres.py -m pytest -q -s $(WITH_SLOW) -k soak $(ARGS)
 
 # An input that fails is saved in build/. For a longer run: make fuzz ARGS=-max_total_time=3600
+# Needs Clang, so that the fuzzer can follow the compiled code.
+FUZZER = $$($(BIN)/python -c 'import atheris; print(atheris.path())')/asan_with_fuzzer.so
+
 fuzz: $(VENV)/.has-fuzz
-	@mkdir -p build
-	for target in frames migrations; do \
-		PYTHONPATH=tests $(BIN)/python -m fuzz $$target -max_total_time=120 -max_len=256 \
+	$(call compile_copy,CC=clang CFLAGS="-fsanitize=address -fsanitize=fuzzer-no-link -O1 -g1")
+	for target in plain frames migrations; do \
+		LD_PRELOAD=$(FUZZER) ASAN_OPTIONS=detect_leaks=0 PYTHONMALLOC=malloc PYTHONPATH=build/$@/src:tests \
+			$(BIN)/python -m fuzz $$target -max_total_time=120 -max_len=256 \
 			-artifact_prefix=build/ -print_final_stats=1 $(ARGS) || exit; \
 	done
 
@@ -109,6 +165,9 @@ lint: $(VENV)/.has-dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	PATH="$(abspath $(BIN)):$$PATH" cython-lint $(DECLARATIONS) $(CYTHON)
+	$(BIN)/python -m mypy.stubtest --concise --allowlist tests/stubtest_allowlist.txt \
+		$(subst /,.,$(CYTHON:src/%.pyx=%))
 
 format: $(VENV)/.has-dev
 	$(BIN)/ruff check --fix-only .
@@ -148,10 +207,6 @@ $(BIN)/python:
 $(VENV)/.has-pip: constraints.txt | $(BIN)/python
 	$(BIN)/python -m pip install --quiet --constraint constraints.txt pip
 	@touch $@
-
-# Each module that has a .pxd file is compiled, as Yatta is installed.
-DECLARATIONS := $(shell find src -name '*.pxd')
-COMPILED := $(DECLARATIONS) $(wildcard $(DECLARATIONS:.pxd=.py) $(DECLARATIONS:.pxd=.pyx) src/yatta/*/*.h)
 
 $(VENV)/.has-yatta: $(COMPILED) hatch_build.py pyproject.toml $(VENV)/.has-pip
 	$(BIN)/python -m pip install --quiet --constraint constraints.txt \

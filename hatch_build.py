@@ -28,6 +28,7 @@ DIRECTIVES = (
     "language_level=3",
     "annotation_typing=False",  # annotations are for mypy, and C types are in the .pxd files
     "auto_pickle=False",
+    "autotestdict=False",
     "nonecheck=True",  # an attribute of None raises, as in Python, and does not crash
 )
 C_FLAGS = ["-shared", "-fPIC", "-O2", "-g0", "-fwrapv", "-fno-strict-aliasing", "-DNDEBUG"]
@@ -78,6 +79,7 @@ def stamp_of(module: Path, command: list[str]) -> str:
 
     options = CompilationOptions(default_options, include_path=[str(SOURCE)])
     files = DependencyTree(Context.from_options(options)).all_dependencies(str(source_of(module)))
+    files |= set(SOURCE.rglob("*.h"))
     digest = hashlib.sha256(repr((Cython.__version__, DIRECTIVES, command)).encode())
     for contents in sorted(Path(each).read_bytes() for each in files):
         digest.update(contents)
@@ -94,7 +96,7 @@ def compile_one(module: Path, command: list[str], stamp: str) -> Path:
         subprocess.run([*cython, source_of(module).relative_to(SOURCE)], cwd=SOURCE, check=True)
         with generated.open("a") as file:
             file.write(f'\nconst char yatta_build_stamp[] = "{stamp}";\n')
-        subprocess.run([*command, f"-I{SOURCE / 'yatta/_wire'}", generated, "-o", output], check=True)
+        subprocess.run([*command, f"-I{SOURCE}", generated, "-o", output], check=True)
         compiled.unlink(missing_ok=True)  # to write into it would crash any process that uses it
         shutil.move(output, compiled)
     return compiled

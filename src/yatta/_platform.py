@@ -32,6 +32,9 @@ from pathlib import Path
 from types import FrameType
 from typing import NoReturn, cast
 
+if getattr(sys.flags, "gil", None) == 0:
+    raise ImportError("Yatta needs the GIL. Run Python without PYTHON_GIL=0 or -X gil=0.")
+
 # Set for a fork server until it has booted. A program that sees it was started in Python's place.
 BOOTING_VARIABLE = "_YATTA_BOOTING"
 

@@ -4,9 +4,9 @@ import sys
 
 import atheris
 
-with atheris.instrument_imports(include=["yatta._wire.frames", "yatta.db._scripts", "fuzz"]):
+with atheris.instrument_imports(include=["yatta.db._scripts", "fuzz"]):
     from fuzz import oracles
-    from yatta._wire.frames import encode
+    from yatta._wire.framing import encode
 
 # Coverage cannot see into SQLite or a regular expression, so these are spelled out.
 WORDS = [
@@ -28,11 +28,17 @@ def frames(data):
     oracles.check_decoding(stream, [len(stream) * each // 255 for each in places], limit)
 
 
+def plain(data):
+    oracles.check_plain_decoding(b"\1" + data)
+
+
 def migrations(data):
     # No NUL, which is refused before a script is split.
     pieces = (chr(byte) if 0 < byte < 128 else WORDS[byte % len(WORDS)] for byte in data)
     oracles.check_splitting("".join(pieces))
 
 
-atheris.Setup(sys.argv[1:], {"frames": frames, "migrations": migrations}[sys.argv[1]])
+atheris.Setup(
+    sys.argv[1:], {"frames": frames, "plain": plain, "migrations": migrations}[sys.argv[1]]
+)
 atheris.Fuzz()

@@ -2,11 +2,13 @@
 
 import re
 import sqlite3
+import struct
 from itertools import pairwise
 
 from wire.forger import HEADER
 from yatta._wire import frames
 from yatta._wire.framing import Decoder, encode
+from yatta._wire.plain import decode_plain, encode_plain
 from yatta.db._scripts import split
 
 _BLANK = re.compile(r"(?:\s|\ufeff|--[^\n]*|/\*.*?\*/)*+", re.DOTALL)
@@ -32,6 +34,30 @@ def check_decoding(stream, cuts, limit):
     elif error is None:  # it may wait only for a body that it would accept
         length = HEADER.unpack_from(rest)[2]
         assert len(rest) - len(encode(frames.PING)) < length <= limit
+
+
+def shape_of(value, seen=None):
+    """Equal only for values with the same types, contents, order and shared containers."""
+    seen, kind = {} if seen is None else seen, type(value)
+    if kind is float:
+        return struct.pack("d", value)
+    if kind not in (list, tuple, dict) or (kind is tuple and not value):
+        return kind, value
+    if id(value) in seen:
+        return seen[id(value)]
+    seen[id(value)] = len(seen)
+    parts = [part for pair in value.items() for part in pair] if kind is dict else value
+    return kind, [shape_of(part, seen) for part in parts]
+
+
+def check_plain_decoding(data):
+    """Any bytes are refused, or give a value that crosses again unchanged."""
+    try:
+        value = decode_plain(data)
+    except ValueError:
+        return
+    if (again := encode_plain(value, 1 << 20)) is not None:
+        assert shape_of(decode_plain(again)) == shape_of(value)
 
 
 def check_splitting(script):

@@ -2,7 +2,6 @@
 
 import asyncio
 import math
-import sys
 from collections import Counter
 from contextlib import suppress
 from time import monotonic

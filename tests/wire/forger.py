@@ -1,8 +1,11 @@
 """Handlers that damage their own worker's channel, as a stray write or a full memory might."""
 
+import ctypes
 import os
 import pickle
+import random
 import struct
+from pathlib import Path
 
 from support import jobs
 from yatta._task_context import find_context
@@ -116,3 +119,21 @@ def maybe_answer_for_the_next(forges):
 
 def setup():
     garble_body(int(os.environ["KIND"]))
+
+
+def overwrite_rings(seed, start, end):
+    """Fill this part of the worker's shared memory with zeros, or with noise from a seed."""
+    with open("/proc/self/maps") as maps:
+        area = next(line for line in maps if "yatta-rings" in line)
+    data = random.Random(seed).randbytes(end - start) if seed else bytes(end - start)
+    ctypes.memmove(int(area.partition("-")[0], 16) + start, data, len(data))
+    return os.getpid()
+
+
+def truncate_rings():
+    (link,) = [
+        each
+        for each in Path("/proc/self/map_files").iterdir()
+        if "yatta-rings" in os.readlink(each)
+    ][:1]
+    os.truncate(link, 0)

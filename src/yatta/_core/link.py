@@ -5,14 +5,13 @@ None of these methods may call back into the core.
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from typing import TYPE_CHECKING, NamedTuple, Protocol, TypeVar
 
 if TYPE_CHECKING:
     from yatta._wire.specs import Extras
     from yatta._wire.values import Packed
 
-T = TypeVar("T", contravariant=True)  # a task
+T = TypeVar("T")  # a task
 S = TypeVar("S", contravariant=True)  # a subsystem
 
 
@@ -65,7 +64,7 @@ class Link(Protocol[T, S]):
     def lag_s(self) -> float:
         """How long a round trip may take when all is well."""
 
-    def send(self, tasks: Sequence[T]) -> None: ...
+    def send(self, tasks: list[T]) -> None: ...
 
     def revoke(self) -> int | None:
         """Atomically take back every task that has not begun, and return how many that is.

@@ -412,7 +412,7 @@ class Pool:
         self.closed = False
         self.waiting = 0  # tasks, in all of its queues
         self.waiting_bytes = 0  # of their arguments
-        self.turns = RoundRobin[TaskQueue]()  # queues with tasks for any worker
+        self.turns: RoundRobin[TaskQueue] = RoundRobin()  # queues with tasks for any worker
         # Queues of crash suspects, by their `max_company` and batching.
         self.isolated: dict[tuple[int, Batching | None], RoundRobin[TaskQueue]] = {}
         self.has_priorities = False  # whether any queue has had a priority other than 0

@@ -3,7 +3,7 @@
 A task's id is in the header, outside the body, so a body that fails to load costs only that task.
 """
 
-from yatta._wire.frames import KINDS
+from yatta._wire.frames import KINDS as _KINDS
 
 cimport cython
 from cpython.bytes cimport PyBytes_AS_STRING, PyBytes_FromStringAndSize
@@ -22,9 +22,9 @@ cdef packed struct Header:
 cdef enum:
     TRAILER_BYTES = 4
 
-# Without this, a frame that was cut short would take the start of the next for the rest of its body.
+# Without this, a frame that was cut short would take the start of the next for the rest of itself.
 cdef const char *_TRAILER = b"\xf7\xc1\xa5\xfd"
-cdef bint[256] _is_kind = [kind in KINDS for kind in range(256)]
+cdef bint[256] _is_kind = [kind in _KINDS for kind in range(256)]
 
 
 @cython.final

@@ -86,9 +86,9 @@ cpdef bytes encode_plain_call(tuple args, dict kwargs, Py_ssize_t max_bytes):
     """The same for `(args, kwargs)`, without making that tuple."""
     cdef Output out = _begin(max_bytes)
     _put_length(&out, TUPLE, 2)
-    if _put_contents(&out, <PyObject *>args, 0, 1) and _put_contents(&out, <PyObject *>kwargs, 0, 1):
-        return _end(&out)
-    return None
+    if not _put_contents(&out, <PyObject *>args, 0, 1):
+        return None
+    return _end(&out) if _put_contents(&out, <PyObject *>kwargs, 0, 1) else None
 
 
 cdef inline Output _begin(Py_ssize_t max_bytes) noexcept:
@@ -101,7 +101,9 @@ cdef inline Output _begin(Py_ssize_t max_bytes) noexcept:
 
 cdef inline bytes _end(Output *out):
     cdef uint8_t *start = _scratch
-    return None if out.next > out.end else PyBytes_FromStringAndSize(<char *>start, out.next - start)
+    if out.next > out.end:
+        return None
+    return PyBytes_FromStringAndSize(<char *>start, out.next - start)
 
 
 cdef bint _put(Output *out, PyObject *value, int depth) noexcept:
@@ -278,7 +280,7 @@ cdef object _get_contents(Input *source, list shared, int depth, uint8_t tag, Py
         shared.append(_UNFINISHED if tag == TUPLE else value)
 
     if tag == DICT:
-        for position in range(length):
+        for _ in range(length):
             key = _get(source, shared, depth + 1)
             if _is_container(<PyObject *>key):  # to hash one could take exponential time
                 raise _malformed()

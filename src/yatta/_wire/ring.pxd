@@ -1,7 +1,7 @@
 from libc.stdint cimport int64_t, uint64_t
 
 
-cdef extern from "ring.h" nogil:
+cdef extern from "yatta/_wire/ring.h" nogil:
     ctypedef struct ring_end:
         pass
 

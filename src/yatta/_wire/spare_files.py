@@ -55,7 +55,7 @@ class SpareFile:
         return True
 
     def fill(self, pieces: list[Any]) -> None:
-        """A mapping is twice as quick as `write`, but slow to make. So it is for a repeated size."""
+        """A mapping is twice as quick as `write`, but slow to make: it is for a repeated size."""
         size = sum(map(len, pieces))
         if size == self._size:
             self._copy(pieces)
@@ -82,7 +82,7 @@ class SpareFile:
         address = ctypes.addressof(ctypes.c_char.from_buffer(memoryview(mapping)))
         _protect(address, self._size, mmap.PROT_READ | mmap.PROT_WRITE)
         mapping.seek(0)
-        for piece in map(memoryview, pieces):
+        for piece in [memoryview(each) for each in pieces]:
             for start in range(0, len(piece), _STEP_BYTES):
                 mapping.write(piece[start : start + _STEP_BYTES])
         # Or a stray write in this process could change a value that another one holds.
@@ -124,7 +124,7 @@ def _lend_and_keep(spare: SpareFile) -> int:
         del _spares[:-MAX_FILES]
         if _expiring.acquire(blocking=False):
             try:
-                # It is no `threading.Thread`, so a program that lists or joins those never meets it.
+                # It is no `threading.Thread`, so a program that joins those never meets it.
                 green.unpatched(_thread).start_new_thread(_expire, ())
             except BaseException:
                 close_all()

@@ -83,7 +83,8 @@ def _pickle(
         pieces.clear()
     if not pieces:  # outside the handler, so that a failure is not chained to the first one
         return fallback(value, max_bytes)
-    if buffers or len(pieces) > 1 or len(data := pieces[0]) >= LARGE_BYTES:
+    data: bytes = pieces[0]
+    if buffers or len(pieces) > 1 or len(data) >= LARGE_BYTES:
         return shared_buffers.store(pieces, buffers, max_bytes)
     if len(data) > max_bytes:
         raise TooLargeError(len(data))

@@ -69,6 +69,8 @@ class Settings(RuntimeOptions):
         values |= {name: value for name, value in vars(options).items() if value is not None}
         for name in "subsystems", "preload", "context":
             values[name] = check.several(name, getattr(options, name))
+        # Compiled code holds it in a machine word, and no value could be larger.
+        values["max_payload_bytes"] = min(options.max_payload_bytes, 2**62)
         return cls(**values)
 
     def __post_init__(self) -> None:

@@ -167,7 +167,8 @@ class WorkerLink:
                 is_job = bool(call.observer and call.observer.extras.job)
                 encoded.append(encode(frames.MEMBER, self._body_of(call.payload), is_job))
         elif task.observer is not None or task.attempt > 1:
-            encoded.append(_encode_extras(task.observer and task.observer.extras, task.attempt))
+            extras = None if task.observer is None else task.observer.extras
+            encoded.append(_encode_extras(extras, task.attempt))
         encoded.append(encode(RUN, self._body_of(payload), task.id, task.deadline))
 
     def _body_of(self, payload: Payload) -> bytes:

@@ -49,7 +49,7 @@ class FutureFields:
         return self._lock
 
 
-class ThreadFuture(FutureFields, Future):  # type: ignore[type-arg, misc]
+class ThreadFuture(FutureFields, Future):  # type: ignore[type-arg, override]
     """A cheaper `Future`, whose done callbacks never run on the loop.
 
     An outcome that comes after a cancellation is dropped.
@@ -111,7 +111,7 @@ class ThreadFuture(FutureFields, Future):  # type: ignore[type-arg, misc]
             if self.done():
                 on_end(self)
             else:
-                self._waiters.append(_EndWatcher(on_end))  # type: ignore[arg-type]
+                self._waiters.append(_EndWatcher(on_end))
 
 
 class _EndWatcher:

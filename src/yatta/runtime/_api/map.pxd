@@ -1,1 +1,0 @@
-from yatta.runtime._submit.item_call cimport ItemCall

@@ -8,8 +8,7 @@ from typing import TypeVar
 T = TypeVar("T")
 
 MAX_MS = 10**12
-# The most tasks that one worker may have in flight. Each takes one byte of a pipe, and a pipe may
-# hold as little as 8 KiB.
+# The most tasks that one worker may have in flight.
 MAX_CONCURRENCY = 8000
 
 

@@ -5,10 +5,9 @@ main.py               a worker's start-up, from the fork to its main loop
 exiting.py            a worker's end: joins threads and runs exit hooks
 open_files.py         finds and flushes the files that are still open at that point
 base.py               what the two kinds of worker share
-serial.py             the main loop of a one-task worker
+serial.py             a one-task worker; task_loop.py has what it does for every task
 multitask.py          the main loop of a many-task worker
-channel.py            the worker's ends of its pipes: receives and sends frames
-replies.py            lets a one-task worker send several small results in one frame
+channel.py            the worker's end of its channel: receives and sends frames
 batches.py            runs a batch, and sends each call's outcome
 chunks.py             runs the items of one chunk of a map
 calls.py              turns a request into a call, and its outcome into a reply
@@ -28,7 +27,6 @@ spans.py              joins the caller's OpenTelemetry trace
 memory.py             checks the worker's memory against its limit
 child_processes.py    kills the processes that a stopped task left behind
 parent_death.py       ignores stop signals, and has the process killed when the host dies
-scheduling_policy.py  switches to SCHED_BATCH while tasks come in large batches
 
 It may import `_wire`, `_task_context` and the leaf modules, such as `_errors` and `_platform`.
 """

@@ -154,7 +154,7 @@ class Lifecycle:
                 self._direct_calls()
 
     def _forget_parent(self) -> None:
-        """In a child that the host has forked: the workers and their pipes are the parent's."""
+        """In a child that the host has forked: the workers and their channels are the parent's."""
         _inherited.append((self.session, self.bridge))
         self._reset()
 

@@ -5,7 +5,8 @@ inbox.py        brings it the calls of other threads
 life.py         the states of a run, which say whether calls are taken
 router.py       chooses the subsystem
 packing.py      explains why arguments could not be pickled
-call.py         a call's options, and the future of an awaited call
+options.py      a call's options
+call.py         the future of an awaited call; item_call.py has that of a map's
 thread_call.py  the futures of blocking calls and of an `Executor`'s; futures.py has their base
 job_run.py      one attempt at a job, as a call
 observer.py     serves the calls that want progress or items, context.py variables, tracing.py spans

@@ -92,7 +92,7 @@ def compile_one(module: Path, command: list[str], stamp: str) -> Path:
         return compiled
     with tempfile.TemporaryDirectory() as folder:
         generated, output = Path(folder, f"{module.name}.c"), Path(folder, compiled.name)
-        cython = [sys.executable, "-m", "cython", "-X", ",".join(DIRECTIVES), "-o", generated]
+        cython = [sys.executable, "-m", "cython", "-X", ",".join(DIRECTIVES), "-o", str(generated)]
         subprocess.run([*cython, source_of(module).relative_to(SOURCE)], cwd=SOURCE, check=True)
         with generated.open("a") as file:
             file.write(f'\nconst char yatta_build_stamp[] = "{stamp}";\n')

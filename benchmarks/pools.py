@@ -44,6 +44,34 @@ async def open_by_name(workers: int) -> AsyncIterator[Submit]:
 
 
 @asynccontextmanager
+async def open_for_run(workers: int) -> AsyncIterator[Submit]:
+    import yatta
+
+    async with yatta.create_runtime(cpu_workers=workers, io_workers=0) as runtime:
+        yield runtime.run
+
+
+@asynccontextmanager
+async def open_no_workers(workers: int) -> AsyncIterator[Submit]:
+    """The limit for any pool: a future for each call, all resolved in the loop's next turn."""
+    loop = asyncio.get_running_loop()
+    pending: list[tuple[asyncio.Future[Any], object]] = []
+
+    def submit(function: Callable[[object], object], value: object) -> Awaitable[Any]:
+        if not pending:
+            loop.call_soon(resolve)
+        pending.append((future := loop.create_future(), function(value)))
+        return future
+
+    def resolve() -> None:
+        for future, result in pending:
+            future.set_result(result)
+        pending.clear()
+
+    yield submit
+
+
+@asynccontextmanager
 async def open_executor(workers: int, **options: Any) -> AsyncIterator[Submit]:
     from concurrent.futures import ProcessPoolExecutor
 

@@ -5,14 +5,26 @@ import gc
 import os
 import socket
 from collections.abc import Callable
+from functools import partial
 from statistics import median
 from time import perf_counter
 
 from benchmarks import tasks
-from benchmarks.pools import POOLS, SUBJECT, OpenPool, Submit, open_by_name, open_io_pool
+from benchmarks.pools import (
+    POOLS,
+    SUBJECT,
+    OpenPool,
+    Submit,
+    open_by_name,
+    open_for_run,
+    open_io_pool,
+    open_no_workers,
+)
 from benchmarks.row import WORKERS, Row, Sample, meet_every_worker, on_pools, percentile, verify
 
 CALLERS = 100
+QUIET_S = 0.002
+LIMIT = {"(asyncio with no workers)": open_no_workers}
 
 
 async def time_burst(submit: Submit, function: Callable[[int], object], calls: int) -> float:
@@ -31,10 +43,26 @@ async def time_burst(submit: Submit, function: Callable[[int], object], calls: i
 async def burst(open_pool: OpenPool, calls: int) -> Sample:
     function = tasks.increment_async if open_pool is open_io_pool else tasks.increment
     async with open_pool(WORKERS) as submit:
-        if open_pool is not open_io_pool:
+        if open_pool not in (open_io_pool, open_no_workers):
             await meet_every_worker(submit)
         await time_burst(submit, function, calls // 5)
         return {"calls/s": calls / await time_burst(submit, function, calls)}
+
+
+async def gathered(open_pool: OpenPool, calls: int) -> Sample:
+    async def rate(calls: int) -> float:
+        gc.collect()
+        began = perf_counter()
+        results = await asyncio.gather(*(submit(tasks.increment, n) for n in range(calls)))
+        elapsed = perf_counter() - began
+        verify(results == list(range(1, calls + 1)))
+        return calls / elapsed
+
+    async with open_pool(WORKERS) as submit:
+        if open_pool is not open_no_workers:
+            await meet_every_worker(submit)
+        await rate(calls // 5)
+        return {"calls/s": await rate(calls)}
 
 
 async def callers(open_pool: OpenPool, milliseconds: int) -> Sample:
@@ -54,12 +82,14 @@ async def callers(open_pool: OpenPool, milliseconds: int) -> Sample:
         return {"calls/s": await rate(milliseconds / 1000)}
 
 
-async def one_at_a_time(open_pool: OpenPool, calls: int) -> Sample:
+async def one_at_a_time(open_pool: OpenPool, calls: int, quiet_s: float = 0.0) -> Sample:
     async with open_pool(WORKERS) as submit:
         await meet_every_worker(submit)
         times: list[float] = []
         give_up_at = perf_counter() + 1.5  # some peers poll, and take milliseconds for each
         while len(times) < calls and perf_counter() < give_up_at:
+            if quiet_s:
+                await asyncio.sleep(quiet_s)
             began = perf_counter()
             verify(await submit(tasks.increment, 1) == 2)
             times.append(perf_counter() - began)
@@ -93,15 +123,28 @@ ROWS = {
     "burst": Row(
         "a burst of {size:,} trivial calls",
         10_000,
-        on_pools(burst, {**POOLS, "yatta, io-pool": open_io_pool}),
+        on_pools(burst, {**POOLS, "yatta, io-pool": open_io_pool, **LIMIT}),
+    ),
+    "gather": Row(
+        "`gather` over {size:,} calls of `run()`",
+        10_000,
+        on_pools(gathered, {**POOLS, SUBJECT: open_for_run, **LIMIT}),
     ),
     "callers": Row(
-        f"{CALLERS} concurrent callers", 800, on_pools(callers, {**POOLS, SUBJECT: open_by_name})
+        f"{CALLERS} concurrent callers",
+        800,
+        on_pools(callers, {**POOLS, SUBJECT: open_by_name, **LIMIT}),
     ),
     "latency": Row(
         "one call at a time",
         3_000,
         {**on_pools(one_at_a_time), "(bare socket)": ping_pong},
+        higher_is_better=False,
+    ),
+    "quiet": Row(
+        f"a call after {QUIET_S * 1000:g} ms of quiet",
+        300,
+        on_pools(partial(one_at_a_time, quiet_s=QUIET_S)),
         higher_is_better=False,
     ),
 }

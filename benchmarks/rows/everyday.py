@@ -1,5 +1,6 @@
 """Streams and `map`."""
 
+from collections.abc import AsyncIterator
 from functools import partial
 from multiprocessing import Pool
 from time import perf_counter
@@ -51,6 +52,19 @@ async def imap(chunksize: int, items: int) -> Sample:
         )
 
 
+async def bare_loop(items: int) -> Sample:
+    """What `async for` costs over results that are already there."""
+
+    async def results() -> AsyncIterator[int]:
+        for result in range(1, items + 1):
+            yield result
+
+    began, total = perf_counter(), 0
+    async for result in results():
+        total += result
+    return _items_per_second(items, total, began)
+
+
 def _items_per_second(items: int, total: int, began: float) -> Sample:
     verify(total == items * (items + 1) // 2)
     return {"items/s": items / (perf_counter() - began)}
@@ -66,6 +80,7 @@ ROWS = {
             "yatta, one by one": partial(runtime_map, 1),
             "yatta.Executor, chunks of 10000": partial(executor_map, 10_000),
             **{f"imap, chunks of {size}": partial(imap, size) for size in (1, 1_000, 10_000)},
+            "(`async for` alone)": bare_loop,
         },
     ),
 }

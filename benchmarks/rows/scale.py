@@ -6,14 +6,13 @@ import time
 from functools import partial
 from time import process_time
 from typing import Any
-from unittest import mock
 
 import psutil
 
 from benchmarks import tasks
 from benchmarks.pools import open_yatta
 from benchmarks.row import WORKERS, Row, Sample
-from benchmarks.rows.calls import burst, time_burst
+from benchmarks.rows.calls import time_burst
 
 
 async def queued(fate: str, share: int, size: int) -> Sample:
@@ -96,13 +95,6 @@ async def host_memory(calls: int) -> Sample:
     return {"MB at the end": resident[-1], "MB after a tenth": resident[9]}
 
 
-async def uncounted(calls: int) -> Sample:
-    from yatta._core.stats import HandlerStats
-
-    with mock.patch.object(HandlerStats, "time", staticmethod(max)):  # the cheapest thing to call
-        return await burst(open_yatta, calls)
-
-
 ROWS = {
     **{
         fate: Row(
@@ -126,11 +118,5 @@ ROWS = {
         1_000_000,
         {"yatta": host_memory},
         higher_is_better=False,
-    ),
-    "counting": Row(
-        "the burst, with and without histograms",
-        10_000,
-        {"yatta": partial(burst, open_yatta), "(without)": uncounted},
-        baseline="(without)",
     ),
 }

@@ -2,7 +2,9 @@
 
 import asyncio
 import os
+import resource
 import signal
+import time
 
 import numpy
 import psutil
@@ -85,3 +87,19 @@ async def test_files_are_reused_and_then_freed_with_their_thread(start):
     assert 2 <= len(seen) <= 2 * spare_files.MAX_FILES
     await until(lambda: not (spare_inodes(worker.pid) or spare_inodes(os.getpid())))
     await until(lambda: worker.num_threads() == threads)
+
+
+async def test_files_are_freed_while_a_test_has_patched_sleep(start, monkeypatch):
+    runtime = await start()
+    monkeypatch.setattr(time, "sleep", lambda _: pytest.fail("slept"))
+    await runtime.run(len, bytes(8 * SIZE))
+    await until(lambda: not spare_inodes(os.getpid()))
+
+
+@pytest.mark.measures_memory
+async def test_spare_files_take_none_of_a_limited_address_space(start):
+    runtime = await start()
+    await runtime.run(resource.setrlimit, resource.RLIMIT_AS, (1 << 40, 1 << 40))
+    for _ in range(4):
+        await runtime.run(jobs.make_bytes, 8 * SIZE)
+    assert await runtime.run(spare_files.mapped_bytes) == 0

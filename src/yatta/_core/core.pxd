@@ -11,6 +11,7 @@ cdef object READY
 @cython.final
 cdef class Core:
     cdef readonly list pools
+    cdef public bint is_inherited
     cdef readonly Admission admission
     cdef readonly Scheduler scheduler
     cdef readonly Timers _timers

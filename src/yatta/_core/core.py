@@ -37,6 +37,7 @@ class Core:
         max_queue_bytes: float,
     ) -> None:
         self.pools: list[Pool] = []
+        self.is_inherited = False  # by a fork of the host, which must leave the tasks alone
         self.admission = Admission(self.pools, max_queue, max_queue_bytes)
         self._timers = timers = Timers(environment)
         self.scheduler = scheduler = Scheduler(environment, timers, self.pools, self.admission)
@@ -111,7 +112,7 @@ class Core:
         self.dispatch(now)
 
     def cancel(self, task: Task, now: float) -> None:
-        if not task.is_settled:
+        if not (task.is_settled or self.is_inherited):
             self._end_early([task], "cancelled", lambda _: None, now, by_caller=True)
             # Calls are often cancelled in bulk, and one that is sent now may be the next to go.
             self.scheduler.dispatch_soon()
@@ -169,6 +170,9 @@ class Core:
     def mounted(self, worker: Worker, outcome: Handlers | BaseException, now: float) -> None:
         """A mount or unmount has ended, with the handlers or with an error."""
         self._mounter.on_answer(worker, outcome, now)
+
+    def send_failed(self, worker: Worker, now: float) -> None:
+        self._supervisor.kill(worker, "a request to it was cut short", now, clears_tasks=True)
 
     def protocol_error(self, worker: Worker, what: str, now: float) -> None:
         self._supervisor.kill(worker, f"it sent {what}", now)

@@ -116,7 +116,6 @@ class HostChannel:
         if self._state is OPEN and not self._is_expecting_reply:
             self._loop.call_soon(self._poll_for_reply)
             self._is_expecting_reply = True
-            self._replies.stay_awake()
 
     def send_buffer(self, shared_buffer: SharedBuffer) -> bool:
         return shared_buffer.send(self._descriptor_socket)
@@ -176,6 +175,7 @@ class HostChannel:
 
     def _poll_for_reply(self) -> None:
         if self._is_expecting_reply and self._is_readable():
+            self._replies.stay_awake()  # not sooner, as Ctrl-C can make the loop lose a callback
             self._replies.poll()
             self.drain()
 

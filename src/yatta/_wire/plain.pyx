@@ -10,10 +10,7 @@ contents. A tag with SHARED set adds its value to a list, and a REFERENCE is an 
 
 from cpython.bytes cimport PyBytes_AS_STRING, PyBytes_FromStringAndSize
 from cpython.exc cimport PyErr_Clear
-from cpython.list cimport PyList_New, PyList_SET_ITEM
 from cpython.object cimport PyObject
-from cpython.ref cimport Py_INCREF
-from cpython.tuple cimport PyTuple_New, PyTuple_SET_ITEM
 from cpython.unicode cimport PyUnicode_DecodeUTF8
 from libc.stdint cimport int8_t, int64_t, uint8_t, uint32_t, uint64_t, uintptr_t
 from libc.string cimport memcpy
@@ -275,7 +272,8 @@ cdef object _get_contents(Input *source, list shared, int depth, uint8_t tag, Py
     elif not LIST <= tag <= DICT or depth == MAX_DEPTH or length > source.end - source.next:
         raise _malformed()
     else:
-        value = PyList_New(length) if tag == LIST else PyTuple_New(length) if tag == TUPLE else {}
+        # No slot is ever empty, since another thread may reach the value through `gc`.
+        value = {} if tag == DICT else [None] * length
     if is_shared:
         shared.append(_UNFINISHED if tag == TUPLE else value)
 
@@ -287,12 +285,9 @@ cdef object _get_contents(Input *source, list shared, int depth, uint8_t tag, Py
             (<dict>value)[key] = _get(source, shared, depth + 1)
     elif tag == LIST or tag == TUPLE:
         for position in range(length):
-            item = _get(source, shared, depth + 1)
-            Py_INCREF(item)  # these steal a reference
-            if tag == LIST:
-                PyList_SET_ITEM(value, position, item)
-            else:
-                PyTuple_SET_ITEM(value, position, item)
+            (<list>value)[position] = _get(source, shared, depth + 1)
+        if tag == TUPLE:
+            value = tuple(<list>value)
         if is_shared:
             shared[index] = value
     return value

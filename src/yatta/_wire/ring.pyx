@@ -122,6 +122,7 @@ cdef class RingEnd:
     cpdef wait(self):
         """Sleep until there is room to write, or something to read. A signal ends it early."""
         cdef pollfd watched = pollfd(self._socket, POLLIN)
+        PyErr_CheckSignals()
         ring_ask_to_wake(&self._end)
         if not self._available():
             with nogil:

@@ -12,8 +12,8 @@ import ctypes
 import fcntl
 import mmap
 import os
+import resource
 import signal
-import time
 from contextlib import suppress
 from functools import cache
 from io import BufferedWriter, FileIO
@@ -57,7 +57,7 @@ class SpareFile:
     def fill(self, pieces: list[Any]) -> None:
         """A mapping is twice as quick as `write`, but slow to make: it is for a repeated size."""
         size = sum(map(len, pieces))
-        if size == self._size:
+        if size == self._size and _has_endless_address_space():
             self._copy(pieces)
             return
         self._mapping, self._size = None, 0
@@ -136,7 +136,7 @@ def _lend_and_keep(spare: SpareFile) -> int:
 def _expire() -> None:
     signal.pthread_sigmask(signal.SIG_SETMASK, signal.valid_signals())
     while True:
-        green.unpatched(time).sleep(KEEP_S)
+        _expiring.acquire(timeout=KEEP_S)  # which it holds. Programs patch `time.sleep`
         _close_unused()
         _expiring.release()  # first, so that a file that is kept meanwhile is not overlooked
         if not (_spares and _expiring.acquire(blocking=False)):
@@ -161,6 +161,10 @@ def _can_lend() -> bool:
             with mapping:
                 return not probe.is_free()
     return False
+
+
+def _has_endless_address_space() -> bool:
+    return resource.getrlimit(resource.RLIMIT_AS)[0] == resource.RLIM_INFINITY
 
 
 def _protect(address: int, size: int, access: int) -> None:

@@ -156,6 +156,8 @@ class Lifecycle:
     def _forget_parent(self) -> None:
         """In a child that the host has forked: the workers and their channels are the parent's."""
         _inherited.append((self.session, self.bridge))
+        if self.session is not None:
+            self.session.core.is_inherited = True
         self._reset()
 
     def _new_session(self) -> Session:

@@ -291,7 +291,8 @@ def test_ctrl_c_under_asyncio_run_may_land_on_any_line_that_ends_a_call(tmp_path
         async def main(lines):
             def trace(frame, event, _):
                 nonlocal lines
-                if frame.f_code.co_name not in ("finish", "settle", "finish_all"):
+                code = frame.f_code  # compiled code takes a signal only as it calls Python's
+                if "/yatta/" not in code.co_filename and "call_soon" not in code.co_name:
                     return None
                 if (lines := lines - 1) == 0:
                     signal.raise_signal(signal.SIGINT)
@@ -334,6 +335,55 @@ def test_a_call_with_slow_progress_ends_and_calls_back_before_the_block_or_the_p
             calls.options(**slow).submit(work).add_done_callback(lambda it: print(it.result()))
     """
     assert run_script(tmp_path, source).stdout.split() == ["True", "42"]
+
+
+def test_a_send_that_is_interrupted_leaves_no_later_call_with_another_function(tmp_path):
+    source = """
+        import asyncio, contextlib, yatta
+        from unittest import mock
+        from yatta._wire.shared_buffers import SharedBuffer
+
+        async def main():
+            async with yatta.create_runtime(cpu_workers=1, io_workers=0) as runtime:
+                await runtime.run(len, b"")
+                await runtime.run(repr, b"")
+                with mock.patch.object(SharedBuffer, "send", side_effect=KeyboardInterrupt):
+                    with contextlib.suppress(KeyboardInterrupt):
+                        await runtime.run(len, bytes(1 << 20))
+                print(await runtime.run(len, b"abc"))
+
+        if __name__ == "__main__":
+            asyncio.run(main())
+    """
+    result = run_script(tmp_path, source)
+    assert (result.returncode, result.stdout) == (0, "3\n")
+    assert "a request to it was cut short" in result.stderr
+
+
+def test_a_forked_child_cannot_cancel_its_parents_calls(tmp_path):
+    source = """
+        import asyncio, os, time, yatta
+
+        def nap(value):
+            time.sleep(0.3)
+            return value
+
+        async def main():
+            async with yatta.create_runtime(cpu_workers=1, io_workers=1) as runtime:
+                calls = runtime.submit(asyncio.sleep, 0.3, "io"), runtime.submit(nap, "cpu")
+                await runtime.run(asyncio.sleep, 0.05)
+                if not (pid := os.fork()):
+                    for call in calls:
+                        call.cancel()
+                    os._exit(0)
+                os.waitpid(pid, 0)
+                print(*await asyncio.gather(*calls, runtime.run(asyncio.sleep, 0, "next")))
+
+        if __name__ == "__main__":
+            asyncio.run(main())
+    """
+    result = run_script(tmp_path, source)
+    assert (result.returncode, result.stdout.split()) == (0, ["io", "cpu", "next"])
 
 
 def test_a_child_forked_inside_a_block_has_blocks_of_its_own(tmp_path):

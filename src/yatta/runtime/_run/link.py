@@ -101,8 +101,9 @@ class WorkerLink:
             for task in tasks:
                 self._encode_request(task, encoded)
             self.process.send(b"".join(encoded), len(tasks))
-        except MemoryError:
-            self.process.kill()  # or it would take the descriptors just sent for a later call's
+        except BaseException:
+            # Or it would give a later call the descriptors just sent, and an earlier one's target.
+            self._core.send_failed(self._worker, monotonic())
             raise
 
     def revoke(self) -> int | None:

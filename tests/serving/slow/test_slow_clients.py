@@ -86,9 +86,9 @@ async def honest_clients(server, tls, door):
             yield
         finally:
             over.set()
-            for visitor in visitors:
-                visitor.release()
             sent, read = await transfers
+            for visitor in visitors:  # last, since it starts the time limit for two bodies
+                visitor.release()
         await idle.send("still here")
         assert await idle.recv() == "still here"
     assert read == 12_000_000

@@ -38,14 +38,14 @@ MAY_IMPORT = {
     },
     "_executor": {"runtime", "_wire", "_worker"},
     "joblib": {"_executor", "runtime", "_wire"},
-    "testing": {"runtime", "_executor", "_launch", "_wire", "_worker"},
-    "django": {"_task_context", "_worker", "jobs", "runtime"},
+    "testing": {"jobs", "runtime", "_executor", "_launch", "_wire", "_worker"},
+    "django": {"_task_context", "_wire", "_worker", "jobs", "runtime"},
     "prometheus": {"_admin", "runtime"},
     "_admin": {"runtime"},
     "ray": {"_launch", "_wire"},
     "_task_context": {"_wire"},
     "__main__": {"_cli"},
-    "_cli": {"_admin", "_server", "jobs"},
+    "_cli": {"_admin", "_wire", "_server", "jobs"},
     "_server": {"_admin", "asgi", "jobs", "runtime"},
     "asgi": {"jobs", "runtime"},
     "jobs": {"db", "runtime", "_task_context", "_wire"},
@@ -188,7 +188,7 @@ def test_the_core_touches_no_socket_process_or_clock():
         assert not used & {"asyncio", "os", "socket", "subprocess", "threading", "time"}, file
 
 
-@pytest.mark.parametrize("name", ["_rows", "_rules", "_planner", "_schedules"])
+@pytest.mark.parametrize("name", ["_rows", "_rules", "_limits", "_planner", "_schedules"])
 def test_the_job_rules_touch_no_store_or_clock(name):
     used = set(imports_of(PACKAGE / "jobs" / f"{name}.py"))
     assert not {each.split(".")[0] for each in used} & {"asyncio", "os", "random", "time"}

@@ -2,11 +2,12 @@
 
 import asyncio
 import os
-from time import monotonic
+from time import monotonic, sleep
 
 LOGGED_EVERY = 100
 NAP_S = 0.1
 NAPS_AT_ONCE = 10  # on each host
+LIMITED_NAPS = 20  # on all hosts
 
 
 def log(event: str, number: float) -> None:
@@ -22,3 +23,8 @@ def trivial(number: int) -> None:
 async def nap(number: int) -> None:
     trivial(number)
     await asyncio.sleep(NAP_S)
+
+
+def slow(number: int) -> None:
+    log("slow", number)
+    sleep(0.03)

@@ -12,7 +12,10 @@ import yatta
 from benchmarks.jobs.handlers import NAPS_AT_ONCE
 from benchmarks.jobs.host import DATABASE, Enqueue, enqueue_now_and_then
 
-HANDLER = yatta.ref("work", os.environ.get("BENCHMARK_HANDLER", "trivial"))
+HANDLER = yatta.ref(*os.environ.get("BENCHMARK_HANDLER", "work.trivial").split("."))
+GROUPS = int(os.environ.get("BENCHMARK_GROUPS", "0"))
+GROUP = os.environ.get("BENCHMARK_GROUP")
+MODULES = {"work": "benchmarks.jobs.handlers", "limited": "benchmarks.jobs.limited"}
 
 is_napping = HANDLER.handler == "nap"
 runtime = yatta.create_runtime(
@@ -20,9 +23,8 @@ runtime = yatta.create_runtime(
     io_workers=1 if is_napping else 0,
     io_concurrency=NAPS_AT_ONCE,
     subsystems=[
-        yatta.define_subsystem(
-            "work", "benchmarks.jobs.handlers", workload="io" if is_napping else "cpu"
-        )
+        yatta.define_subsystem(name, module, workload="io" if is_napping else "cpu")
+        for name, module in MODULES.items()
     ],
 )
 max_running = int(os.environ.get("BENCHMARK_MAX_RUNNING", "0")) or None
@@ -30,12 +32,21 @@ jobs = yatta.jobs.JobQueue(DATABASE, runtime=runtime, max_running=max_running)
 
 
 async def fill(count: int) -> None:
-    await jobs.enqueue_many(HANDLER, range(count))
+    if not GROUPS:
+        await jobs.enqueue_many(HANDLER, range(count))
+    for start in range(0, GROUPS, 1000):
+        await asyncio.gather(
+            *(
+                jobs.options(group=group).enqueue_many(HANDLER, range(group, count, GROUPS))
+                for group in range(start, min(start + 1000, GROUPS))
+            )
+        )
 
 
 @asynccontextmanager
 async def client() -> AsyncIterator[Enqueue]:
-    yield lambda number: jobs.enqueue(HANDLER, number)
+    view = jobs.options(group=GROUP)
+    yield lambda number: view.enqueue(HANDLER, number)
 
 
 def work() -> None:

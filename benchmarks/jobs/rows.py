@@ -10,7 +10,7 @@ from statistics import median
 
 import psutil
 
-from benchmarks.jobs.handlers import LOGGED_EVERY, NAP_S, NAPS_AT_ONCE
+from benchmarks.jobs.handlers import LIMITED_NAPS, LOGGED_EVERY, NAP_S, NAPS_AT_ONCE
 from benchmarks.jobs.trial import Trial
 
 ON_SQLITE = ("Yatta", "SQLite"), ("Huey", "SQLite")
@@ -42,8 +42,8 @@ def _cpu_s(processes: list[psutil.Process]) -> float:
     return total_ns / 1e9
 
 
-def throughput(trial: Trial, scale: float) -> float:
-    trial.run("fill", count := _scaled(_JOBS[trial.queue], scale))
+def throughput(trial: Trial, scale: float, groups: int = 0) -> float:
+    trial.run("fill", count := _scaled(_JOBS[trial.queue], scale), groups=groups)
     trial.start_host()
     return _rate(trial, count)
 
@@ -54,15 +54,36 @@ def enqueuing(trial: Trial, scale: float) -> float:
     return count / (trial.times("end")[count] - trial.times("start")[0])
 
 
-def latency(is_same_host: bool, trial: Trial, scale: float) -> float:
+def latency(is_same_host: bool, trial: Trial, scale: float, **settings: object) -> float:
     count = ceil(15 * scale)
     trial.run("fill", 1)
-    trial.start_host(own_jobs=count if is_same_host else 0)
+    trial.start_host(own_jobs=count if is_same_host else 0, **settings)
     trial.times("began", 1)
     if not is_same_host:
         trial.run("trickle", count)
     began = trial.times("began", count + 1)
     return 1000 * median(began[number] - at for number, at in trial.times("sent").items())
+
+
+def beside_held(count: int, groups: int, trial: Trial, scale: float) -> float:
+    """The delay of a job in another group. The held jobs' handler has used up its rate."""
+    if count := ceil(count * scale):
+        trial.run("fill", count, handler="limited.rare", groups=ceil(groups * scale))
+    return latency(True, trial, scale, group="other")
+
+
+def overtaking(trial: Trial, scale: float) -> float:
+    """How many of a backlog begin between another tenant's `enqueue` and its job."""
+    trial.run("fill", ceil(100_000 * scale) + 1000, handler="work.slow", groups=1)
+    trial.start_host(own_jobs=(count := ceil(15 * scale)), group="other")
+    began, others = trial.times("began", count), trial.times("slow").values()
+    return max(
+        sum(at < each < began[n] for each in others) for n, at in trial.times("sent").items()
+    )
+
+
+def limited(trial: Trial, scale: float) -> float:
+    return 100 * many_hosts(4, trial, scale, "limited.nap") * NAP_S / LIMITED_NAPS
 
 
 def claim(others: int, state: str, trial: Trial, scale: float) -> float:
@@ -87,16 +108,16 @@ def idle(trial: Trial, scale: float) -> float:
     return 100 * (_cpu_s(processes) - before) / seconds
 
 
-def many_hosts(hosts: int, trial: Trial, scale: float) -> float:
+def many_hosts(hosts: int, trial: Trial, scale: float, handler: str = "work.nap") -> float:
     """Such jobs are too slow to be claimed ahead, so they share few commits."""
     hosts = ceil(hosts * scale)
     for _ in range(hosts):
-        trial.start_host(handler="nap")
+        trial.start_host(handler=handler)
     while len(trial.host_processes()) < 3 * hosts:  # each has a fork server and a worker
         time.sleep(0.1)
     time.sleep(scale)
     capacity = hosts * NAPS_AT_ONCE / NAP_S
-    trial.run("fill", count := _scaled(6 * capacity, scale), handler="nap")
+    trial.run("fill", count := _scaled(6 * capacity, scale), handler=handler)
     return _rate(trial, count)
 
 
@@ -118,9 +139,16 @@ _CLAIM = "one job at a time, with a {}, ms a job"
 _HOSTS = "{} hosts with 10 places each, jobs of 100 ms: jobs/s, of at most {:,}"
 ROWS = {
     "throughput": Row("trivial jobs, jobs/s", throughput, EVERY_QUEUE, True),
+    "one-group": Row("the same, in one group", partial(throughput, groups=1), repeated=True),
+    "groups": Row("the same, in 100 groups", partial(throughput, groups=100), repeated=True),
     "enqueue": Row("100 concurrent callers of `enqueue`, jobs/s", enqueuing, EVERY_QUEUE, True),
     "near": Row("from `enqueue` to begun, in the same process, ms", partial(latency, True)),
     "far": Row("the same, from another process, ms", partial(latency, False), EVERY_QUEUE),
+    "near-group": Row("in the same process and in a group, ms", partial(beside_held, 0, 0)),
+    "held": Row("the same, with a million held in one group", partial(beside_held, 10**6, 1)),
+    "held-groups": Row("the same, with 100,000 groups held", partial(beside_held, 10**5, 10**5)),
+    "fair": Row("most jobs of a tenant's 100,000 that begin before another's", overtaking),
+    "limit": Row("`running=20` on 4 hosts, jobs of 100 ms: % of its places busy", limited),
     "few": Row(_CLAIM.format("thousand waiting"), partial(claim, 0, "waiting")),
     "waiting": Row(_CLAIM.format("million waiting"), partial(claim, 10**6, "waiting")),
     "ended": Row(_CLAIM.format("million ended"), partial(claim, 10**6, "done")),

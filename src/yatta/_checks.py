@@ -55,12 +55,14 @@ def choice(name: str, value: object, allowed: Sequence[str]) -> None:
         raise ValueError(f"{name} must be one of {', '.join(map(repr, allowed))}, not {value!r}")
 
 
-def text(name: str, value: object, meaning: str) -> None:
+def text(name: str, value: object, meaning: str, max_chars: int | None = None) -> None:
     """Require a printable string that is not empty. `meaning` describes it in the error."""
     if not isinstance(value, str):
         raise TypeError(f"{name} must be {meaning}, as a string, not {value!r}")
     if not value or not value.isprintable():
         raise ValueError(f"{name} must be {meaning}, printable and not empty, not {value!r}")
+    if max_chars is not None and len(value) > max_chars:
+        raise ValueError(f"{name} must have at most {max_chars} characters, not {len(value)}")
 
 
 def several(name: str, value: Iterable[T]) -> tuple[T, ...]:

@@ -123,6 +123,7 @@ async def test_what_cannot_cross_says_why(start):
             await runtime.run(sharing.value_of, shared)
 
 
+@pytest.mark.measures_memory
 async def test_it_does_not_count_towards_a_workers_memory(start):
     runtime = await start(hard_memory_limit_mb=80, max_worker_memory_mb=80)
 

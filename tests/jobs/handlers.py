@@ -35,7 +35,7 @@ def identity():
 
 
 def unstorable():
-    return {1, 2}
+    return [1j]
 
 
 def numbers():
@@ -71,7 +71,7 @@ def batched(items):
             os.kill(os.getpid(), signal.SIGKILL)
         if "hold" in words:
             hold(ledger)
-    odd = {"raise": ValueError(), "give up": yatta.jobs.GiveUp(), "unstorable": {1}}
+    odd = {"raise": ValueError(), "give up": yatta.jobs.GiveUp(), "unstorable": 1j}
     return [odd.get(word, [word, len(items)]) for word in words]
 
 

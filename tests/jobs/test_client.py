@@ -7,7 +7,6 @@ import sqlite3
 import traceback
 from concurrent.futures import ThreadPoolExecutor
 from datetime import UTC, datetime, timedelta
-from enum import IntEnum
 
 import pytest
 
@@ -38,12 +37,11 @@ async def test_a_job_is_stored_as_it_was_given(client):
 async def test_what_cannot_be_stored_is_refused(client):
     circular = []
     circular.append(circular)
-    number = IntEnum("Number", "ONE").ONE
-    for value in b"x", {1: 2}, float("nan"), {1}, number, circular, "x" * 2**20:
+    for value in 1j, {1: 2, "a": 3}, float("nan"), {(1,)}, circular, "x" * 2**20:
         with pytest.raises(yatta.PayloadError, match=r"work\.echo cannot be stored"):
             await client.enqueue(ECHO, value)
     with pytest.raises(yatta.PayloadError):
-        await client.enqueue_many(ECHO, [1, 2, b"3"])
+        await client.enqueue_many(ECHO, [1, 2, 3j])
     assert await client.list() == []
     assert len((await client.enqueue(ECHO, "x" * (2**20 - 20))).args[0]) == 2**20 - 20
 

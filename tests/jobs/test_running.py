@@ -28,7 +28,7 @@ async def test_results(host, client):
 
     assert await jobs.wait((await jobs.enqueue(handlers.same, None)).id) is None
     job = await jobs.enqueue(handlers.unstorable)
-    with pytest.raises(yatta.PayloadError, match="is done"):
+    with pytest.raises(yatta.PayloadError, match=r"is done.*result\[0\] is of type complex"):
         await jobs.wait(job.id)
     assert (await jobs.get(job.id)).state == "done"
     with pytest.raises(RuntimeError, match="await"):

@@ -2,15 +2,17 @@
 
 from collections import Counter
 from contextlib import closing
-from datetime import UTC, datetime, timedelta
+from datetime import UTC, datetime, timedelta, timezone
 from itertools import pairwise
 from zoneinfo import ZoneInfo
 
 import pytest
 
+import yatta
 from jobs.tools import ECHO
 from yatta.jobs import JobQueue
 from yatta.jobs import _rules as rules
+from yatta.jobs._control import queue_control_of
 from yatta.jobs._options import JobOptions
 from yatta.jobs._rows import SECOND
 from yatta.jobs._schedules import Schedule
@@ -142,8 +144,11 @@ def test_a_bad_schedule():
     for options, message in [
         ({"cron": "* * * *"}, "five fields"),
         ({"cron": "* * * * * *"}, "five fields"),
-        ({"cron": "@daily"}, "five fields"),
-        ({"cron": None}, "five fields"),
+        ({"cron": "@reboot"}, "five fields"),
+        ({"cron": 5}, "five fields"),
+        ({"cron": None}, "either cron or every_ms"),
+        ({"every_ms": 1000}, "either cron or every_ms"),
+        ({"cron": None, "every_ms": 5}, "every_ms must be from 100"),
         ({"cron": "60 * * * *"}, "Bad minute"),
         ({"cron": "*/0 * * * *"}, "Bad minute"),
         ({"cron": "0 0 * * FUNDAY"}, "Bad day-of-week"),
@@ -152,7 +157,7 @@ def test_a_bad_schedule():
         ({"timezone": "Mars/Olympus"}, "no time zone 'Mars/Olympus'"),
         ({"timezone": "Europe"}, "no time zone"),
         ({"timezone": "../zone.tab"}, "no time zone"),
-        ({"timezone": UTC}, "zone's name"),
+        ({"timezone": 1}, "zone's name"),
         ({"args": "text"}, "args must be a list"),
         ({"name": "taken"}, "already has a schedule"),
     ]:
@@ -160,6 +165,29 @@ def test_a_bad_schedule():
         jobs.schedule("taken", ECHO, cron="* * * * *")
         with pytest.raises((TypeError, ValueError), match=message):
             jobs.schedule(**{"name": "new", "function": ECHO, "cron": "* * * * *"} | options)
+
+
+@pytest.mark.parametrize(
+    ("options", "ticks"),
+    [
+        ({"cron": "@daily"}, ["01-03T00:00", "01-04T00:00"]),
+        ({"cron": "@Weekly"}, ["01-06T00:00", "01-13T00:00"]),
+        ({"cron": "0 9 * * SAT-SUN"}, ["01-05T09:00", "01-06T09:00", "01-12T09:00"]),
+        ({"cron": "0 9 * * sun-mon"}, ["01-06T09:00", "01-07T09:00", "01-13T09:00"]),
+        ({"cron": "0 9 * * *", "timezone": ZoneInfo("Europe/Paris")}, ["01-03T08:00"]),
+        ({"cron": "0 9 * * *", "timezone": UTC}, ["01-03T09:00"]),
+        ({"cron": "0 9 * * *", "timezone": timezone(-timedelta(hours=3.5))}, ["01-02T12:30"]),
+        ({"every_ms": 90 * 60_000}, ["01-02T10:30", "01-02T12:00"]),
+    ],
+)
+async def test_other_ways_to_write_a_schedule(options, ticks):
+    jobs, now = JobQueue("never-opened.db"), datetime(2030, 1, 2, 10, tzinfo=UTC)
+    jobs.schedule("digest", ECHO, **options)
+    for expected in ticks:
+        with yatta.testing.jobs(jobs, now):
+            [found] = (await queue_control_of(jobs).summary()).schedules
+        now = found.next_tick
+        assert now == datetime.fromisoformat(f"2030-{expected}Z")
 
 
 def test_a_changed_schedule_is_not_held_up_by_a_job_of_the_old_one():

@@ -199,7 +199,7 @@ def test_a_read_does_not_wait_for_the_transaction_that_keeps_a_file_out_of_wal_m
 
 
 def test_a_head_that_stays_locked_is_left_for_the_next_regular_poll():
-    planner, head = ClaimPlanner(None), Head("work", "echo", 0, 0, 1, 4, 2)
+    planner, head = ClaimPlanner(None), Head("work", "echo", 0, False, 0, 1, 4, 2)
     capacity = SimpleNamespace(limits={"pool": 1}, batch_size=1, linger_ms=0, max_ahead=0)
     polls_at_once = []
     for _ in range(3):

@@ -10,6 +10,7 @@ from pathlib import Path
 import yatta
 
 WORK = yatta.define_subsystem("work", "jobs.handlers")
+DECLARED = yatta.define_subsystem("declared", "jobs.declared")
 ECHO = yatta.ref("work", "echo")
 HOLD = yatta.ref("work", "hold")
 Entry = namedtuple("Entry", "event job_id attempt pid")

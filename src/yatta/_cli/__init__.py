@@ -187,6 +187,7 @@ def serve(**options: object) -> None:
 
 @main.command(context_settings={"show_default": True})
 @click.argument("app", metavar="[QUEUE]", default="main:jobs")
+@click.option("--subsystems", metavar="A,B", help="Mount and run only these.")
 @_processes
 @_drain_timeout
 @_admin_port

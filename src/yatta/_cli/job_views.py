@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import json
+import sys
 from collections.abc import Iterable, Iterator
 from dataclasses import asdict
 from datetime import datetime
 from typing import TYPE_CHECKING
 
 from yatta._admin.text import printable, quoted
+from yatta._wire.json_values import to_json
 
 if TYPE_CHECKING:
     from yatta.jobs import Job
@@ -21,11 +23,12 @@ def as_data(job: Job) -> dict[str, object]:
         "id": job.id,
         "graph_id": job.graph_id,
         "handler": job.handler,
-        "args": job.args,
-        "kwargs": job.kwargs,
+        "group": job.group,
+        "args": _plain(job.args),
+        "kwargs": _plain(job.kwargs),
         "state": job.state,
         "progress": job.progress,
-        "result": job.result,
+        "result": _plain(job.result),
         "enqueued_at": _iso(job.enqueued_at),
         "run_at": _iso(job.run_at),
         "ended_at": _iso(job.ended_at),
@@ -57,6 +60,7 @@ def details(job: Job) -> str:
     fields = {
         "id": job.id,
         "handler": _name(job),
+        "group": job.group,
         "state": job.state,
         "args": _value(job.args),
         "kwargs": _value(job.kwargs),
@@ -92,7 +96,12 @@ def _cell(text: str) -> str:
 
 
 def _value(value: object) -> str:
-    return json.dumps(value, ensure_ascii=False)
+    return json.dumps(_plain(value), ensure_ascii=False)
+
+
+def _plain(value: object) -> object:
+    """As it is stored, without its types."""
+    return json.loads(to_json(value, "", sys.maxsize)[0])
 
 
 def _time(moment: datetime) -> str:

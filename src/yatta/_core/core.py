@@ -167,9 +167,15 @@ class Core:
         worker.job_waits += Counter({task_id: 1 if has_begun else -1})
         self.scheduler.dispatch_soon()
 
-    def mounted(self, worker: Worker, outcome: Handlers | BaseException, now: float) -> None:
+    def mounted(
+        self,
+        worker: Worker,
+        outcome: Handlers | BaseException,
+        now: float,
+        job_policies: dict[str, object] | None = None,
+    ) -> None:
         """A mount or unmount has ended, with the handlers or with an error."""
-        self._mounter.on_answer(worker, outcome, now)
+        self._mounter.on_answer(worker, outcome, job_policies or {}, now)
 
     def send_failed(self, worker: Worker, now: float) -> None:
         self._supervisor.kill(worker, "a request to it was cut short", now, clears_tasks=True)

@@ -31,7 +31,7 @@ cdef class SubsystemState:
     cdef readonly Pool pool
     cdef readonly object name, policy, spec, queues, loading, timeout_ms, max_queue
     cdef readonly double queue_timeout_ms
-    cdef public object handlers, batchings, key_order
+    cdef public object handlers, batchings, job_policies, key_order
     cdef readonly bint is_open
     cdef readonly Py_ssize_t waiting, capacity, retries
     cdef public double overloaded_until

@@ -152,6 +152,7 @@ class SubsystemState:
         self.spec = spec
         self.handlers: tuple[str, ...] = ()  # as reported by a worker that mounted it
         self.batchings: dict[str, Batching] = {}  # by handler
+        self.job_policies: dict[str, object] = {}  # the same. Only a job queue reads them
         self.queues: dict[tuple[object, ...], TaskQueue] = {}
         self.is_open = True  # to new calls
         self.key_order: KeyOrder[Task] | None = None

@@ -104,7 +104,13 @@ class Mounter:
                 pool.outage = worker.slot.outage = None
             worker.move(CAUGHT_UP, now)
 
-    def on_answer(self, worker: Worker, outcome: Handlers | BaseException, now: float) -> None:
+    def on_answer(
+        self,
+        worker: Worker,
+        outcome: Handlers | BaseException,
+        job_policies: dict[str, object],
+        now: float,
+    ) -> None:
         """The worker has finished the mount or unmount that it was given."""
         mounts = worker.mounts
         subsystem = mounts.in_progress
@@ -123,7 +129,7 @@ class Mounter:
             mounts.to_mount.pop(subsystem, None)
             if subsystem not in worker.pool.subsystems:  # it was withdrawn meanwhile
                 mounts.to_unmount[subsystem] = None
-            subsystem.handlers = tuple(outcome)
+            subsystem.handlers, subsystem.job_policies = tuple(outcome), job_policies
             # A successor reports the same options, and calls must go on sharing one object.
             batchings = {name: each for name, each in outcome.items() if each}
             subsystem.batchings = batchings | subsystem.batchings

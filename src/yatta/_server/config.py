@@ -30,6 +30,7 @@ class ServeConfig:
     admin_port: int | None
     log_format: str
     log_level: str | None = None
+    subsystems: str | None = None  # for `work`, with commas between
     # `work` leaves the rest as they are here. Its admin port still obeys the limits.
     host: str = "127.0.0.1"
     port: int | None = None

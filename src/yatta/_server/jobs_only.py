@@ -9,11 +9,12 @@ from yatta._server.config import ServeError
 from yatta.asgi import RuntimeMiddleware
 from yatta.asgi._service import STATE_KEY, Service
 from yatta.asgi._types import App, Message, Receive, Scope, Send
+from yatta.runtime._control import job_runner_of
 
 _log = logging.getLogger("yatta.serve")
 
 
-def app_of(queue: object, name: str) -> App:
+def app_of(queue: object, name: str, subsystems: str | None) -> App:
     """An app that is only a lifespan, so that jobs start and stop as they do under `serve`."""
     from yatta.jobs import JobQueue
     from yatta.jobs._control import queue_control_of
@@ -22,6 +23,11 @@ def app_of(queue: object, name: str) -> App:
         raise ServeError(f"{name!r} is not a JobQueue: its type is {type(queue).__name__}.")
     if (runtime := queue_control_of(queue).runtime) is None:
         raise ServeError(f"{name!r} has no runtime to run jobs: JobQueue(..., runtime=runtime).")
+    if subsystems is not None:
+        try:
+            job_runner_of(runtime).keep_subsystems([n.strip() for n in subsystems.split(",")])
+        except ValueError as error:
+            raise ServeError(f"--subsystems: {error}") from None
     return RuntimeMiddleware(_nothing, runtime=runtime, jobs=queue)
 
 

@@ -215,7 +215,7 @@ def _restore_signals() -> None:
 def _load_app(config: ServeConfig) -> Any:
     app = load_object(name := config.app, "main:app" if config.serves_http else "main:jobs")
     if not config.serves_http:
-        return app_of(app, name)
+        return app_of(app, name, config.subsystems)
     if not callable(app):
         raise ServeError(f"{name!r} is not an ASGI app: its type is {type(app).__name__}.")
     return app

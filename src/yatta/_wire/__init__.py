@@ -23,7 +23,8 @@ stand_ins.py       builds a RemoteError with the bases of an exception that cann
 tracebacks.py      carries a traceback's frames, and rebuilds them as a real traceback
 stacks.py          writes a running task's stack as text
 handlers.py        says which functions of a module are its handlers
-json_values.py     the JSON of a job's arguments and result
+json_values.py     the JSON of a job's arguments and result; annotations.py rebuilds classes from it
+job_policy.py      the options that a handler gives for its own jobs
 records.py         carries log records to the host, and the host's log levels to workers
 
 Host and workers both import this package, so it may import nothing of Yatta's but the leaf

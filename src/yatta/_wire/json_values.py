@@ -1,83 +1,252 @@
-"""The JSON in which a job's arguments and result are stored.
+"""The JSON in which a job's values are stored.
 
-Only values that come back as they went in are allowed, except that a tuple becomes a list.
+A value is stored as plain data. Beside it, a tree of *types* says which parts were something else.
+So SQL can read the data, and nothing in a user's value can be taken for a tag. A node of that tree
+is a type's name; or the nodes of a container's items, by key; or a list of both.
 """
 
 from __future__ import annotations
 
 import json
+import sys
+from base64 import b64decode, b64encode
+from collections.abc import Callable, Iterable
+from contextlib import suppress
+from dataclasses import fields, is_dataclass
+from datetime import date, datetime, time, timedelta
+from decimal import Decimal
+from enum import Enum
 from math import isfinite
 from typing import Any
+from uuid import UUID
+from zoneinfo import ZoneInfo
 
 from yatta._errors import PayloadError
 
 MAX_BYTES = 1 << 20
 MAX_DEPTH = 100
-# In place of a result that cannot be stored: this, which begins no JSON text, and then the reason.
-UNSTORED = "!"
+
+_STORED = (
+    "None, bool, int, float, str, bytes, list, tuple, set, dict, UUID, datetime, date, time, "
+    "timedelta, Decimal, enums, dataclasses and pydantic models"
+)
+_CORRUPTION = TypeError, ValueError, LookupError, AttributeError, ArithmeticError, RecursionError
 
 _encode = json.JSONEncoder(ensure_ascii=False, check_circular=False, separators=(",", ":")).encode
 
 
-class CorruptArgumentsError(PayloadError):
-    """No other attempt at the job would do better."""
+class BadArgumentsError(PayloadError):
+    """They are corrupt, or do not fit the handler. No other attempt at the job would do better."""
+
+
+def to_json(
+    value: object, name: str, max_bytes: int = MAX_BYTES, *, is_exact: bool = False
+) -> tuple[str, str | None]:
+    """Its data, and its types if it needs any. A `ValueError` says what cannot be stored.
+
+    With `is_exact`, what only an annotation could rebuild is refused too.
+    """
+    try:
+        data, types = _Flattener(max_bytes, is_exact).flatten(value, MAX_DEPTH)
+    except _RefusedError as refusal:
+        place = "".join(reversed(refusal.path))
+        raise ValueError(f"{name}{place[:200]} {refusal}") from None
+    # A lone surrogate is not UTF-8, and this makes a JSON escape of it.
+    encoded = _encode(data).encode(errors="backslashreplace")
+    if len(encoded) > max_bytes:
+        raise _too_large(max_bytes)
+    return encoded.decode(), types and json.dumps(types, separators=(",", ":"))
+
+
+def from_json(data: str, types: str | None) -> Any:
+    """Raises `ValueError` if either is corrupt."""
+    try:
+        return _restore(json.loads(data), types and json.loads(types))
+    except _CORRUPTION:
+        raise ValueError("It is corrupt.") from None
+
+
+def arguments_to_json(args: object, kwargs: object) -> str:
+    try:
+        data, types = to_json([args, kwargs], "")
+    except ValueError as error:
+        problem = str(error)
+        name = {"[0]": "args", "[1]": "kwargs"}.get(problem[:3])
+        raise ValueError(name + problem[3:] if name else problem) from None
+    return f"{data[:-1]},{types}]" if types else data
 
 
 def arguments_from_json(text: str) -> tuple[list[Any], dict[str, Any]] | None:
     """The positional and the keyword arguments, or None if the text is corrupt."""
     try:
-        args, kwargs = json.loads(text)
-    except (TypeError, ValueError, RecursionError):
+        args, kwargs, *types = json.loads(text)
+        if types:
+            args, kwargs = _restore([args, kwargs], *types)
+    except _CORRUPTION:
         return None
     return (args, kwargs) if type(args) is list and type(kwargs) is dict else None
 
 
-def load_job_arguments(text: str) -> tuple[list[Any], dict[str, Any]]:
-    if (arguments := arguments_from_json(text)) is None:
-        raise CorruptArgumentsError("The job's stored arguments are corrupt, so it was not run.")
-    return arguments
+def _too_large(max_bytes: int) -> ValueError:
+    return ValueError(f"it takes more than {max_bytes} bytes as JSON")
 
 
-def to_json(value: object, max_bytes: int = MAX_BYTES) -> str:
-    """Raises a `ValueError` that says why, for a value that cannot be stored."""
-    if _check(value, max_bytes, MAX_DEPTH) >= 0:
-        # A lone surrogate is not UTF-8, and this makes a JSON escape of it.
-        data = _encode(value).encode(errors="backslashreplace")
-        if len(data) <= max_bytes:
-            return data.decode()
-    raise ValueError(f"it takes more than {max_bytes} bytes as JSON")
+class _RefusedError(Exception):
+    def __init__(self, problem: str) -> None:
+        super().__init__(problem)
+        self.path: list[str] = []  # innermost first
 
 
-def result_to_json(result: object, max_payload_bytes: int) -> str:
-    try:
-        return to_json(result, min(MAX_BYTES, max_payload_bytes - 32))  # 32 for its pickle
-    except ValueError as error:
-        return f"{UNSTORED}{error}"
+class _Flattener:
+    """It counts the least that each part can take, and so stops early in a huge value."""
+
+    def __init__(self, max_bytes: int, is_exact: bool) -> None:
+        self._max_bytes = self._room = max_bytes
+        self._is_exact = is_exact
+        self._models = 0  # how many pydantic models it is inside
+
+    def flatten(self, value: Any, depth: int) -> tuple[Any, Any]:
+        kind = type(value)
+        self._room -= len(value) + 2 if kind is str or kind is bytes else 1
+        if self._room < 0:
+            raise _too_large(self._max_bytes)
+        if kind is str or kind is int or kind is bool or value is None:
+            return value, None
+        if kind is float:
+            if not isfinite(value):
+                raise _RefusedError(f"is {value}, which JSON does not have")
+            return value, None
+        if not depth:
+            raise ValueError(f"it is nested more than {MAX_DEPTH} deep, or contains itself")
+        if isinstance(value, list | tuple) and not isinstance(value, Enum):
+            items, types = self._items(enumerate(value), depth)
+            return list(items.values()), types
+        if isinstance(value, dict):
+            return self._dict(value, depth)
+        if kind is set or kind is frozenset:
+            return self._set(value, depth)
+        if isinstance(value, UUID):  # asyncpg has a subclass
+            return str(value), "UUID"
+        if kind in _SCALARS:
+            return _SCALARS[kind][0](value), kind.__name__
+        return self._object(value, depth)
+
+    def _items(
+        self, items: Iterable[tuple[Any, Any]], depth: int, step: str = "[{!r}]"
+    ) -> tuple[dict[Any, Any], Any]:
+        data, types = {}, {}
+        for key, item in items:
+            try:
+                data[key], node = (self._field if self._models else self.flatten)(item, depth - 1)
+            except _RefusedError as refusal:
+                refusal.path.append(step.format(key))
+                raise
+            if node:
+                types[key] = node
+        return data, types or None
+
+    def _dict(self, value: dict[Any, Any], depth: int) -> tuple[Any, Any]:
+        kinds = set(map(type, value))
+        if not self._is_exact and any(issubclass(kind, Enum) for kind in kinds):
+            value = {k.value if isinstance(k, Enum) else k: v for k, v in value.items()}
+            kinds = set(map(type, value))
+        if kinds <= {str}:
+            self._room -= sum(map(len, value))
+            return self._items(value.items(), depth)
+        if kinds != {int}:
+            found = " and ".join(sorted(kind.__name__ for kind in kinds))
+            raise _RefusedError(f"is a dict with keys of type {found}. Use all str, or all int")
+        data, types = self._items(value.items(), depth)
+        return data, ["int keys", types]
+
+    def _set(self, value: Any, depth: int) -> tuple[Any, Any]:
+        """Sorted, so that equal sets are stored alike."""
+        data, types = self._items(enumerate(value), depth, "")
+        if any(isinstance(each, list | dict) for each in data.values()):
+            raise _RefusedError("is a set of tuples, sets or objects. Use a list")
+        order = sorted(data, key=lambda key: _encode(data[key]))
+        types = types and {place: types[key] for place, key in enumerate(order) if key in types}
+        return [data[key] for key in order], [type(value).__name__, types]
+
+    def _field(self, value: Any, depth: int) -> tuple[Any, Any]:
+        """Of a model. What is not stored as it is, such as a URL, pydantic writes as JSON."""
+        if hasattr(value, "get_secret_value"):  # it would write asterisks
+            raise _RefusedError(
+                "is a secret, and a queue stores plain text. Pass its name or its id"
+            )
+        try:
+            return self.flatten(value, depth)
+        except _RefusedError as refusal:
+            if not refusal.path:
+                with suppress(ValueError):
+                    return self.flatten(
+                        sys.modules["pydantic_core"].to_jsonable_python(value), depth
+                    )
+            raise
+
+    def _object(self, value: Any, depth: int) -> tuple[Any, Any]:
+        if not self._is_exact:
+            if isinstance(value, Enum):
+                return self.flatten(value.value, depth - 1)
+            if is_dataclass(value) and not isinstance(value, type):
+                items = ((each.name, getattr(value, each.name)) for each in fields(value))
+                return self._items(items, depth, ".{}")
+            if is_pydantic_model(type(value)):
+                self._models += 1
+                flat = self._field(value.model_dump(round_trip=True, by_alias=False), depth - 1)
+                self._models -= 1
+                return flat
+        raise _RefusedError(f"is of type {type(value).__name__}. These are stored: {_STORED}")
 
 
-def _check(value: object, room: int, depth: int) -> int:
-    """Returns `room` less the least that the value can take. It stops once that is negative."""
-    if type(value) is str:
-        return room - len(value) - 2
-    if type(value) is float and not isfinite(value):
-        raise ValueError(f"it holds {value}, which JSON does not have")
-    if value is None or type(value) in (bool, int, float):
-        return room - 1
-    if not depth:
-        raise ValueError(f"it is nested more than {MAX_DEPTH} deep, or contains itself")
-    if type(value) is dict:
-        for key, each in value.items():
-            if type(key) is not str:
-                raise ValueError(f"it holds a dict with a key of type {type(key).__name__}")
-            if (room := _check(each, room - len(key) - 3, depth - 1)) < 0:
-                break
-    elif type(value) is list or type(value) is tuple:
-        for each in value:
-            if (room := _check(each, room, depth - 1)) < 0:
-                break
-    else:
-        raise ValueError(
-            f"it holds a value of type {type(value).__name__}. Only None, bool, int, float, str, "
-            "list, tuple and dict are stored, and not their subclasses"
-        )
-    return room - 1
+def is_pydantic_model(kind: type) -> bool:
+    pydantic = sys.modules.get("pydantic")
+    return pydantic is not None and issubclass(kind, pydantic.BaseModel)
+
+
+def _restore(data: Any, node: Any) -> Any:
+    if not node:
+        return data
+    if type(node) is str:
+        return _PARSERS[node](data)
+    name, children = node if type(node) is list else (None, node)
+    for key, child in (children or {}).items():
+        place = int(key) if type(data) is list else key
+        data[place] = _restore(data[place], child)
+    return data if name is None else _PARSERS[name](data)
+
+
+def _format_moment(moment: datetime | time) -> str:
+    """A named zone follows in brackets, as in RFC 9557. Any other is kept as its offset."""
+    key = moment.tzinfo.key if isinstance(moment.tzinfo, ZoneInfo) else None
+    return moment.isoformat() + (f"[{key}]" if key else "")
+
+
+def _parse_moment(kind: type[datetime | time], text: str) -> datetime | time:
+    text, _, key = text.removesuffix("]").partition("[")
+    moment = kind.fromisoformat(text)
+    for fold in (0, 1) if key else ():
+        zoned = moment.replace(tzinfo=ZoneInfo(key), fold=fold)
+        if zoned.utcoffset() == moment.utcoffset():
+            return zoned
+    return moment
+
+
+_SCALARS: dict[type, tuple[Callable[[Any], object], Callable[[Any], object]]] = {
+    UUID: (str, UUID),
+    Decimal: (str, Decimal),
+    bytes: (lambda value: b64encode(value).decode(), b64decode),
+    date: (date.isoformat, date.fromisoformat),
+    datetime: (_format_moment, lambda text: _parse_moment(datetime, text)),
+    time: (_format_moment, lambda text: _parse_moment(time, text)),
+    timedelta: (
+        lambda value: value // timedelta.resolution,
+        lambda count: timedelta(microseconds=count),
+    ),
+}
+_PARSERS: dict[str, Callable[[Any], object]] = {
+    **{kind.__name__: parse for kind, (_, parse) in _SCALARS.items()},
+    "set": set,
+    "frozenset": frozenset,
+    "int keys": lambda data: {int(key): item for key, item in data.items()},
+}

@@ -35,6 +35,11 @@ class TargetView(NamedTuple):
 Member = tuple[Packed, bool]
 
 
+# What a job's attempt answers with: its result, as JSON; or that and its types; or None, and why it
+# cannot be stored; or the milliseconds that it asks to wait.
+JobReply = str | tuple[str | None, str] | float
+
+
 class Extras(NamedTuple):
     """The parts of a request that few tasks need. Other tasks have None, and pay nothing."""
 

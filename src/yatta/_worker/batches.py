@@ -9,11 +9,13 @@ from typing import Any
 from yatta._batched import results_of
 from yatta._errors import PayloadError
 from yatta._wire import chunks
+from yatta._wire.annotations import rebuild_arguments
 from yatta._wire.frames import ITEM
 from yatta._wire.handlers import Function, as_batched
-from yatta._wire.json_values import load_job_arguments, result_to_json
+from yatta._wire.job_policy import Later
 from yatta._wire.specs import Request, Target
 from yatta._wire.values import SCALARS, Packed
+from yatta._worker import jobs
 from yatta._worker.calls import Codec, handler_name, invoke
 from yatta._worker.channel import Channel
 
@@ -31,7 +33,7 @@ def run_batch(
     items, given = [], []  # of the calls that loaded: the argument; the place and whether a job
     for place in range(len(members)):  # a variable would keep the last payload alive
         try:
-            items.append(_load_argument(codec, target, *members[place]))
+            items.append(_load_argument(codec, target, handler.for_batch, *members[place]))
             given.append((place, members[place][1]))
         except Exception as error:
             entries[place] = codec.failed(error)
@@ -48,30 +50,42 @@ def run_batch(
             channel.send(ITEM, body, task_id)
 
     async def await_and_send(pending: Coroutine[Any, Any, Any]) -> None:
-        send(await pending)
+        try:
+            returned = await pending
+        except Later as later:
+            returned = [later] * len(given)
+        send(returned)
 
-    returned = invoke(handler.for_batch, (items,), {}) if items else []
+    try:
+        returned = invoke(handler.for_batch, (items,), {}) if items else []
+    except Later as later:
+        returned = [later] * len(given)
     if type(returned) is CoroutineType:
         return await_and_send(returned)
     send(returned)
     return None
 
 
-def _load_argument(codec: Codec, target: Target, payload: Packed, is_job: bool) -> object:
+def _load_argument(
+    codec: Codec, target: Target, function: Function, payload: Packed, is_job: bool
+) -> object:
     _, args, kwargs = codec.load(target, payload)
     if is_job:
-        args, kwargs = load_job_arguments(*args)
+        args, kwargs = jobs.stored_arguments(*args)
     if kwargs or len(args) != 1:
         name = handler_name(target)
         raise TypeError(f"{name} is batched, so a call takes one positional argument")
+    if is_job:
+        rebuild_arguments(function, batch := [args], {})
+        [args] = batch
     return args[0]
 
 
 def _entry_for(codec: Codec, target: Target, result: object, is_job: bool) -> object:
-    if isinstance(result, BaseException):
+    if isinstance(result, BaseException) and not (is_job and isinstance(result, Later)):
         return codec.failed(result)
     if is_job:
-        result = result_to_json(result, codec.max_payload_bytes)
+        result = jobs.reply_for(result, codec.max_payload_bytes)
     if type(result) in SCALARS and result.__sizeof__() < codec.max_scalar_bytes:
         return result
     try:

@@ -18,7 +18,7 @@ from types import ModuleType
 from yatta._wire import frames
 from yatta._wire.handlers import Function, as_batched, find_handlers
 from yatta._wire.specs import MountRequest, MountSpec
-from yatta._worker import script
+from yatta._worker import jobs, script
 from yatta._worker.calls import Codec
 from yatta._worker.channel import Channel
 from yatta._worker.pins import pins
@@ -87,12 +87,13 @@ class MountManager:
             self.on_mounted()
             batched = {name: as_batched(each) for name, each in mount.handlers.items()}
             answer = {name: each and tuple(each.options) for name, each in batched.items()}
-            self._channel.send(frames.MOUNTED, pickle.dumps(answer))
+            policies = jobs.policies_of(mount.graph_id, mount.handlers)
+            self._channel.send(frames.MOUNTED, pickle.dumps((answer, policies)))
 
     async def unmount(self, body: bytes) -> None:
         """Tear a subsystem down, and answer with a MOUNTED frame that lists no handlers."""
         await self._tear_down(body.decode())
-        self._channel.send(frames.MOUNTED, pickle.dumps({}))
+        self._channel.send(frames.MOUNTED, pickle.dumps(({}, {})))
 
     async def tear_down_all(self) -> None:
         """Tear down every subsystem, newest first. This is for a worker that is about to exit."""

@@ -20,10 +20,10 @@ from yatta._clock import monotonic
 from yatta._task_context import TaskContext, current_context
 from yatta._wire import frames
 from yatta._wire.handlers import Function
-from yatta._wire.json_values import load_job_arguments, result_to_json
+from yatta._wire.job_policy import Later
 from yatta._wire.ring import CorruptRingError
 from yatta._wire.specs import Request, RequestView, Target, WorkerSpec
-from yatta._worker import hooks
+from yatta._worker import hooks, jobs
 from yatta._worker.base import RETRY_INTERRUPT_S, BaseWorker
 from yatta._worker.batches import run_batch
 from yatta._worker.calls import invoke, restore_context
@@ -158,7 +158,7 @@ class MultitaskWorker(BaseWorker):
                     if is_async:
                         function, args = _await_if_any, (run_batch(*args),)
                 elif extras.job:
-                    args, kwargs = load_job_arguments(*args)
+                    args, kwargs = jobs.load_arguments(function, *args)
                 elif extras.is_chunk:
                     is_stopping = partial(self._cancelled.__contains__, task_id)
                     function, args = run_chunk, (codec, target, function, args, is_stopping)
@@ -175,10 +175,10 @@ class MultitaskWorker(BaseWorker):
                 )
                 if type(result) is CoroutineType:
                     result = await hooks.wrap_coroutine(result)
-            if extras is not None and extras.job:
-                result = result_to_json(result, codec.max_payload_bytes)
         except BaseException as raised:
             error = raised
+        if extras is not None and extras.job and (error is None or isinstance(error, Later)):
+            result, error = jobs.reply_for(error or result, codec.max_payload_bytes), None
         self._run_or_exit(self._reply, task_id, target, result, error, began)
 
     def _reply(

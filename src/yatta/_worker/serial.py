@@ -19,9 +19,9 @@ import uvloop
 from yatta._errors import TaskInterrupted
 from yatta._wire import frames
 from yatta._wire.handlers import Function
-from yatta._wire.json_values import load_job_arguments, result_to_json
+from yatta._wire.job_policy import Later
 from yatta._wire.specs import Extras, Request, WorkerSpec
-from yatta._worker import hooks, imports
+from yatta._worker import hooks, imports, jobs
 from yatta._worker.base import RETRY_INTERRUPT_S, BaseWorker
 from yatta._worker.batches import run_batch
 from yatta._worker.calls import called_from_handler, in_handler, invoke, restore_context
@@ -95,14 +95,19 @@ class SerialWorker(BaseWorker):
         elif extras.is_chunk:
             result = run_chunk(codec, target, function, args, self._is_stopping)
         elif extras.job:
-            result = invoke(function, *load_job_arguments(*args))
+            return jobs.reply_for(self._run_job(function, args), codec.max_payload_bytes)
         else:
             result = invoke(*call)
         if extras.streams:
             return self._stream(request, result)
-        if type(result) is CoroutineType:
-            result = self.run_coroutine(result)
-        return result_to_json(result, codec.max_payload_bytes) if extras.job else result
+        return self.run_coroutine(result) if type(result) is CoroutineType else result
+
+    def _run_job(self, function: Function, args: Any) -> object:
+        try:
+            result = invoke(function, *jobs.load_arguments(function, *args))
+            return self.run_coroutine(result) if type(result) is CoroutineType else result
+        except Later as later:
+            return later
 
     def _is_stopping(self) -> bool:
         return self._tasks.stop_requested_id == self._tasks.current_id

@@ -9,11 +9,11 @@ from yatta.jobs._control import queue_control_of
 from yatta.runtime import Runtime
 
 
-def check_queue(jobs: object, runtime: Runtime) -> None:
+def check_queue(jobs: object, runtime: Runtime | None) -> None:
     if not isinstance(jobs, JobQueue):
         # Only its type is named: it may be a URL with a password.
         raise TypeError(f"jobs must be a yatta.jobs.JobQueue, not a {type(jobs).__name__}")
-    if (own := queue_control_of(jobs).runtime) is not runtime:
+    if runtime is not None and (own := queue_control_of(jobs).runtime) is not runtime:
         has = "no runtime" if own is None else "another runtime"
         raise ValueError(
             f"The queue in jobs= has {has}. Give it the middleware's: "

@@ -9,7 +9,7 @@ from yatta.asgi._failures import Exchange, listen_to_django, respond
 from yatta.asgi._lifespan import Lifespan
 from yatta.asgi._service import STATE_KEY, Service
 from yatta.asgi._types import App, Receive, Scope, Send
-from yatta.runtime import Runtime
+from yatta.runtime import Runtime, create_runtime
 
 if TYPE_CHECKING:
     from yatta.jobs import JobQueue
@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 class RuntimeMiddleware:
     """Starts and stops a runtime with the app, answers probes, and maps failures to statuses.
 
-    `jobs` is a queue whose jobs this app runs too.
+    `jobs` is a queue whose jobs this app runs too. With no `runtime`, the app only enqueues.
     A probe's path can be None, to leave it to the app.
     """
 
@@ -26,13 +26,15 @@ class RuntimeMiddleware:
         self,
         app: App,
         *,
-        runtime: Runtime,
+        runtime: Runtime | None = None,
         jobs: JobQueue | None = None,
         health_path: str | None = "/healthz",
         ready_path: str | None = "/readyz",
         cancel_on_disconnect: bool = False,
     ) -> None:
-        if not isinstance(runtime, Runtime):
+        if runtime is None and jobs is None:
+            raise TypeError("Give RuntimeMiddleware a runtime; or jobs, if the app only enqueues")
+        if not isinstance(runtime, Runtime | None):
             raise TypeError(f"runtime must be made by create_runtime(), and {runtime!r} was not")
         for option, path in (("health_path", health_path), ("ready_path", ready_path)):
             if path is not None and not (isinstance(path, str) and path.startswith("/")):
@@ -41,6 +43,8 @@ class RuntimeMiddleware:
             from yatta.asgi._jobs import check_queue
 
             check_queue(jobs, runtime)
+        if runtime is None:
+            runtime, jobs = create_runtime(cpu_workers=0, io_workers=0), None
         self.app = app
         self._http_app = cancelled_on_disconnect(app) if cancel_on_disconnect else app
         self._runtime = runtime

@@ -16,6 +16,7 @@ from django.tasks.signals import task_enqueued
 from django.utils import timezone
 from django.utils.module_loading import import_string
 
+from yatta._wire.job_policy import policy_of
 from yatta.django._checks import check_subsystems, check_transaction_modes
 from yatta.django._declared import find_tasks
 from yatta.django._results import as_stored, result_of
@@ -118,7 +119,9 @@ class Backend(BaseTaskBackend):  # type: ignore[misc]
             )
         if (run_at := task.run_after) is not None and timezone.is_naive(run_at):
             run_at = timezone.make_aware(run_at, timezone.get_default_timezone())
-        options = {"priority": int(task.priority), "run_at": run_at, **self._job_options()}
+        own = policy_of(task.func)._asdict()  # what `@job` says comes before OPTIONS
+        options = {name: value for name, value in self._job_options().items() if own[name] is None}
+        options |= {"priority": int(task.priority), "run_at": run_at}
         handler = ref(task.queue_name, task.module_path)
         return PendingJob(self._jobs, options, handler, as_stored(args), as_stored(kwargs))
 

@@ -18,12 +18,13 @@ from django.tasks.signals import task_finished, task_started
 from django.utils import timezone
 
 from yatta._task_context import current_task
+from yatta._wire.job_policy import policy_of
 from yatta._worker import hooks
 from yatta._worker.calls import invoke
 from yatta.django._backend import Backend
 from yatta.django._declared import find_tasks
 from yatta.django._results import as_stored, change
-from yatta.jobs import GiveUp
+from yatta.jobs import GiveUp, Later
 
 
 def handlers_of_project() -> dict[str, Callable[..., Any]]:
@@ -49,6 +50,8 @@ def _handler(task: Task, backends: Sequence[Backend]) -> Callable[..., Any]:
         try:
             # Through `invoke`, or a deadline would take the task for Yatta's own code and spare it.
             value = _succeed(result, invoke(task.func, _arguments(result, args), kwargs))
+        except Later:
+            raise  # it has not finished
         except BaseException as error:
             _fail(result, error)
             task_finished.send_robust(sender, task_result=result)
@@ -62,6 +65,8 @@ def _handler(task: Task, backends: Sequence[Backend]) -> Callable[..., Any]:
         await task_started.asend_robust(sender, task_result=result)
         try:
             value = _succeed(result, await task.func(*_arguments(result, args), **kwargs))
+        except Later:
+            raise  # it has not finished
         except BaseException as error:
             _fail(result, error)
             await task_finished.asend_robust(sender, task_result=result)
@@ -83,9 +88,11 @@ def _handler(task: Task, backends: Sequence[Backend]) -> Callable[..., Any]:
         finally:
             await sync_to_async(connections.close_all)()
 
+    handler = run if hooks.installed else run_inline
     if iscoroutinefunction(task.func):
-        return run_async if hooks.installed else run_inline_async
-    return run if hooks.installed else run_inline
+        handler = run_async if hooks.installed else run_inline_async
+    vars(handler)["_yatta_job"] = policy_of(task.func)
+    return handler
 
 
 def _find_result(task: Task, backends: Sequence[Backend]) -> tuple[type, TaskResult]:

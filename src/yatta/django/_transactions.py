@@ -12,7 +12,7 @@ from typing import Any
 from django.db import DEFAULT_DB_ALIAS, connections
 
 from yatta.jobs import Job, JobQueue
-from yatta.jobs._control import JobOptions, queue_control_of
+from yatta.jobs._control import queue_control_of
 from yatta.runtime._control import Ref
 
 
@@ -76,8 +76,10 @@ def _will_run_commit_hooks(database: Any) -> bool:
 def _enqueue_on_commit(database: Any, pending: PendingJob) -> Job:
     database.validate_no_broken_transaction()
     queue = queue_control_of(pending.jobs)
-    options = JobOptions().overridden(**pending.options)
-    new = options.new_job(queue.ref_of(pending.handler), pending.args, pending.kwargs)
+    options = queue.defaults.overridden(**pending.options)
+    new = options.new_job(
+        queue.ref_of(pending.handler), pending.args, pending.kwargs, queue.context()
+    )
     job, store = queue.reserve(new)
 
     def store_task() -> None:

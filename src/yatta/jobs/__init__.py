@@ -4,6 +4,8 @@ The client:
     _queue.py       `JobQueue`; _blocking.py has the same methods for code with no loop
     _view.py        what those two, and their views from `options`, have in common
     _options.py     checks options and arguments, and makes a job that is ready to store
+    _context.py     what a job knows of its enqueuer
+    _policies.py    `@job`, and how a host completes what it says
     _job.py         `Job`, the snapshot; _errors.py, the exceptions
     _waiting.py     `wait`, which in a handler also looks for a deadlock
     _control.py     what those share, and the interface for the server and the admin port
@@ -13,6 +15,7 @@ The rules, which have no I/O and no clock:
     _rows.py        a job as it is stored
     _rules.py       how each event changes it
     _planner.py     which jobs a host claims, and how many
+    _limits.py      how much room a limit has
     _schedules.py   which ticks make a job
 
 The database loop, which is all that uses the queue's own connection:
@@ -26,8 +29,20 @@ While a queue is entered:
     _lease.py       on threads of its own: keeps the host's claims, or stops their work
 """
 
+from yatta._wire.job_policy import Later, Limit
 from yatta.jobs._errors import GiveUp, JobNotFoundError
 from yatta.jobs._job import Job, JobCancelledError, JobFailedError
+from yatta.jobs._policies import job
 from yatta.jobs._queue import JobQueue
 
-__all__ = ["GiveUp", "Job", "JobCancelledError", "JobFailedError", "JobNotFoundError", "JobQueue"]
+__all__ = [
+    "GiveUp",
+    "Job",
+    "JobCancelledError",
+    "JobFailedError",
+    "JobNotFoundError",
+    "JobQueue",
+    "Later",
+    "Limit",
+    "job",
+]

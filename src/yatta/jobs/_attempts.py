@@ -2,23 +2,37 @@
 
 from __future__ import annotations
 
+import json
 import logging
 import traceback
+from math import ceil
 
 from yatta._errors import (
     PayloadError,
     RemoteError,
     RuntimeClosedError,
+    TaskTimeoutError,
     WorkerCrashError,
     WorkerTraceback,
 )
-from yatta._wire.json_values import UNSTORED, CorruptArgumentsError, to_json
+from yatta._wire.job_policy import type_name as name_of_type
+from yatta._wire.json_values import BadArgumentsError, to_json
 from yatta._wire.values import text_of
 from yatta.jobs import _rules as rules
 from yatta.jobs._errors import GiveUp
 from yatta.jobs._job import error_of
 from yatta.jobs._producer import Claim
-from yatta.jobs._rows import FAILED, SECOND, WAITING, AttemptReport, Name, Row, Verdict, error_json
+from yatta.jobs._rows import (
+    FAILED,
+    MILLISECOND,
+    SECOND,
+    WAITING,
+    AttemptReport,
+    Name,
+    Row,
+    Verdict,
+    error_json,
+)
 from yatta.runtime._control import JobRun
 
 _log = logging.getLogger("yatta")
@@ -41,13 +55,18 @@ def news(claim: Claim) -> AttemptReport | None:
 
 
 def outcome(claim: Claim, run: JobRun, now: float) -> AttemptReport:
-    job, result, began_at = claim.job, run.json, run.began_at
-    verdict, error, suspects = Verdict.SUCCEEDED, None, 0
-    if result is not None:
-        if result[0] == UNSTORED:
-            what = f"is done, but its result was not stored: {result[1:]}."
+    job, reply, began_at = claim.job, run.reply, run.began_at
+    verdict, result, types, error, suspects = Verdict.SUCCEEDED, None, None, None, 0
+    if isinstance(reply, str):
+        result = reply
+    elif isinstance(reply, tuple):
+        result, types = reply
+        if result is None:
+            what = f"is done, but its result was not stored: {types}."
             log_job(logging.WARNING, job.id, claim.name, what)
-            result = None
+            types = json.dumps(types[:_MAX_LOGGED_CHARS])
+    elif reply is not None:
+        return AttemptReport(job.id, job.claims, Verdict.POSTPONED, delay=ceil(reply * MILLISECOND))
     elif began_at is None and not isinstance(run.error, PayloadError):
         verdict = Verdict.REQUEUED if claim.is_requeued else Verdict.NOT_BEGUN
         return AttemptReport(job.id, job.claims, verdict)
@@ -57,15 +76,17 @@ def outcome(claim: Claim, run: JobRun, now: float) -> AttemptReport:
     return AttemptReport(
         job.id, job.claims, verdict, claim.stored_at + int(began_s * SECOND),
         claim.stored_at + int((now - claim.claimed_at) * SECOND), run.worker_id(),
-        run.progress and _progress(run), result, error, suspects,
+        run.progress and _progress(run), result, types, error, suspects,
     )  # fmt: skip
 
 
-def log_lost(rows: list[Row]) -> None:
-    """For the jobs that this host has taken over from a dead one."""
+def log_ended(rows: list[Row]) -> None:
+    """For the jobs that this host has taken over from a dead one, or has found to have expired."""
     for row in rows:
         name, what = (row.graph_id, row.handler), f"lost its host on attempt {row.attempt}"
-        if row.state == FAILED:
+        if row.error == rules.EXPIRED:
+            log_job(logging.ERROR, row.id, name, "expired while it waited.", error_of(row))
+        elif row.state == FAILED:
             log_job(logging.ERROR, row.id, name, f"{what}, and failed for good.", error_of(row))
         elif row.state == WAITING:
             log_job(logging.WARNING, row.id, name, f"{what}, and will be tried again.")
@@ -89,8 +110,7 @@ def _failure(claim: Claim, run: JobRun) -> tuple[Verdict, str, int]:
         error, trace = RuntimeClosedError(message), ""
     else:
         type_name, message, trace = _describe(error)
-        is_final = isinstance(error, GiveUp | CorruptArgumentsError)
-        verdict = Verdict.GAVE_UP if is_final else Verdict.RAISED
+        verdict = Verdict.GAVE_UP if _is_final(error, claim.policy.retry_on) else Verdict.RAISED
         # One that had timed out by then is a suspect too: another may have blocked their loop.
         if run.suspects is not None:
             suspects = min(run.suspects, job.max_company or 2**62)
@@ -99,6 +119,23 @@ def _failure(claim: Claim, run: JobRun) -> tuple[Verdict, str, int]:
         # Quoted, because the message may hold a stranger's text.
         _log_failure(claim, verdict, f"{type_name}: {message[:_MAX_LOGGED_CHARS]!r}", error)
     return verdict, error_json(type_name, message, trace), suspects
+
+
+def _is_final(error: BaseException, retry_on: frozenset[str] | None) -> bool:
+    """Classes are known by name, since this process may be unable to import them."""
+    if isinstance(error, GiveUp | BadArgumentsError):
+        return True
+    is_handlers_own = isinstance(error.__cause__, WorkerTraceback)
+    if (
+        retry_on is None
+        or not is_handlers_own
+        or isinstance(error, TaskTimeoutError | WorkerCrashError)
+    ):
+        return False
+    names = set(map(name_of_type, type(error).__mro__))
+    return retry_on.isdisjoint(
+        names | {error.type_name} if isinstance(error, RemoteError) else names
+    )
 
 
 def _log_failure(claim: Claim, verdict: Verdict, why: str, error: BaseException) -> None:
@@ -115,14 +152,14 @@ def _log_failure(claim: Claim, verdict: Verdict, why: str, error: BaseException)
 
 def _progress(run: JobRun) -> str | None:
     try:
-        return None if run.progress is None else to_json(run.progress)
+        return None if run.progress is None else to_json(run.progress, "")[0]
     except ValueError:  # not a finite number
         return None
 
 
 def _describe(error: BaseException) -> tuple[str, str, str]:
     """Its type's name, its message, and its traceback in the worker."""
-    if isinstance(error, CorruptArgumentsError):
+    if isinstance(error, BadArgumentsError):
         return PayloadError.__name__, str(error), ""
     if isinstance(error.__cause__, WorkerTraceback):
         trace = error.__cause__.args[0]

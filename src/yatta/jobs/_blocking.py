@@ -36,14 +36,14 @@ class BlockingEnqueuer(WithJobOptions["BlockingEnqueuer"]):
     ) -> Job: ...
     def enqueue(self, function: Any, /, *args: Any, **kwargs: Any) -> Job:
         """Store a job. It has been committed when this returns, unless there is a `connection`."""
-        job = self._job_options.new_job(self._shared.ref_of(function), args, kwargs)
+        job = self._new_job(function, args, kwargs)
         return self._insert([job])[0]
 
     def enqueue_many(
         self, function: Ref | Callable[[A], object], items: Iterable[A], /
     ) -> list[Job]:
         """Store one job for each item, all or none."""
-        jobs = list(self._job_options.new_jobs(self._shared.ref_of(function), items))
+        jobs = list(self._new_jobs(function, items))
         return self._insert(jobs) if jobs else []
 
     def _insert(self, jobs: Sequence[NewJob]) -> list[Job]:
@@ -56,7 +56,7 @@ class BlockingEnqueuer(WithJobOptions["BlockingEnqueuer"]):
 
 class BlockingJobQueue(BlockingEnqueuer):
     def __init__(self, shared: QueueControl) -> None:
-        super().__init__(shared, JobOptions())
+        super().__init__(shared, shared.defaults)
 
     def get(self, job_id: str, /) -> Job:
         return self._call(calls.get(job_id))

@@ -19,6 +19,7 @@ from yatta import _checks as check
 from yatta.jobs._errors import JobNotFoundError, not_found
 from yatta.jobs._job import Job, parse_id
 from yatta.jobs._rows import RUNNING, STATES, NewJob, Row
+from yatta.jobs._rules import BEHIND_KEY
 from yatta.jobs._stores.enqueue import Inserted
 from yatta.jobs._stores.store import Store
 
@@ -129,7 +130,9 @@ def is_deadlocked(job_id: str, waiter_id: str | None) -> DatabaseCall[bool]:
         row = store.get([number]).get(number)
         if row is None or row.ended_at is not None or (row.state == RUNNING and row.worker_id):
             return False
-        waiters = store.get([parse_id(waiter_id)] if row.hold and waiter_id else []).values()
+        waiters = store.get(
+            [parse_id(waiter_id)] if row.hold == BEHIND_KEY and waiter_id else []
+        ).values()
         if any(each and each.unique_key == row.unique_key for each in waiters):
             return True
         name, hosts = (row.graph_id, row.handler), store.hosts()[0].values()

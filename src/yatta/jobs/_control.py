@@ -17,6 +17,7 @@ from yatta._django_tests import has_test_environment
 from yatta._errors import HandlerNotFoundError, RuntimeClosedError
 from yatta.jobs import _calls as calls
 from yatta.jobs import _rules as rules
+from yatta.jobs._context import store_context
 from yatta.jobs._host import HostSettings, JobHost
 from yatta.jobs._job import Job, stored_result
 from yatta.jobs._options import JobOptions, check_name
@@ -33,7 +34,6 @@ from yatta.runtime._control import JobRunner, Ref, job_runner_of
 
 __all__ = [
     "COUNT_LIMIT",
-    "JobOptions",
     "QueueControl",
     "QueueSummary",
     "queue_control_of",
@@ -59,12 +59,17 @@ def queue_control_of(queue: AnyQueue) -> QueueControl:
 
 class QueueControl:
     def __init__(
-        self, database: str | os.PathLike[str], runtime: Runtime | None, settings: HostSettings
+        self,
+        database: str | os.PathLike[str],
+        runtime: Runtime | None,
+        settings: HostSettings,
+        defaults: JobOptions,
     ) -> None:
-        self.runtime = runtime
+        self.runtime, self.defaults = runtime, defaults
         self._own_thread = DatabaseThread(location.store_maker(database))
         self._django_tests_thread = DatabaseThread(ScratchStore)
         self._scratch_thread: DatabaseThread | None = None
+        self._is_manual = False
         self._file = location.sqlite_file(database)
         self._postgres_place: str | None = None
         self._settings = settings
@@ -91,17 +96,41 @@ class QueueControl:
     # For tests.
 
     @contextmanager
-    def scratch(self, clock: Callable[[], int] | None = None) -> Iterator[None]:
-        """Use an empty store in memory for the block. `clock` gives microseconds since 1970."""
+    def scratch(
+        self, clock: Callable[[], int] | None = None, *, is_manual: bool = False
+    ) -> Iterator[None]:
+        """Use an empty store in memory for the block. `clock` gives microseconds since 1970.
+
+        With `is_manual`, only `run_until_idle` runs jobs.
+        """
         if self._entered() is not None:
             raise RuntimeError("This queue is running jobs, so its store cannot be replaced.")
-        outer = self._scratch_thread
+        outer, self._is_manual = (self._scratch_thread, self._is_manual), is_manual
         self._scratch_thread = thread = DatabaseThread(partial(ScratchStore, clock))
         try:
             yield
         finally:
-            self._scratch_thread = outer
+            self._scratch_thread, self._is_manual = outer
             thread.close()
+
+    def declare_schedules(self) -> None:
+        """As a host does when it starts, so that the ticks from now on are owed."""
+        for each in self._schedules:
+            self._run(partial(Store.fire, schedule=each, declares=True), writes=True)
+
+    async def run_until_idle(self, runtime: Runtime) -> list[Job]:
+        """On that runtime's loop, for a scratch store. Returns the jobs that ended."""
+        thread = self.thread
+        store, began_at = thread.loop().store, thread.now()
+        assert isinstance(store, ScratchStore)
+        host = JobHost(thread, job_runner_of(runtime), self._settings, self._schedules)
+        await host.start()
+        try:
+            await host.until_idle()
+        finally:
+            await host.stop(0)
+        ended = await thread.call(calls.run(lambda _: store.ended_since(began_at), writes=False))
+        return list(map(Job, ended))
 
     def is_scratch(self) -> bool:
         return self.thread is not self._own_thread
@@ -149,6 +178,8 @@ class QueueControl:
             raise RuntimeError(
                 "To run jobs, a queue needs a runtime: JobQueue(..., runtime=runtime)"
             )
+        if self._is_manual:
+            return
         if self._entered() is not None:
             raise RuntimeError("This queue has already been entered.")
         runtime = job_runner_of(self.runtime)
@@ -227,6 +258,10 @@ class QueueControl:
         self._refs[function] = ref = self.ref_of(job_runner_of(self.runtime).ref_of(function))
         return ref
 
+    def context(self) -> str | None:
+        """What a job that is enqueued now should know of its enqueuer."""
+        return store_context(job_runner_of(self.runtime).settings.context if self.runtime else ())
+
     def checked(self, connection: object) -> object:
         if connection is not None and not self.is_scratch():
             self.thread.loop().store.check_connection(connection)
@@ -264,12 +299,13 @@ class QueueControl:
         """Neither stops the queue, since a subsystem may be registered, or replaced, later."""
         mounted = runtime.job_capacities(None)
         subsystems = {ref.graph_id for ref in mounted}
+        defined = {each.graph_id for each in runtime.entrypoints()}
         problems = [
             (
                 logging.WARNING,
                 f"This queue is to run the jobs of {name!r}, which its runtime lacks.",
             )
-            for name in sorted((self._settings.subsystems or set()) - subsystems)
+            for name in sorted((self._settings.subsystems or set()) - defined)
         ]
         for each in self._schedules:
             graph_id, handler = name = each.job[:2]

@@ -17,9 +17,11 @@ from yatta._errors import YattaError
 from yatta.jobs import _attempts as attempts
 from yatta.jobs import _calls as calls
 from yatta.jobs._attempts import CANCELLED, LAPSED, SHUT_DOWN
+from yatta.jobs._context import load_context
 from yatta.jobs._lease import Lease, LeaseKeeper
 from yatta.jobs._loop import HostWork
 from yatta.jobs._planner import patience_s
+from yatta.jobs._policies import Policies
 from yatta.jobs._producer import Claim, Producer
 from yatta.jobs._rows import AttemptReport, Name, Verdict
 from yatta.jobs._schedules import Schedule
@@ -48,6 +50,8 @@ class HostSettings:
     timeout_ms: float
     lease_ms: float
     keep_ms: float
+    max_attempts: int | None = None
+    backoff_ms: int | None = None
 
 
 class JobHost:
@@ -74,9 +78,10 @@ class JobHost:
             on_claimed=partial(self._call_soon, self._begin),
             on_unwanted=partial(self._call_soon, self._cancel),
         )
-        on_lost = partial(self._call_soon, attempts.log_lost)
-        self._upkeep = Upkeep(settings.keep_ms, monotonic, _jitter, on_lost)
+        on_ended = partial(self._call_soon, attempts.log_ended)
+        self._upkeep = Upkeep(settings.keep_ms, monotonic, _jitter, on_ended)
         self._work = HostWork(self._producer, self._upkeep, self._leave_if_abandoned)
+        self._policies = Policies(runtime, settings.max_attempts, settings.backoff_ms)
         self._is_claiming = True
         self._capacities: Mapping[Name, HandlerCapacity] = {}  # those that the producer is offered
         self._offered_until = 0.0
@@ -88,6 +93,7 @@ class JobHost:
 
     async def start(self) -> None:
         """Nothing is claimed before the first tick, so a start that is cancelled holds no job."""
+        self._policies.check(self._runtime.job_capacities(self._settings.subsystems))
         handlers = dict.fromkeys(self._mounted(), False)
         await self._thread.call(calls.prepare())
         try:
@@ -117,6 +123,11 @@ class JobHost:
                 self._stop(claim, SHUT_DOWN)
         while not all(claim.run.done() for claim in self._running()):
             await self._drain(_TICK_S)
+
+    async def until_idle(self) -> None:
+        """For a test, whose store no other process can change: wait until nothing is due."""
+        while not await self._thread.call(calls.run(self._is_idle, writes=None)):
+            await asyncio.sleep(0.001)
 
     async def stop(self, drain_s: float) -> None:
         self.stop_claiming()
@@ -177,6 +188,11 @@ class JobHost:
             stop_listening()
             store.close()
 
+    def _is_idle(self, store: Store) -> bool:
+        producer, upkeep, now = self._producer, self._upkeep, store.now()
+        is_busy = producer.has_work(now) or producer.needs_poll() or not producer.is_empty()
+        return not is_busy and upkeep.due_at() > 0 and upkeep.idle_s(now) > 0
+
     def _leave_if_abandoned(self) -> None:
         if self.loop.is_closed():
             self._kill_all()
@@ -205,11 +221,14 @@ class JobHost:
     def _requests(self, claims: list[Claim], capacity: HandlerCapacity) -> Iterator[JobRequest]:
         usual_ms = self._settings.timeout_ms if capacity.timeout_ms is None else capacity.timeout_ms
         for claim in claims:
-            job_id, _, attempt, _, _, own_ms, max_company, _, arguments = claim.job
+            job_id, _, attempt, _, _, own_ms, max_company, _, context, arguments = claim.job
             # A corrupt row may hold any number, or nothing.
             timeout_ms = own_ms if own_ms is not None and 0 <= own_ms <= MAX_MS else usual_ms
             max_company = max_company and max(max_company, 1)
-            yield claim, str(job_id), attempt, arguments or "", timeout_ms, max_company
+            yield JobRequest(
+                claim, str(job_id), attempt, (arguments or "",), timeout_ms, max_company,
+                *(load_context(context) if context else (None, None)),
+            )  # fmt: skip
 
     def _on_stopped(self, runs: list[JobRun]) -> None:
         now, reports = monotonic(), []
@@ -293,7 +312,7 @@ class JobHost:
                 self._report([report])
 
     def _mounted(self) -> dict[Name, HandlerCapacity]:
-        return dict(self._runtime.job_capacities(self._settings.subsystems).items())
+        return self._policies.applied(self._runtime.job_capacities(self._settings.subsystems))
 
     def _offer(self, capacities: Mapping[Name, HandlerCapacity]) -> None:
         now = monotonic()

@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
+from contextlib import suppress
 from dataclasses import dataclass
 from datetime import UTC, datetime, timedelta
 from typing import Any
 
 from yatta._errors import PayloadError, WorkerTraceback, YattaError
-from yatta._wire.json_values import arguments_from_json
+from yatta._wire.json_values import arguments_from_json, from_json
 from yatta.jobs._errors import not_found
 from yatta.jobs._rows import CANCELLED, DONE, Row, attempts_of, parsed
+from yatta.jobs._rules import EXPIRED
 
 _EPOCH = datetime.fromtimestamp(0, UTC)
 _MICROSECOND = timedelta(microseconds=1)
@@ -85,6 +87,10 @@ class Job:
         return self._row.handler
 
     @property
+    def group(self) -> str | None:
+        return self._row.group_key
+
+    @property
     def args(self) -> list[Any]:
         return (arguments_from_json(self._row.arguments) or ([], {}))[0]
 
@@ -108,7 +114,9 @@ class Job:
     @property
     def result(self) -> Any:
         """None unless the job is done, and its result could be stored."""
-        return parsed(self._row.result)
+        with suppress(ValueError):
+            return from_json(self._row.result or "", self._row.result_types)
+        return None
 
     @property
     def enqueued_at(self) -> datetime:
@@ -172,8 +180,9 @@ def parse_id(job_id: object) -> int:
 
 def result_of(row: Row) -> Any:
     """What `wait` returns or raises for a job that has ended."""
-    if row.state == DONE and ((result := parsed(row.result)) is not None or row.result == "null"):
-        return result
+    if row.state == DONE:
+        with suppress(ValueError):
+            return from_json(row.result or "", row.result_types)
     raise error_of(row)
 
 
@@ -187,14 +196,14 @@ def error_of(row: Row) -> Exception:
     job = Job(row)
     subject = f"Job {job.id} ({job.graph_id}.{job.handler})"
     if row.state == DONE:
-        return PayloadError(
-            f"{subject} is done, but its result could not be stored. A result must be made of "
-            "None, bool, int, finite float, str, list, tuple and dict, and be at most 1 MiB."
-        )
+        reason = parsed(row.result_types) if row.result is None else "it is corrupt"
+        why = f": {reason}" if isinstance(reason, str) else ""
+        return PayloadError(f"{subject} is done, but its result could not be stored{why}.")
     if row.state == CANCELLED:
         return JobCancelledError(f"{subject} was cancelled.", job=job)
     error = job.attempts[-1].error if job.attempts else None
     why = f": {error.type_name}: {error.message}" if error else "."
-    failure = JobFailedError(f"{subject} failed on attempt {row.attempt}{why}", job=job)
+    when = "" if row.error == EXPIRED else f" on attempt {row.attempt}"
+    failure = JobFailedError(f"{subject} failed{when}{why}", job=job)
     failure.__cause__ = WorkerTraceback(error.traceback) if error and error.traceback else None
     return failure

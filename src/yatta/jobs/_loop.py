@@ -24,7 +24,8 @@ from typing import Any, NamedTuple
 from yatta.db import DatabaseError
 from yatta.jobs._calls import PENDING, DatabaseCall, answer
 from yatta.jobs._producer import Producer
-from yatta.jobs._stores.store import Store, StoreLockedError
+from yatta.jobs._stores.store import Store
+from yatta.jobs._stores.table import StoreLockedError
 from yatta.jobs._upkeep import Upkeep
 
 _log = logging.getLogger("yatta")
@@ -162,7 +163,7 @@ class DatabaseLoop:
         changes = self.store.changes
         if self.host:
             self.host.producer.note_changes(changes)
-            self.host.upkeep.has_hints |= changes.has_hints
+            self.host.upkeep.has_key_hints |= changes.has_key_hints
         if self._is_failing:
             self._is_failing = False
             _log.info("The job queue can use its database again.")

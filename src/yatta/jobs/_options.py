@@ -6,31 +6,28 @@ import hashlib
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from datetime import datetime
+from enum import Enum
 from math import ceil
 from typing import Any, Literal, get_args
+from uuid import UUID
 
 from yatta import _checks as check
 from yatta._errors import PayloadError
-from yatta._wire.json_values import to_json
+from yatta._wire.job_policy import MAX_KEY_CHARS
+from yatta._wire.json_values import arguments_to_json
 from yatta.jobs._job import to_stored_time
-from yatta.jobs._rows import MILLISECOND, NewJob
+from yatta.jobs._rows import DEFAULT_ATTEMPTS, DEFAULT_BACKOFF, MILLISECOND, NewJob
 from yatta.runtime._control import Ref
 
 OnDuplicate = Literal["follow", "replace", "skip"]
+Group = str | int | UUID
 
 MAX_NAME_CHARS = 250  # PostgreSQL bounds an index entry, and one of ours has two names
 
 
 @dataclass(frozen=True, slots=True)
 class JobOptions:
-    priority: int = 0
-    max_attempts: int = 4
-    backoff_ms: int = 1_000
-    timeout_ms: int | None = None
-    unique_key: str | None = None
-    on_duplicate: str = "follow"
-    delay: int = 0
-    run_at: int | None = None
+    template: NewJob = NewJob("", "")  # noqa: RUF009
     connection: object = None
 
     def overridden(
@@ -44,6 +41,8 @@ class JobOptions:
         unique: str | None = None,
         on_duplicate: OnDuplicate | None = None,
         connection: object = None,
+        group: Group | None = None,
+        expires_ms: float | None = None,
     ) -> JobOptions:
         changes: dict[str, Any] = {}
         if delay_ms is not None and run_at is not None:
@@ -68,32 +67,49 @@ class JobOptions:
         if on_duplicate is not None:
             check.choice("on_duplicate", on_duplicate, get_args(OnDuplicate))
             changes["on_duplicate"] = on_duplicate
-        if connection is not None:
-            changes["connection"] = connection
-        return replace(self, **changes)
+        if group is not None:
+            changes["group_key"] = group_key(group)
+        if expires_ms is not None:
+            check.positive_duration("expires_ms", expires_ms)
+            changes["expires_in"] = ceil(expires_ms * MILLISECOND)
+        decided = DEFAULT_ATTEMPTS * (max_attempts is not None) | DEFAULT_BACKOFF * (
+            backoff_ms is not None
+        )
+        template = self.template._replace(**changes, defaulted=self.template.defaulted & ~decided)
+        return JobOptions(template, self.connection if connection is None else connection)
 
-    def new_job(self, ref: Ref, args: object, kwargs: object) -> NewJob:
+    def with_defaults(self, max_attempts: int | None, backoff_ms: float | None) -> JobOptions:
+        """A handler's policy comes before these."""
+        given = self.overridden(max_attempts=max_attempts, backoff_ms=backoff_ms)
+        return replace(self, template=given.template._replace(defaulted=self.template.defaulted))
+
+    def new_job(self, ref: Ref, args: object, kwargs: object, context: str | None = None) -> NewJob:
         try:
-            arguments = to_json([args, kwargs])
+            arguments = arguments_to_json(args, kwargs)
         except ValueError as error:
             raise PayloadError(
                 f"The arguments of {ref.graph_id}.{ref.handler} cannot be stored: {error}."
             ) from None
-        return NewJob(
-            *ref, self.priority, self.max_attempts, self.backoff_ms, self.timeout_ms,
-            self.unique_key, self.delay, self.run_at, arguments, self.on_duplicate,
-        )  # fmt: skip
+        return self.template._replace(
+            graph_id=ref.graph_id, handler=ref.handler, arguments=arguments, context=context
+        )
 
-    def new_jobs(self, ref: Ref, items: Iterable[object]) -> Iterator[NewJob]:
-        if self.unique_key is not None:
+    def new_jobs(self, ref: Ref, items: Iterable[object], context: str | None) -> Iterator[NewJob]:
+        if self.template.unique_key is not None:
             raise ValueError("enqueue_many cannot take unique, since its jobs would share one key")
-        return (self.new_job(ref, [item], {}) for item in items)
+        return (self.new_job(ref, [item], {}, context) for item in items)
+
+
+def group_key(group: Group) -> str:
+    if isinstance(group, bool) or not isinstance(group, Group):
+        raise TypeError(f"group must be a string, a whole number or a UUID, not {group!r}")
+    key = str(group.value if isinstance(group, Enum) else group)
+    check.text("group", key, "a name", MAX_KEY_CHARS)
+    return key
 
 
 def check_name(name: str, value: str, meaning: str) -> None:
-    check.text(name, value, meaning)
-    if len(value) > MAX_NAME_CHARS:
-        raise ValueError(f"{name} must have at most {MAX_NAME_CHARS} characters, not {len(value)}")
+    check.text(name, value, meaning, MAX_NAME_CHARS)
 
 
 def _stored_run_at(run_at: object) -> int:

@@ -12,7 +12,8 @@ from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
 from math import floor, inf
 from typing import Protocol
 
-from yatta.jobs._rows import MILLISECOND, ClaimedJob, Head, Name, Row, head_of
+from yatta._wire.job_policy import JobPolicy
+from yatta.jobs._rows import MILLISECOND, ClaimedJob, Head, Line, Name
 
 QUICK = 25 * MILLISECOND  # the longest run that counts as quick
 _AHEAD = 100 * MILLISECOND  # about this much work is claimed ahead
@@ -44,6 +45,9 @@ class Capacity(Protocol):
     @property
     def max_ahead(self) -> int: ...
 
+    @property
+    def policy(self) -> JobPolicy: ...
+
 
 Capacities = Mapping[Name, Capacity]
 CountHeld = Callable[[], Counter[Name]]  # it takes a while, and is not needed unless a job is due
@@ -54,29 +58,37 @@ class ClaimPlanner:
         self._max_running = max_running or inf
         # Where each run of claimable jobs starts. A claim searches from there, and so does not
         # wade through the dead index entries that PostgreSQL keeps for an old transaction.
-        self.heads: dict[tuple[str, str, int], Head] = {}
+        self.heads: dict[Line, Head] = {}
         self.needs_heads = True  # whether the store may have heads that are not known here
         self._fruitless: set[Head] = set()  # those from which the last claim got nothing
+        self._ungrouped_at = 0  # when jobs with no group last had their turn
         # When each handler's latest quick jobs ended.
         self.quick_ends: defaultdict[Name, deque[int]] = defaultdict(
             lambda: deque(maxlen=_MAX_AHEAD)
         )
 
     def set_heads(self, heads: Iterable[Head]) -> None:
-        self.heads = {head[:3]: head for head in heads}
+        self.heads = {head[:4]: head for head in heads}
         self._fruitless.intersection_update(self.heads.values())
         self.needs_heads = False
 
-    def note_claimable(self, rows: Iterable[Row]) -> None:
+    def note_claimable(self, heads: Iterable[Head]) -> None:
         """Learn from this process's own writes, which no poll will report."""
-        for row in rows:
-            known = self.heads.get(key := (row.graph_id, row.handler, row.priority))
-            if known is None or (row.run_at, row.id) <= (known.run_at, known.id):
-                self.heads[key] = head_of(row)
+        for head in heads:
+            if (known := self.heads.get(line := head[:4])) is None:
+                self.heads[line] = head
+            elif head[4:6] <= known[4:6]:
+                self.heads[line] = head._replace(blocked_until=known.blocked_until)
+
+    def unblock(self) -> None:
+        for line, head in self.heads.items():
+            if head.blocked_until:
+                self.heads[line] = head._replace(blocked_until=0)
 
     def next_due(self, now: int) -> float:
-        """When the next delayed job falls due."""
-        return min((head.run_at for head in self.heads.values() if head.run_at > now), default=inf)
+        """When the next delayed job falls due, or a rate allows another."""
+        times = (max(head.run_at, head.blocked_until) for head in self.heads.values())
+        return min((each for each in times if each > now), default=inf)
 
     def wants_jobs(self, capacities: Capacities, count_held: CountHeld, now: int) -> bool:
         due = self._due(capacities, now)
@@ -93,23 +105,34 @@ class ClaimPlanner:
         held, full = count_held(), set[Hashable]()
         due = self._due(capacities, now)
         for head, free, limit in self._openings(due, capacities, held, now, full):
-            count, next_head = claim(head, free, limit)
+            has_rivals = any(each.is_grouped and each.priority == head.priority for each in due)
+            if is_sharing := has_rivals and not head.is_grouped:
+                self._ungrouped_at = now
+            count, next_head = claim(head, free, (limit + 1) // 2 if is_sharing else limit)
             held[head[:2]] += count
             if next_head is None:
-                del self.heads[head[:3]]
+                del self.heads[head[:4]]
                 # Delayed jobs may come next. But a head that a poll has found again is locked, and
                 # to poll for it at once would be to spin.
                 self.needs_heads |= count > 0 or head not in self._fruitless
                 if not count:
                     self._fruitless.add(head)
             else:
-                self.heads[head[:3]] = next_head
-                # The jobs of a later head must not overtake those that are left.
-                full.add(_free_places(head[:2], capacities, held)[1])
+                self.heads[head[:4]] = next_head
+                if next_head.blocked_until <= now:
+                    # The jobs of a later head must not overtake those that are left.
+                    full.add(_free_places(head[:2], capacities, held)[1])
 
     def _due(self, capacities: Capacities, now: int) -> list[Head]:
-        due = (h for h in self.heads.values() if h.run_at <= now and h[:2] in capacities)
-        return sorted(due, key=lambda head: (-head.priority, head.run_at, head.id))
+        """Jobs with no group take their turns as one group."""
+        heads = (head for head in self.heads.values() if head[:2] in capacities)
+        due = (head for head in heads if head.run_at <= now and head.blocked_until <= now)
+
+        def place(head: Head) -> tuple[int, ...]:
+            turn_at = head.run_at if head.is_grouped else max(head.run_at, self._ungrouped_at)
+            return -head.priority, turn_at, head.run_at, head.id
+
+        return sorted(due, key=place)
 
     def _openings(
         self,

@@ -14,15 +14,18 @@ from math import inf
 from operator import attrgetter
 from typing import Any
 
+from yatta._wire.job_policy import JobPolicy
 from yatta.jobs._lease import Lease
 from yatta.jobs._planner import QUICK, Capacity, ClaimPlanner
 from yatta.jobs._rows import RUNNING, SECOND, AttemptReport, ClaimedJob, Head, Name, Verdict
-from yatta.jobs._stores.store import MAX_BYTES, Changes, Store
+from yatta.jobs._stores.store import Store
+from yatta.jobs._stores.table import MAX_BYTES, Changes
 
 ClaimKey = tuple[int, int]  # a job's id, and its `claims`
 
 _RECHECK_S = 120.0  # how long after a failure its commit might still come to light
 _LOCKED_RETRY_S = 0.1  # before another try at the outcome of a job whose row was locked
+_MIN_HINT_RETRY_S, _MAX_HINT_RETRY_S = 0.005, 0.5
 
 _name = attrgetter("name")
 
@@ -33,6 +36,7 @@ class Claim:
 
     job: ClaimedJob
     name: Name
+    policy: JobPolicy
     is_ahead: bool
     lease: Lease
     stored_at: int  # the time of the claim, by the store's clock
@@ -67,7 +71,9 @@ class Producer:
         self._unwritten: dict[ClaimKey, AttemptReport] = {}
         self._locked: dict[ClaimKey, AttemptReport] = {}  # also unwritten, until the next try
         self._retry_locked_at = self._recheck_claims_until = -inf
-        self._has_cancellations = False
+        self._has_cancellations = self._has_polled = False
+        self._published: dict[Name, JobPolicy] = {}
+        self._follow_hints_at, self._hint_retry_s = inf, _MIN_HINT_RETRY_S
 
     def offer(self, capacities: Mapping[Name, Capacity], until: float) -> None:
         """Say for which handlers to claim. A host whose loop is blocked lets this run out."""
@@ -87,6 +93,9 @@ class Producer:
     def poll(self, store: Store) -> None:
         """Find out what other processes have enqueued, cancelled or taken over."""
         self.planner.set_heads(store.heads())
+        self._has_polled = True  # until then, a job made here could overtake older ones
+        if store.has_hints():
+            self._follow_hints_at = -inf
         if self.held or self._clock() < self._recheck_claims_until:
             lease = self._lease()
             states = store.held_by(lease.host)
@@ -100,6 +109,13 @@ class Producer:
     def note_changes(self, changes: Changes) -> None:
         self.planner.note_claimable(changes.claimable)
         self._has_cancellations |= changes.has_cancelled
+        self.planner.needs_heads |= changes.has_parked  # other fronts may follow that one
+        if changes.may_unblock:
+            self.planner.unblock()
+        if changes.has_hints:
+            self._follow_hints_at = -inf
+        elif changes.has_locked_hints:
+            self._follow_hints_at = min(self._follow_hints_at, self._clock() + self._hint_retry_s)
 
     def note_failure(self) -> None:
         self.planner.needs_heads = True
@@ -107,40 +123,63 @@ class Producer:
 
     def has_work(self, now: int) -> bool:
         self._collect_reports(now)
-        return bool(self._unwritten) or self.planner.wants_jobs(*self._demand(), now)
+        if self._unwritten or self._clock() >= self._follow_hints_at:
+            return True
+        capacities, count_held = self._demand()
+        # A job may fail elsewhere, by expiring, before this host has claimed any.
+        is_urgent = any(policy.on_failure for policy in self._unpublished(capacities).values())
+        return is_urgent or self.planner.wants_jobs(capacities, count_held, now)
 
     def idle_s(self, now: int) -> float:
         """How long until it has work, unless something wakes it."""
         if self.has_work(now):
             return 0
         retry_s = self._retry_locked_at - self._clock() if self._locked else inf
-        return min((self.planner.next_due(now) - now) / SECOND, retry_s)
+        return min(
+            (self.planner.next_due(now) - now) / SECOND,
+            retry_s,
+            self._follow_hints_at - self._clock(),
+        )
 
     def write(self, store: Store) -> Callable[[], None]:
         """Settle and claim. Returns what to call once that is committed."""
         claimed_at, lease = self._clock(), self._lease()
         self._collect_reports(store.time)
-        reports = self._next_reports()
+        reports, changes = self._next_reports(), store.changes
+        capacities, count_held = self._demand()
+        if policies := self._unpublished(capacities):
+            store.publish(policies)
         locked = store.settle(reports, self._jitter) if reports else set()
+        if follows_hints := changes.has_hints or claimed_at >= self._follow_hints_at:
+            store.follow_hints()
         # The rows that this transaction has made claimable may be claimed in it.
-        self.planner.note_claimable(store.changes.claimable)
+        self.planner.note_claimable(changes.claimable)
+        if changes.may_unblock:
+            self.planner.unblock()
+            changes.may_unblock = False
         claims: list[Claim] = []
 
         def claim(head: Head, free: int, limit: int) -> tuple[int, Head | None]:
-            jobs, next_head = store.claim(head, lease.host, free, limit)
             name, time = head[:2], store.time
+            policy = capacities[name].policy
+            jobs, next_head = store.claim(head, lease.host, free, limit, policy)
             claims.extend(
-                Claim(job, name, index >= free, lease, time, claimed_at)
+                Claim(job, name, policy, index >= free, lease, time, claimed_at)
                 for index, job in enumerate(jobs)
             )
             return len(jobs), next_head
 
-        self.planner.choose(*self._demand(), store.time, claim)
-        if store.changes.claimable and claims:  # nobody need hear of those that were claimed here
+        self.planner.choose(capacities, count_held, store.time, claim)
+        if changes.claimable and claims:  # nobody need hear of those that were claimed here
             taken = {claim.job.id for claim in claims}
-            store.changes.claimable[:] = (r for r in store.changes.claimable if r.id not in taken)
+            changes.claimable[:] = (r for r in changes.claimable if r.id not in taken)
 
         def on_commit() -> None:
+            self._published |= policies
+            if follows_hints:
+                longer_s = min(2 * self._hint_retry_s, _MAX_HINT_RETRY_S)
+                self._hint_retry_s = longer_s if changes.has_locked_hints else _MIN_HINT_RETRY_S
+                self._follow_hints_at = inf
             for report in reports:
                 del self._unwritten[report[:2]]
             if locked:
@@ -154,8 +193,13 @@ class Producer:
 
     def _demand(self) -> tuple[Mapping[Name, Capacity], Callable[[], Counter[Name]]]:
         (capacities, until), now = self._offer, self._clock()
-        may_claim = now < until and self._is_taking_work() and not self._lease().is_at_risk(now)
+        is_offered = self._has_polled and now < until
+        may_claim = is_offered and self._is_taking_work() and not self._lease().is_at_risk(now)
         return capacities if may_claim else {}, lambda: Counter(map(_name, self.held.values()))
+
+    def _unpublished(self, capacities: Mapping[Name, Capacity]) -> dict[Name, JobPolicy]:
+        known = self._published
+        return {n: each.policy for n, each in capacities.items() if each.policy != known.get(n)}
 
     def _collect_reports(self, now: int) -> None:
         if self._locked and self._clock() >= self._retry_locked_at:

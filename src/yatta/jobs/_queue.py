@@ -7,6 +7,7 @@ import builtins
 import os
 import time
 from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
+from datetime import tzinfo
 from itertools import islice
 from typing import Any, ParamSpec, Self, TypeVar, overload
 
@@ -16,9 +17,9 @@ from yatta.jobs._blocking import BlockingJobQueue
 from yatta.jobs._control import QueueControl
 from yatta.jobs._host import HostSettings
 from yatta.jobs._job import Job
-from yatta.jobs._options import JobOptions, check_name
+from yatta.jobs._options import Group, JobOptions, check_name
 from yatta.jobs._rows import NewJob
-from yatta.jobs._schedules import Schedule
+from yatta.jobs._schedules import Schedule, as_cron, zone_name
 from yatta.jobs._stores.store import Store
 from yatta.jobs._view import WithJobOptions
 from yatta.jobs._waiting import await_job
@@ -46,14 +47,14 @@ class Enqueuer(WithJobOptions["Enqueuer"]):
     ) -> Job: ...
     async def enqueue(self, function: Any, /, *args: Any, **kwargs: Any) -> Job:
         """Store a job. It has been committed when this returns, unless there is a `connection`."""
-        job = self._job_options.new_job(self._shared.ref_of(function), args, kwargs)
+        job = self._new_job(function, args, kwargs)
         return (await self._insert([job]))[0]
 
     async def enqueue_many(
         self, function: Ref | Callable[[A], object], items: Iterable[A], /
     ) -> list[Job]:
         """Store one job for each item, all or none."""
-        pending = self._job_options.new_jobs(self._shared.ref_of(function), items)
+        pending = self._new_jobs(function, items)
         jobs: list[NewJob] = []
         while some := list(islice(pending, _ITEMS_PER_TURN)):
             jobs += some
@@ -80,6 +81,8 @@ class JobQueue(Enqueuer):
         timeout_ms: float = 1_800_000,
         lease_ms: float = 30_000,
         keep_ms: float = 7 * 86_400_000,
+        max_attempts: int | None = None,
+        backoff_ms: float | None = None,
     ) -> None:
         if runtime is not None and not isinstance(runtime, Runtime):
             raise TypeError(f"runtime must come from create_runtime(), not be {runtime!r}")
@@ -94,8 +97,12 @@ class JobQueue(Enqueuer):
         if lease_ms < _MIN_LEASE_MS:
             raise ValueError(f"lease_ms must be {_MIN_LEASE_MS} or more, not {lease_ms!r}")
         chosen = None if names is None else frozenset(names)
-        settings = HostSettings(chosen, max_running, timeout_ms, lease_ms, keep_ms)
-        super().__init__(QueueControl(database, runtime, settings), JobOptions())
+        defaults = JobOptions().with_defaults(max_attempts, backoff_ms)
+        backoff_ms = None if backoff_ms is None else defaults.template.backoff_ms
+        settings = HostSettings(
+            chosen, max_running, timeout_ms, lease_ms, keep_ms, max_attempts, backoff_ms
+        )
+        super().__init__(QueueControl(database, runtime, settings, defaults), defaults)
         self.blocking = BlockingJobQueue(self._shared)  # the same methods, for code with no loop
 
     async def __aenter__(self) -> Self:
@@ -110,25 +117,35 @@ class JobQueue(Enqueuer):
         name: str,
         function: Ref | Callable[..., object],
         *,
-        cron: str,
-        timezone: str = "UTC",
+        cron: str | None = None,
+        every_ms: int | None = None,
+        timezone: str | tzinfo = "UTC",
         args: Iterable[Any] = (),
         kwargs: Mapping[str, Any] | None = None,
         priority: int | None = None,
         timeout_ms: float | None = None,
         max_attempts: int | None = None,
         backoff_ms: float | None = None,
+        group: Group | None = None,
+        expires_ms: float | None = None,
     ) -> None:
-        """Make a job at each tick of `cron`, while this queue is entered."""
+        """While this queue is entered, make a job at each tick of `cron`, or every `every_ms`."""
         check_name("name", name, "the schedule's name")
         if kwargs is not None and not isinstance(kwargs, Mapping):
             raise TypeError(f"kwargs must be a dict, not {kwargs!r}")
-        options = JobOptions().overridden(
-            None, None, priority, timeout_ms, max_attempts, backoff_ms
+        options = self._job_options.overridden(
+            None,
+            None,
+            priority,
+            timeout_ms,
+            max_attempts,
+            backoff_ms,
+            group=group,
+            expires_ms=expires_ms,
         )
         ref = self._shared.ref_of(function)
         job = options.new_job(ref, check.several("args", args), dict(kwargs or {}))
-        schedule = Schedule(cron, timezone, name, job)
+        schedule = Schedule(as_cron(cron, every_ms), zone_name(timezone), name, job)
         schedule.check(time.time_ns() // 1000)
         self._shared.add_schedule(schedule)
 

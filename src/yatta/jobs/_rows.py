@@ -15,8 +15,12 @@ WAITING, RUNNING, DONE, FAILED, CANCELLED = STATES = (
 
 SECOND = 1_000_000
 MILLISECOND = 1_000
+NEVER = 2**62
 
 Name = tuple[str, str]  # a graph id and a handler
+
+# The bits of `defaulted`: the options that an enqueuer left for the handler's policy to decide.
+DEFAULT_ATTEMPTS, DEFAULT_BACKOFF = 1, 2
 
 _MAX_MESSAGE_CHARS = 2_000
 _MAX_TRACEBACK_CHARS = 16_000
@@ -27,16 +31,21 @@ class NewJob(NamedTuple):
 
     graph_id: str
     handler: str
-    priority: int
-    max_attempts: int
-    backoff_ms: int
-    timeout_ms: int | None
-    unique_key: str | None
-    delay: int
-    run_at: int | None
-    arguments: str
+    priority: int = 0
+    max_attempts: int = 4
+    backoff_ms: int = 1_000
+    timeout_ms: int | None = None
+    unique_key: str | None = None
+    delay: int = 0
+    run_at: int | None = None
+    arguments: str = "[[],{}]"
     on_duplicate: str = "follow"
     reserved_id: int | None = None
+    defaulted: int = DEFAULT_ATTEMPTS | DEFAULT_BACKOFF
+    group_key: str | None = None
+    expires_in: int | None = None  # after it is due
+    context: str | None = None
+    failed_id: int | None = None  # the job whose `on_failure` made it
 
 
 class Row(NamedTuple):
@@ -52,6 +61,9 @@ class Row(NamedTuple):
     hold: str | None  # what keeps a waiting job from being claimed, even when it is due
     max_company: int | None  # after a crash: the most jobs in its worker, counting itself
     requeues: int | None  # how often it has been given back because no worker fell free
+    turn_at: int | None  # while it is at the front of its group: its place among the other groups
+    ordered_in: str | None  # the ordered limit under which it has its group's turn
+    expires_at: int | None
 
     # The latest attempt, if `began_at` is set. The next claim moves it to `earlier_attempts`.
     began_at: int | None
@@ -60,6 +72,7 @@ class Row(NamedTuple):
     error: str | None
     progress: str | None
     result: str | None
+    result_types: str | None  # or, if the result could not be stored, the reason
 
     # No rule changes the rest.
     graph_id: str
@@ -70,6 +83,9 @@ class Row(NamedTuple):
     timeout_ms: int | None
     unique_key: str | None
     enqueued_at: int
+    group_key: str | None
+    failed_id: int | None
+    context: str | None
     # These can be large, so they are empty in a row that was read only for a rule.
     earlier_attempts: str | None
     arguments: str
@@ -78,21 +94,27 @@ class Row(NamedTuple):
 CHANGING_FIELDS = Row._fields[: Row._fields.index("graph_id")]
 
 
+Line = tuple[str, str, int, bool]  # a graph id, a handler, a priority, and whether in groups
+GroupLine = tuple[str, str, int, str]  # the same, for one group
+
+
 class Head(NamedTuple):
-    """The first of the claimable jobs that have one handler and one priority."""
+    """The first of the claimable jobs in a line."""
 
     graph_id: str
     handler: str
     priority: int
-    run_at: int
+    is_grouped: bool
+    run_at: int  # or `turn_at`, in groups
     id: int
     attempts_left: int
     size: int  # of its arguments
+    blocked_until: int = 0  # by a limit, unless a job stops sooner
 
 
 def head_of(row: Row) -> Head:
-    name = row.graph_id, row.handler
-    return Head(*name, row.priority, row.run_at, row.id, row.attempts_left, len(row.arguments))
+    line = row.graph_id, row.handler, row.priority, row.group_key is not None
+    return Head(*line, row.turn_at or row.run_at, row.id, row.attempts_left, len(row.arguments))
 
 
 class ClaimedJob(NamedTuple):
@@ -106,6 +128,7 @@ class ClaimedJob(NamedTuple):
     timeout_ms: int | None
     max_company: int | None
     requeues: int | None
+    context: str | None
     arguments: str
 
 
@@ -128,6 +151,7 @@ class Verdict(Enum):
     RAISED = auto()  # or timed out, or crashed, or was stopped because the host's lease lapsed
     GAVE_UP = auto()
     CUT_SHORT = auto()  # by a clean shutdown, or by a worker's death that may be another's fault
+    POSTPONED = auto()  # it raised `Later`
     NOT_BEGUN = auto()
     REQUEUED = auto()  # not begun, because no worker fell free in time
 
@@ -141,8 +165,10 @@ class AttemptReport(NamedTuple):
     worker_id: str | None = None
     progress: str | None = None
     result: str | None = None
+    result_types: str | None = None
     error: str | None = None
     suspects: int = 0  # if its worker died and it may be at fault: how many may be, counting itself
+    delay: int = 0  # if it is postponed
 
 
 def error_json(type_name: str, message: str, traceback: str = "") -> str:

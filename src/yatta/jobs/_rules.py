@@ -2,6 +2,7 @@
 
     waiting ──claim──► running ──settle, lose──► done, failed, or waiting again
     waiting, running ──cancel──► cancelled
+    waiting ──expire──► failed
     failed, cancelled ──retry──► waiting
 
 - An attempt is counted when it is claimed, so a job that takes its host down still ends.
@@ -9,6 +10,7 @@
 - A report counts only if its claim is the row's latest. Applying one twice changes nothing.
 - Of the jobs with one unique key, one has the key until it has ended and stopped. At most one more
   waits behind it, held.
+- A job with a group waits behind the front of that group, held. `turns` brings it forward.
 - When a worker dies with several tasks, none of its jobs is charged. Each runs again among at most
   half as many, until the one at fault dies alone.
 
@@ -18,13 +20,14 @@ A rule that has nothing to change returns the very row that it was given.
 from __future__ import annotations
 
 import json
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 from yatta.jobs._rows import (
     CANCELLED,
     DONE,
     FAILED,
     MILLISECOND,
+    NEVER,
     RUNNING,
     WAITING,
     AttemptReport,
@@ -34,7 +37,9 @@ from yatta.jobs._rows import (
     error_json,
 )
 
-BEHIND_KEY = "unique"  # the `hold` of a job that waits for another with its key
+# What a job's `hold` can be. It waits for another with its key; for those ahead of it in its group;
+# or, at the front of its group, for room under a limit.
+BEHIND_KEY, BEHIND_GROUP, AT_LIMIT = "unique", "turn", "limit"
 
 MAX_BACKOFF_MS = 3_600_000
 # The job is seldom to blame for a lost host, so it waits only long enough for the jitter to part
@@ -45,16 +50,46 @@ _MAX_FREE_RERUNS = 20
 FAILED_KEEP_FACTOR = 4
 
 HOST_LOST = error_json("HostLost", "Its host died, or did not renew its lease in time.")
+EXPIRED = error_json("Expired", "It was still waiting when its expires_ms had passed.")
 _ATTEMPT_START = '{"began_at": '  # no JSON string holds this, since its quotes would be escaped
 
 
 def enqueue(new: NewJob, job_id: int, now: int, hold: str | None = None) -> Row:
-    graph_id, handler, priority, attempts, backoff_ms, timeout_ms, key, delay, at, args, _, _ = new
+    graph_id, handler, priority, attempts, backoff_ms, timeout_ms, key, delay, at, args = new[:10]
+    run_at, group = now + delay if at is None else at, new.group_key
     return Row._make((
-        job_id, WAITING, None, 0, 0, attempts, now + delay if at is None else at, None,
-        hold, None, None, None, None, None, None, None, None,
-        graph_id, handler, priority, attempts, backoff_ms, timeout_ms, key, now, None, args,
+        job_id, WAITING, None, 0, 0, attempts, run_at, None, hold or (group and BEHIND_GROUP),
+        None, None, None, None, new.expires_in and run_at + new.expires_in,
+        None, None, None, None, None, None, None,
+        graph_id, handler, priority, attempts, backoff_ms, timeout_ms, key, now,
+        group, new.failed_id, new.context, None, args,
     ))  # fmt: skip
+
+
+def with_hold(row: Row) -> Row:
+    """Follows every other rule. A job that has come back to wait is behind its group's front."""
+    if row.state != WAITING:
+        ordered_in = row.ordered_in if row.ended_at is None else None
+        return row._replace(hold=None, turn_at=None, ordered_in=ordered_in)
+    if row.group_key is not None and row.hold is None and row.turn_at is None:
+        return row._replace(hold=BEHIND_GROUP)
+    return row
+
+
+def turns(fronts: Sequence[int], behind: Sequence[int], wanted: int, now: int) -> Iterator[int]:
+    """The `turn_at` of each of a group's next jobs that should join those at its front.
+
+    `fronts` are their `turn_at`, and `behind` the `run_at` of the next, in order. `wanted` of them
+    should be due. They go to the back of the line, where those of several groups alternate.
+    """
+    due = sum(each <= now for each in fronts)
+    for place, run_at in enumerate(behind, due + 1):
+        if run_at <= now and place <= wanted:
+            yield max(run_at, now - wanted + place)
+        elif place == 1 and run_at < min(fronts, default=NEVER):
+            yield run_at
+        else:
+            return
 
 
 def duplicate_of(new: NewJob, rivals: Sequence[Row]) -> Row | None:
@@ -73,7 +108,7 @@ def duplicate_of(new: NewJob, rivals: Sequence[Row]) -> Row | None:
 
 def has_begun(row: Row) -> bool:
     """For a job with a unique key. One that was retried behind another starts afresh."""
-    return row.claims > 0 and row.hold is None
+    return row.claims > 0 and row.hold != BEHIND_KEY
 
 
 def is_claimable(row: Row) -> bool:
@@ -93,8 +128,8 @@ def archived_attempts(row: Row) -> str:
 
 def is_free(verdict: Verdict, max_attempts: int) -> bool:
     """Whether an attempt that ends so is not counted. With one attempt, a job begins only once."""
-    is_unbegun = verdict in (Verdict.NOT_BEGUN, Verdict.REQUEUED)
-    return is_unbegun or (verdict is Verdict.CUT_SHORT and max_attempts > 1)
+    is_harmless = verdict in (Verdict.NOT_BEGUN, Verdict.REQUEUED, Verdict.POSTPONED)
+    return is_harmless or (verdict is Verdict.CUT_SHORT and max_attempts > 1)
 
 
 def settle(row: Row, report: AttemptReport, now: int, jitter: float) -> Row:
@@ -108,7 +143,11 @@ def settle(row: Row, report: AttemptReport, now: int, jitter: float) -> Row:
     if verdict is Verdict.STILL_RUNNING:
         return row if is_late else _recorded(row, report, row.host)
     if verdict is Verdict.SUCCEEDED and decides:
-        return _recorded(row, report, None)._replace(state=DONE, ended_at=now, result=report.result)
+        return _recorded(row, report, None)._replace(
+            state=DONE, ended_at=now, result=report.result, result_types=report.result_types
+        )
+    if verdict is Verdict.POSTPONED and row.state == RUNNING:
+        row = row._replace(run_at=now + report.delay, max_company=None, requeues=None)
     if report.suspects:
         half = min((report.suspects + 1) // 2, 2 ** (_MAX_FREE_RERUNS - 1))
         row = row._replace(max_company=half)
@@ -135,7 +174,14 @@ def lose(row: Row, now: int, jitter: float) -> Row:
 def cancel(row: Row, now: int) -> Row:
     if row.state not in (WAITING, RUNNING):
         return row
-    return row._replace(state=CANCELLED, ended_at=now, hold=None)
+    return row._replace(state=CANCELLED, ended_at=now)
+
+
+def expire(row: Row, now: int) -> Row:
+    """One that waits after a failed attempt has begun, and does not expire."""
+    if row.state != WAITING or row.host or row.error or not row.expires_at or row.expires_at > now:
+        return row
+    return row._replace(state=FAILED, ended_at=now, began_at=now, stopped_at=now, error=EXPIRED)
 
 
 def retry(row: Row, rivals: Sequence[Row], now: int) -> Row:
@@ -149,11 +195,12 @@ def retry(row: Row, rivals: Sequence[Row], now: int) -> Row:
         )
     hold = BEHIND_KEY if rivals else None
     return row._replace(
-        state=WAITING, attempts_left=row.max_attempts, run_at=now, ended_at=None, hold=hold
-    )
+        state=WAITING, attempts_left=row.max_attempts, run_at=now, ended_at=None, hold=hold,
+        expires_at=None,
+    )  # fmt: skip
 
 
-def expiry_times(keep_ms: float, now: int) -> dict[str, int]:
+def prune_times(keep_ms: float, now: int) -> dict[str, int]:
     """For each state, the time before which a job must have ended to be deleted."""
     keep = int(keep_ms * MILLISECOND)
     return {DONE: now - keep, CANCELLED: now - keep, FAILED: now - FAILED_KEEP_FACTOR * keep}

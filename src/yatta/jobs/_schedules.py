@@ -4,18 +4,60 @@ from __future__ import annotations
 
 import hashlib
 import json
+import re
 from dataclasses import dataclass
-from datetime import UTC, datetime, timedelta, tzinfo
+from datetime import UTC, datetime, timedelta, timezone, tzinfo
 from zoneinfo import ZoneInfo
 
 from cronsim import CronSim, CronSimError
 
 from yatta import _checks as check
-from yatta.jobs._rows import SECOND, NewJob, Row, ScheduleRow
+from yatta.jobs._rows import MILLISECOND, NEVER, SECOND, NewJob, Row, ScheduleRow
 
-NEVER = 2**62
 _YEAR_9000 = 221_845_392_000  # a corrupt row can hold a time that `datetime` cannot
 _FIELDS = "five fields: minute, hour, day of the month, month and day of the week"
+_NICKNAMES = {
+    "@hourly": "0 * * * *",
+    "@daily": "0 0 * * *",
+    "@midnight": "0 0 * * *",
+    "@weekly": "0 0 * * 0",
+    "@monthly": "0 0 1 * *",
+    "@yearly": "0 0 1 1 *",
+    "@annually": "0 0 1 1 *",
+}
+_EVERY = re.compile(r"every ([1-9]\d{0,12}) ms")  # how `every_ms` is kept, in place of a cron line
+_MIN_EVERY_MS = 100
+_OFFSET = re.compile(r"UTC([+-]\d\d:\d\d)")
+
+
+def as_cron(cron: object, every_ms: object) -> str:
+    if (cron is None) == (every_ms is None):
+        raise TypeError("Give a schedule either cron or every_ms")
+    if every_ms is not None:
+        whole = int(every_ms) if isinstance(every_ms, float) and every_ms.is_integer() else every_ms
+        check.count("every_ms", whole, _MIN_EVERY_MS, check.MAX_MS)
+        return f"every {whole} ms"
+    if not isinstance(cron, str):
+        raise TypeError(f"cron must be a string of {_FIELDS}, not {cron!r}")
+    if len((line := _NICKNAMES.get(cron.strip().lower(), cron)).split()) != 5:
+        raise ValueError(
+            f"cron must have {_FIELDS}, not {cron!r}. Or it may be one of {', '.join(_NICKNAMES)}"
+        )
+    return line
+
+
+def zone_name(zone: object) -> str:
+    """Other hosts know a schedule's zone by this."""
+    if isinstance(zone, tzinfo):
+        if isinstance(name := getattr(zone, "key", None) or getattr(zone, "zone", None), str):
+            return name  # from zoneinfo, or from pytz
+        if (offset := zone.utcoffset(None)) is None:
+            raise ValueError(
+                f"timezone={zone!r} has no name. Use ZoneInfo('Europe/Paris') or the like"
+            )
+        return timezone(offset).tzname(None)
+    check.text("timezone", zone, "a zone's name, such as 'Europe/Paris'")
+    return str(zone)
 
 
 @dataclass(frozen=True, slots=True)
@@ -24,11 +66,7 @@ class Cron:
     timezone: str
 
     def check(self, now: int) -> None:
-        check.text("timezone", self.timezone, "a zone's name, such as 'Europe/Paris'")
-        if not isinstance(self.cron, str):
-            raise TypeError(f"cron must be a string of {_FIELDS}, not {self.cron!r}")
-        if len(self.cron.split()) != 5:
-            raise ValueError(f"cron must have {_FIELDS}, not {self.cron!r}")
+        _zone(self.timezone)
         try:
             tick = self.tick_after(now)
         except CronSimError as error:
@@ -38,12 +76,16 @@ class Cron:
 
     def tick_after(self, time: int) -> int:
         """The first tick that is later than `time`."""
+        if every := _EVERY.fullmatch(self.cron):
+            span = int(every[1]) * MILLISECOND
+            return min((time // span + 1) * span, NEVER)
         zone, after = _zone(self.timezone), min(max(time // SECOND, 0), _YEAR_9000)
         # cronsim is given only what the wall clock reads, because with a zone it skips ticks
         # after a change of half an hour. If the clocks are about to go back, so does the search.
         start = datetime.fromtimestamp(after, zone)
         repeated = timedelta(seconds=start.replace(fold=1).timestamp() - after)
-        readings = CronSim(self.cron, start.replace(tzinfo=None, fold=0) - repeated)
+        line = re.sub(r"(?i)(?<!SUN)-SUN\b", "-7", self.cron)  # cronsim takes Sunday for 0
+        readings = CronSim(line, start.replace(tzinfo=None, fold=0) - repeated)
         minute, hour, *_ = self.cron.split()
         is_time_of_day = "*" not in (minute[0], hour[0]) and len(readings.hours) < 24
         later: list[int] = []
@@ -120,6 +162,8 @@ def _moments(reading: datetime, zone: tzinfo) -> list[int]:
 
 def _zone(name: str) -> tzinfo:
     try:
+        if offset := _OFFSET.fullmatch(name):
+            return datetime.strptime(offset[1], "%z").tzinfo or UTC
         return UTC if name == "UTC" else ZoneInfo(name)
     except (KeyError, ValueError, OSError):
         raise ValueError(

@@ -1,8 +1,8 @@
 """What every host does for the whole queue, apart from running jobs.
 
-It fires schedules, releases held jobs, takes over from dead hosts, and deletes old jobs. It reads
-first, and so takes the write lock only when there is something to write. Each kind of write has a
-transaction of its own, so that one which fails holds up no claim.
+It fires schedules, releases held jobs, takes over from dead hosts, fails jobs that have expired,
+and deletes old ones. It reads first, and so takes the write lock only when there is something to
+write. Each kind of write has a transaction of its own, so that one which fails holds up no claim.
 """
 
 from __future__ import annotations
@@ -12,9 +12,10 @@ from collections.abc import Callable, Collection, Iterator, Sequence
 from math import inf
 
 from yatta.db import DatabaseError
-from yatta.jobs._rows import SECOND, Row, ScheduleRow
+from yatta.jobs._rows import SECOND, GroupLine, Row, ScheduleRow
 from yatta.jobs._schedules import Schedule, stored_tick_after
-from yatta.jobs._stores.store import Store, StoreLockedError
+from yatta.jobs._stores.store import Store
+from yatta.jobs._stores.table import MAX_ROWS, StoreLockedError
 
 _log = logging.getLogger("yatta")
 
@@ -24,6 +25,7 @@ _AFTER_OUTAGE_S = 1.0  # the other hosts get this long to reconnect, and to writ
 _MAX_PRUNE_S = 10.0
 _PRUNE_AGAIN_S = 0.05
 _PRUNE_ROWS = 1_000
+_RECHECK_PARKED_S = 10.0
 _LOCKED_RETRY = SECOND // 4  # before another try at a schedule whose row was locked
 
 
@@ -33,23 +35,25 @@ class Upkeep:
         keep_ms: float,
         clock: Callable[[], float],
         jitter: Callable[[], float],
-        on_lost: Callable[[list[Row]], None],
+        on_ended: Callable[[list[Row]], None],
     ) -> None:
         # The host replaces these two, from its own thread.
         self.schedules: Sequence[Schedule] = ()
         self.subsystems: Collection[str] = ()
         self.has_other_hosts = False  # as of the last sweep; any thread may read it
-        self.has_hints = False
+        self.has_key_hints = False
         self._keep_ms = keep_ms
-        self._clock, self._jitter, self._on_lost = clock, jitter, on_lost
-        self._sweep_at = self._prune_at = 0.0
+        self._clock, self._jitter, self._on_ended = clock, jitter, on_ended
+        self._sweep_at = self._prune_at = self._recheck_parked_at = 0.0
         self._next_ticks: dict[str, int] = {}  # of the schedules that have been declared
         self._declared: set[str] = set()
         self._undeclared: dict[str, tuple[ScheduleRow, int]] = {}  # each with its next tick
         self._suspects: set[str] = set()
         self._dead: set[str] = set()
-        self._expired: list[int] = []
-        self._is_prune_failing = False
+        self._prunable: list[int] = []
+        self._is_prune_failing = self._has_expired = False
+        self._parked: list[GroupLine] = []
+        self._last_group = ""
 
     def due_at(self) -> float:
         return min(self._sweep_at, self._prune_at)
@@ -57,7 +61,9 @@ class Upkeep:
     def idle_s(self, now: int) -> float:
         """How long until it has something to write, unless a poll finds more."""
         ticks = (self._next_ticks.get(each.name, now) for each in self.schedules)
-        return 0 if self.has_hints else (min(ticks, default=inf) - now) / SECOND
+        if self.has_key_hints or self._has_expired:
+            return 0
+        return (min(ticks, default=inf) - now) / SECOND
 
     def note_outage(self) -> None:
         self._suspects.clear()
@@ -71,28 +77,41 @@ class Upkeep:
             self._sweep_at = began + (_CONFIRM_S if self._suspects - self._dead else _SWEEP_S)
         if is_thorough:
             self._find_undeclared(store)
-            self._expired = store.expired(self._keep_ms, _PRUNE_ROWS)
+            self._find_parked(store)
+            self._prunable = store.prunable(self._keep_ms, _PRUNE_ROWS)
             pause_s = min(max(self._keep_ms / 2000, _SWEEP_S), _MAX_PRUNE_S)
-            has_more = len(self._expired) >= _PRUNE_ROWS
+            has_more = len(self._prunable) >= _PRUNE_ROWS
             self._prune_at = began + (_PRUNE_AGAIN_S if has_more else pause_s)
 
     def write(self, store: Store) -> Iterator[None]:
         """Act on what is due, yielding after each commit. What fails is found again by a poll."""
-        dead, expired, has_hints = self._dead, self._expired, self.has_hints
-        self._dead, self._expired, self.has_hints = set(), [], False
+        dead, prunable, has_key_hints = self._dead, self._prunable, self.has_key_hints
+        self._dead, self._prunable, self.has_key_hints = set(), [], False
+        has_expired, parked = self._has_expired, self._parked
+        self._has_expired, self._parked = False, []
         if dead:
             with store.transaction(writes=True):
                 lost = store.take_over(dead, self._jitter)
-            self._on_lost(lost)
+            self._on_ended(lost)
             yield
         if self._tick(store):
             yield
-        if has_hints:
+        if has_key_hints:
             with store.transaction(writes=True):
-                store.admit()
+                store.admit_by_key()
             yield
-        if expired:
-            self._prune(store, expired)
+        if has_expired:
+            with store.transaction(writes=True):
+                expired = store.expire()
+            self._has_expired = len(expired) == MAX_ROWS
+            self._on_ended(expired)
+            yield
+        if parked:
+            with store.transaction(writes=True):
+                store.hint(parked)
+            yield
+        if prunable:
+            self._prune(store, prunable)
 
     def _tick(self, store: Store) -> bool:
         now, here = store.now(), {each.name for each in self.schedules}
@@ -125,11 +144,17 @@ class Upkeep:
                     tick = stored_tick_after(row, store.time)
                 self._undeclared[row.name] = row, tick
 
-    def _prune(self, store: Store, expired: list[int]) -> None:
+    def _find_parked(self, store: Store) -> None:
+        """A deploy may have taken away the limit at which they wait, and no hint would tell."""
+        if self._clock() >= self._recheck_parked_at:
+            self._recheck_parked_at = self._clock() + _RECHECK_PARKED_S
+            self._parked, self._last_group = store.parked_after(self._last_group)
+
+    def _prune(self, store: Store, prunable: list[int]) -> None:
         """This can fail for good, as under a foreign key, and must hold up no job when it does."""
         try:
             with store.transaction(writes=True):
-                store.delete_expired(expired, self._keep_ms)
+                store.prune(prunable, self._keep_ms)
         except StoreLockedError:
             pass
         except DatabaseError as error:
@@ -143,7 +168,7 @@ class Upkeep:
     def _sweep(self, store: Store, own_hosts: set[str], is_thorough: bool) -> None:
         suspects: set[str] = set()
         # In this order, because a host registers before it claims.
-        holders, self.has_hints = store.survey()
+        holders, self.has_key_hints, self._has_expired = store.survey()
         if (holders := holders - own_hosts) or is_thorough or self._suspects:
             live, lapsed = store.hosts()
             self.has_other_hosts = bool(live.keys() - own_hosts)

@@ -6,7 +6,7 @@ import inspect
 import os
 import sys
 from asyncio import get_running_loop
-from collections.abc import Container, Hashable, Iterable
+from collections.abc import Collection, Container, Hashable, Iterable
 from dataclasses import dataclass, replace
 from math import inf
 
@@ -15,6 +15,8 @@ from yatta._core.model import SubsystemState
 from yatta._errors import HandlerNotFoundError
 from yatta._launch.interface import Origin
 from yatta._wire.handlers import find_handlers
+from yatta._wire.job_policy import NO_POLICY, JobPolicy
+from yatta._wire.specs import MountSpec
 from yatta.runtime._config.settings import Settings
 from yatta.runtime._config.subsystem import Subsystem
 from yatta.runtime._lifecycle import Lifecycle
@@ -31,9 +33,10 @@ class HandlerCapacity:
     batch_size: int  # how many jobs make one task, at most
     linger_ms: float  # how long a job may be held back for its batch to fill
     max_ahead: int  # how many of its subsystem's jobs may wait, and still leave room for calls
-    timeout_ms: float | None  # if its subsystem has one of its own
+    timeout_ms: float | None  # if the handler or its subsystem has one of its own
     is_down: bool  # whether no worker of its pool can be started
     is_blocked: bool  # whether every place under some limit has long been waiting for a job
+    policy: JobPolicy = NO_POLICY
 
 
 class JobRunner:
@@ -48,8 +51,26 @@ class JobRunner:
 
     def ref_of(self, function: object) -> Ref:
         """Any thread: name a subsystem's handler. This is slow, so keep the answer."""
+        return _find_ref(function, self.entrypoints())
+
+    def entrypoints(self) -> list[MountSpec]:
+        """Any thread: of each subsystem, whether or not it is mounted here. This is slow too."""
         session = self._lifecycle.running
-        return _find_ref(function, session.registered() if session else self.settings.subsystems)
+        mounted = session.registered() if session else self.settings.subsystems
+        origin = Origin(os.getcwd(), tuple(p for p in sys.path if isinstance(p, str)), (), 0)
+        return [mount_spec(each, origin) for each in (*mounted, *self.settings.unmounted)]
+
+    def keep_subsystems(self, names: Collection[str]) -> None:
+        """Before the runtime starts: have it mount only these."""
+        defined = self.settings.subsystems
+        if unknown := sorted(set(names) - {each.name for each in defined}):
+            known = ", ".join(each.name for each in defined) or "none"
+            raise ValueError(f"The runtime has no subsystem {unknown[0]!r}. It has: {known}.")
+        self._lifecycle.settings = replace(
+            self.settings,
+            subsystems=tuple(each for each in defined if each.name in names),
+            unmounted=tuple(each for each in defined if each.name not in names),
+        )
 
     def is_running_here(self) -> bool:
         """Whether it is running, and on the caller's loop."""
@@ -105,22 +126,32 @@ def _capacities_of(
     )
     is_down = pool.outage is not None
     alone = HandlerCapacity(limits, 1, 0, max_ahead, definition.timeout_ms, is_down, is_blocked)
-    batched = {
-        name: replace(alone, batch_size=each.max_size, linger_ms=each.linger_ms)
-        for name, each in subsystem.batchings.items()
-    }
-    return {Ref(subsystem.name, name): batched.get(name, alone) for name in subsystem.handlers}
+    capacities = dict.fromkeys(subsystem.handlers, alone)
+    for name in subsystem.batchings.keys() & capacities.keys():
+        batching = subsystem.batchings[name]
+        capacities[name] = replace(
+            alone, batch_size=batching.max_size, linger_ms=batching.linger_ms
+        )
+    for name, policy in subsystem.job_policies.items():
+        assert isinstance(policy, JobPolicy)
+        capacities[name] = replace(
+            capacities[name],
+            policy=policy,
+            timeout_ms=alone.timeout_ms if policy.timeout_ms is None else policy.timeout_ms,
+            # A job that is claimed ahead would take a place, and spend a rate, before it began.
+            max_ahead=0 if policy.limit else max_ahead,
+        )
+    return {Ref(subsystem.name, name): each for name, each in capacities.items()}
 
 
-def _find_ref(function: object, definitions: Iterable[Subsystem]) -> Ref:
+def _find_ref(function: object, entrypoints: Iterable[MountSpec]) -> Ref:
     """The name by which any host can find this handler. It needs no running runtime."""
-    origin = Origin(os.getcwd(), tuple(each for each in sys.path if isinstance(each, str)), (), 0)
     found: dict[str, str] = {}
-    for each in definitions:
-        if module := sys.modules.get(mount_spec(each, origin).module or ""):
+    for each in entrypoints:
+        if module := sys.modules.get(each.module or ""):
             for name, handler in find_handlers(module, (each.setup, each.teardown)).items():
                 if handler is function:
-                    found.setdefault(each.name, name)
+                    found.setdefault(each.graph_id, name)
     name = getattr(function, "__qualname__", repr(function))
     if inspect.isgeneratorfunction(function) or inspect.isasyncgenfunction(function):
         raise TypeError(f"{name} is a generator, so as a job it would do nothing. Return a list.")

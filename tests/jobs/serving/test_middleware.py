@@ -5,6 +5,7 @@ import subprocess
 import sys
 from contextlib import asynccontextmanager
 
+import httpx
 import pytest
 from starlette.applications import Starlette
 
@@ -13,6 +14,7 @@ from jobs.tools import ECHO, WORK, errors
 from yatta.asgi import RuntimeMiddleware
 from yatta.asgi._service import STATE_KEY, Service
 from yatta.jobs import JobQueue
+from yatta.jobs._control import queue_control_of
 
 HOLD = yatta.ref("work", "hold")
 
@@ -147,3 +149,19 @@ def test_an_app_with_no_jobs_never_imports_them():
     """
     loaded = subprocess.check_output([sys.executable, "-c", code], text=True).split()
     assert not {"yatta.jobs", "django"} & set(loaded)
+
+
+@pytest.mark.parametrize("has_runtime", [False, True])
+async def test_a_web_tier_that_only_enqueues_serves_the_probes_and_runs_nothing(
+    database, has_runtime
+):
+    jobs = JobQueue(database, runtime=one_worker() if has_runtime else None)
+    app = RuntimeMiddleware(no_lifespan, jobs=jobs)
+    async with lifespan(app), httpx.AsyncClient(transport=httpx.ASGITransport(app)) as client:
+        job = await jobs.enqueue(ECHO)
+        for probe in "healthz", "readyz":
+            assert (await client.get(f"http://web/{probe}")).status_code == 200
+        assert not queue_control_of(jobs).is_hosted_on_this_loop()
+    assert (await jobs.get(job.id)).attempts == ()
+    with pytest.raises(TypeError, match="a runtime; or jobs"):
+        RuntimeMiddleware(no_lifespan)

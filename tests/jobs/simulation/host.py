@@ -14,7 +14,7 @@ from yatta.jobs._rows import SECOND
 from yatta.jobs._upkeep import Upkeep
 
 LEASE_S, KEEP_MS = 8, 60_000
-Capacity = namedtuple("Capacity", "limits batch_size linger_ms max_ahead", defaults=[0, 100])
+Capacity = namedtuple("Capacity", "limits batch_size policy max_ahead linger_ms", defaults=[0])
 
 
 @dataclass(eq=False)
@@ -24,7 +24,7 @@ class Run:
     claim: Claim
     worker: object = None  # once it has begun
     began_at: float | None = None
-    json: str | None = None
+    reply: object = None
     error: BaseException | None = None
     suspects: int | None = None
     progress = None
@@ -42,7 +42,11 @@ class Host:
     def __init__(self, world, handlers, schedules):
         self.world, choice = world, world.random.choice
         limits = {"pool": choice([1, 2, 8])}
-        self.handlers = {("g", name): Capacity(limits, choice([1, 1, 3])) for name in handlers}
+        self.handlers = {
+            ("g", name): Capacity(limits, choice([1, 1, 3]), policy, 0 if policy.limit else 100)
+            for name in handlers
+            for policy in [world.policies[name]]
+        }
         self.max_running = choice([None, None, 2])
         self.runs = []
         self.is_frozen = self.is_stopping = False
@@ -56,6 +60,7 @@ class Host:
         self.producer.offer(self.handlers, inf)
         self.upkeep = Upkeep(KEEP_MS, clock, jitter, lambda rows: None)
         self.upkeep.schedules, self.upkeep.subsystems = schedules, {"g"}
+        self.upkeep._recheck_parked_at = inf  # it would hide a job that a rule had stranded
         self.loop = DatabaseLoop(self.store, clock)
         self.loop.host = HostWork(self.producer, self.upkeep)
 
@@ -103,12 +108,15 @@ class Host:
             self.kill_worker(run) if random.random() < 0.3 else self.end(run)
         elif run.habit == "poison":
             self.lose_worker(run.worker, is_known=False)
+        elif run.habit == "flaky" and random.random() < 0.2:
+            run.reply = random.choice([0.0, 1500.0])  # `Later`
+            self.end(run)
         elif run.habit == "flaky" and random.random() < 0.6:
             run.error = GiveUp() if random.random() < 0.1 else KeyError()
             self.end(run)
         else:
             self.world.successes.add(claim.job[:2])
-            run.json = str(claim.job.claims)
+            run.reply = str(claim.job.claims)
             self.end(run)
 
     def kill_worker(self, run):

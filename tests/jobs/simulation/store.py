@@ -5,7 +5,7 @@ from contextlib import contextmanager
 from jobs.tools import is_postgres
 from yatta.db import DatabaseError
 from yatta.jobs._stores.sqlite import SqliteStore
-from yatta.jobs._stores.store import StoreLockedError
+from yatta.jobs._stores.table import StoreLockedError
 
 
 class Database:
@@ -15,8 +15,8 @@ class Database:
         self.jobs, self.leases, self._stores = {}, {}, []
         self._observer = self._open()
         with self._observer.transaction(writes=True):
-            for table in "yatta_jobs", "yatta_job_schedules", "yatta_job_hints":
-                self._observer._execute(f"DELETE FROM {table}")
+            for table in "s", "_schedules", "_hints", "_handlers", "_limits", "_events":
+                self._observer._execute(f"DELETE FROM yatta_job{table}")
 
     def new_store(self):
         return self._open(Faulty)

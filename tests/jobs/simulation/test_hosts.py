@@ -45,16 +45,17 @@ def simulate(monkeypatch, database):
 
 
 def test_the_promises_hold_under_faults(simulate):
-    assert simulate(range(4)).keys() >= {
+    assert simulate(range(6)).keys() >= {
         "deleted", "tick", "host lost", "running to waiting", "running to failed",
         "running to cancelled", "cancelled to waiting", "suspect", "bystander", "poison charged",
-        "held", "duplicate under follow", "duplicate under replace",
+        "held", "duplicate under follow", "duplicate under replace", "parked", "expired",
+        "on_failure", "at the cap", "at the rate", "in order",
     }  # fmt: skip
 
 
 @pytest.mark.skipif("YATTA_SOAK" not in os.environ, reason="set YATTA_SOAK=1")
 @pytest.mark.timeout(0)
 def test_soak_the_promises_hold_for_many_seeds(simulate, database):
-    seen = simulate(range(4, 40 if is_postgres(database) else 200))
+    seen = simulate(range(6, 40 if is_postgres(database) else 200))
     print(seen)
     assert seen.keys() >= {"overlap after a freeze", "waiting to done"}

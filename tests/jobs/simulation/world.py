@@ -6,6 +6,7 @@ from concurrent.futures import Future
 from random import Random
 
 from jobs.simulation.host import KEEP_MS, LEASE_S, Host
+from jobs.simulation.limits import LimitChecker, policies_for
 from jobs.simulation.store import Database
 from yatta import ref
 from yatta.jobs import _attempts
@@ -28,6 +29,8 @@ class World:
         self.promised, self.deleted, self.successes, self.ticks = set(), set(), set(), set()
         self.begun, self.refunds, self.retries, self.seen = (Counter() for _ in range(4))
         self.free_reruns, self.latest_begun = Counter(), {}
+        self.policies = policies_for(seed)
+        self.limits = LimitChecker(self.policies, self.seen)
         self.violation = None
 
     def monotonic(self):
@@ -78,10 +81,12 @@ class World:
         options = JobOptions().overridden(
             delay_ms=choice([0, 0, 0, 2_000]),
             priority=choice([0, 0, 1]),
-            max_attempts=choice([1, 2, 4]),
+            max_attempts=choice([1, 2, 4, None]),
             backoff_ms=choice([0, 1_000]),
             unique=choice([None, None, "x", "y"]),
             on_duplicate=choice(["follow", "follow", "replace", "skip"]),
+            group=choice([None, None, "p", "p", "q", "r"]),
+            expires_ms=choice([None, None, None, 3_000]),
         )
         habit = choice(["innocent", "innocent", "innocent", "flaky", "flaky", "poison"])
         job = options.new_job(ref("g", choice(HANDLERS)), [habit], {})
@@ -143,7 +148,9 @@ class World:
         if made[0].duplicate and new.on_duplicate != "skip":
             self.seen[f"duplicate under {new.on_duplicate}"] += 1
             row = made[0]._row
-            self.require(not row.claims or row.hold, "a job that has begun stands for no other")
+            self.require(
+                not row.claims or row.hold == "unique", "a job that has begun stands for no other"
+            )
 
     def on_begin(self, run):
         job, jobs = run.claim.job, self.database.jobs
@@ -161,6 +168,7 @@ class World:
 
     def on_report(self, run, report):
         job = run.claim.job
+        self.refunds[job.id] += report.verdict is Verdict.POSTPONED
         if report.verdict is Verdict.CUT_SHORT and rules.is_free(report.verdict, job.max_attempts):
             self.refunds[job.id] += 1
             self.free_reruns[job.id] += bool(report.suspects)
@@ -192,17 +200,21 @@ class World:
                 self.check_row(row)
                 self.check_new(row) if old is None else self.check_change(old, row)
         keyed = [r for r in after.values() if r.unique_key and (r.host or not r.ended_at)]
-        assert max(Counter((r.unique_key, r.hold) for r in keyed).values(), default=1) == 1
+        assert (
+            max(Counter((r.unique_key, r.hold == "unique") for r in keyed).values(), default=1) == 1
+        )
+        self.limits.check_commit(before, after, self.database.now)
 
     def check_row(self, row):
         assert (row.ended_at is None) == (row.state in ("waiting", "running"))
         assert row.state != "running" or (row.host and row.run_at <= self.database.now)
         assert row.state not in ("done", "failed") or not row.host
-        assert not row.hold or (row.state == "waiting" and not row.host)
+        assert not row.hold or row.state == "waiting"
+        assert row.turn_at is None or (row.group_key and row.state == "waiting" and not row.host)
         assert 0 <= row.attempts_left <= row.max_attempts
         assert row.state != "waiting" or row.attempts_left
         assert 0 <= row.attempt <= row.claims
-        attempts = attempts_of(row)
+        attempts = [a for a in attempts_of(row) if (a["error"] or {}).get("type_name") != "Expired"]
         assert len(attempts) == row.attempt
         if row.state == "done":
             assert (row.id, row.claims) in self.successes
@@ -213,7 +225,7 @@ class World:
         self.seen["poison charged"] += "poison" in row.arguments and "WorkerCrashError" in charged
 
     def check_new(self, row):
-        self.seen["held"] += bool(row.hold)
+        self.seen["held"] += row.hold == "unique"
         if "tick" in row.arguments:
             assert row.run_at not in self.ticks
             assert row.run_at % (60 * SECOND) == 0
@@ -223,7 +235,7 @@ class World:
     def check_change(self, old, row):
         assert old.state != "done"
         assert row.claims - old.claims in (0, 1)
-        assert old.arguments == row.arguments or not old.claims or old.hold
+        assert old.arguments == row.arguments or not old.claims or old.hold == "unique"
         # One commit can hold a retry, and then a claim or a late outcome.
         was_retried = old.state in ("failed", "cancelled") and row.run_at != old.run_at
         self.retries[row.id] += was_retried or (bool(old.ended_at) and not row.ended_at)

@@ -76,7 +76,7 @@ def costs_of_a_round(store, database):
         assert len(claimed) == 10
         with counted(store, database, costs, "upkeep"):
             assert (store.survey()[0], len(store.held_by("host"))) == ({"host"}, 10)
-            assert store.expired(DAY_MS, 1000) == []
+            assert store.prunable(DAY_MS, 1000) == []
         for name, verdict, jobs in (
             ("success", Verdict.SUCCEEDED, claimed[:5]),
             ("failure", Verdict.GAVE_UP, claimed[5:]),
@@ -91,7 +91,7 @@ def costs_of_a_round(store, database):
         [behind] = store.insert([unique]).rows
         with counted(store, database, costs, "release"):
             store.settle([AttemptReport(front.id, 1, Verdict.SUCCEEDED)], lambda: 0)
-            store.admit()
+            store.admit_by_key()
         assert (behind.hold, store.get([behind.id])[behind.id].hold) == ("unique", None)
         with counted(store, database, costs, "list"):
             assert store.newest("cancelled", 2**62, 50) == []

@@ -107,6 +107,23 @@ def test_the_queue_s_database_need_not_be_the_default(project):
     check_transactions(project, "InAnotherAlias", database="shop.db", QUEUE="jobs.db")
 
 
+@needs_tasks
+def test_job_holds_beneath_task(project):
+    change_settings(project, 'TASKS["default"]["OPTIONS"]["max_attempts"] = 2')
+    script = """
+import django, yatta
+django.setup()
+from shop import tasks
+from shop.jobs import jobs
+
+with yatta.testing.jobs(jobs) as queue:
+    result = tasks.hesitate.enqueue("once")
+    failed, follower = queue.run()
+    assert (failed.state, len(failed.attempts), follower.result) == ("failed", 5, result.id)
+"""
+    passes(project, "-c", script)
+
+
 def run_tests(project, *arguments, **options):
     """Also checks that they leave no file, in the project or among the temporary ones."""
     (temporary := project / "temporary").mkdir()

@@ -15,15 +15,24 @@ from yatta.jobs._stores.migrations import HAS_KEY
 
 T = TypeVar("T")
 
-INSERTED_COLUMNS = (
-    "state, claims, attempt, attempts_left, run_at, hold, graph_id, handler, priority, "
-    "max_attempts, backoff_ms, timeout_ms, unique_key, enqueued_at, arguments"
+_AS_GIVEN = (
+    "graph_id, handler, priority, max_attempts, backoff_ms, timeout_ms, unique_key, arguments, "
+    "defaulted, group_key, context, failed_id"
 )
+INSERTED_COLUMNS = (
+    f"state, claims, attempt, attempts_left, run_at, expires_at, enqueued_at, hold, {_AS_GIVEN}"
+)
+_RUN_AT = "coalesce(run_at, :now + delay)"
+_HOLD_IN_GROUP = f"CASE WHEN group_key IS NOT NULL THEN '{rules.BEHIND_GROUP}' END"
 # In terms of the fields of a `NewJob`.
 INSERTED_VALUES = (
-    "'waiting', 0, 0, max_attempts, coalesce(run_at, :now + delay), :hold, graph_id, handler, "
-    "priority, max_attempts, backoff_ms, timeout_ms, unique_key, :now, arguments"
+    f"'waiting', 0, 0, max_attempts, {_RUN_AT}, {_RUN_AT} + expires_in, :now, "
+    f"coalesce(:hold, {_HOLD_IN_GROUP}), {_AS_GIVEN}"
 )
+# To bring a job to the front of its group takes locks, which are left to the hosts.
+_HINT = """
+INSERT INTO yatta_job_hints (graph_id, handler, priority, group_key)
+SELECT DISTINCT graph_id, handler, priority, group_key FROM yatta_jobs WHERE id IN :ids"""
 
 
 class Inserted(NamedTuple):
@@ -44,6 +53,13 @@ class Inserter(Protocol):
 
 async def enqueue(db: Inserter, jobs: Sequence[NewJob], now: int) -> Inserted:
     """A job with a unique key comes alone."""
+    inserted = await _insert_or_find(db, jobs, now)
+    if ids := [row.id for row in inserted.rows if row.hold == rules.BEHIND_GROUP]:
+        await db.change(_HINT, ids=ids)
+    return inserted
+
+
+async def _insert_or_find(db: Inserter, jobs: Sequence[NewJob], now: int) -> Inserted:
     new = jobs[0]
     rivals: list[Row] = []
     while True:  # it repeats if another transaction changes the jobs with this key meanwhile
@@ -72,10 +88,16 @@ async def _keep_waiting(db: Inserter, found: Row, new: NewJob, now: int) -> Row 
     if new.on_duplicate != "replace":
         rest = f"FROM yatta_jobs {unchanged} FOR KEY SHARE"
         return found if await db.select(("id",), rest, **which) else None
-    run_at = rules.enqueue(new, found.id, now).run_at
-    sql = f"UPDATE yatta_jobs SET arguments = :arguments, run_at = :run_at {unchanged}"
-    if await db.change(sql, arguments=new.arguments, run_at=run_at, **which):
-        return found._replace(arguments=new.arguments, run_at=run_at)
+    made = rules.enqueue(new, found.id, now)
+    changes = {name: getattr(made, name) for name in ("arguments", "run_at", "expires_at")}
+    sql = (
+        "UPDATE yatta_jobs SET arguments = :arguments, run_at = :run_at, expires_at = :expires_at, "
+        f"turn_at = NULL, hold = CASE WHEN hold = '{rules.BEHIND_KEY}' THEN hold "
+        f"ELSE {_HOLD_IN_GROUP} END {unchanged}"
+    )
+    if await db.change(sql, **changes, **which):
+        hold = found.hold if found.hold == rules.BEHIND_KEY else None
+        return rules.with_hold(found._replace(**changes, hold=hold, turn_at=None))
     return None
 
 

@@ -11,6 +11,7 @@ import sqlite3
 from collections.abc import Callable
 from functools import partial
 from typing import Any
+from urllib.parse import parse_qs, unquote
 
 from yatta.db._locks import file_of
 from yatta.jobs._stores.enqueue import run_at_once
@@ -18,7 +19,8 @@ from yatta.jobs._stores.sqlite import SqliteStore
 from yatta.jobs._stores.store import Store
 
 _EXPECTED = "database must be the path of a SQLite file, or a URL that begins with postgresql://"
-_POSTGRES = re.compile(r"postgres(ql)?://")
+_POSTGRES = re.compile(r"postgres(ql)?(\+\w+)?://")
+_SQLITE = re.compile(r"sqlite(\+\w+)?://(/|$)")
 _OTHER_URL_OR_KEYWORDS = re.compile(
     r".*://|postgres(ql)?:|[^/]*:.*@|(.*\s)?(host|dbname|password)\s*=", re.DOTALL
 )
@@ -26,7 +28,7 @@ _OTHER_URL_OR_KEYWORDS = re.compile(
 # With no path it does the same at an @ in the query, where a password may follow.
 _HOST = r"(\[[^]@]*]|[^@/?:,]*)(:\d*)?"
 _HOSTS = rf"{_HOST}(,{_HOST})*"
-_UNAMBIGUOUS = re.compile(rf"\w+://(?!{_HOSTS}\?\w+=[^/]*@)([^@/]*@)?{_HOSTS}(/[^@?]*)?(\?.*)?")
+_UNAMBIGUOUS = re.compile(rf"[\w+]+://(?!{_HOSTS}\?\w+=[^/]*@)([^@/]*@)?{_HOSTS}(/[^@?]*)?(\?.*)?")
 
 # Names and addresses prove nothing: one server has many, and a copy of it has the same databases,
 # tables and system identifier. The microsecond at which a server started tells it from any other.
@@ -43,7 +45,7 @@ def store_maker(database: str | os.PathLike[str]) -> Callable[[], Store]:
     """Nothing is opened, and psycopg is not imported, until the store is made."""
     if not isinstance(database, str | os.PathLike):
         raise TypeError(f"{_EXPECTED}, not a {type(database).__name__}")
-    text = os.fsdecode(database)
+    text = _without_sqlite_scheme(database)
     if _POSTGRES.match(text):
         if not _UNAMBIGUOUS.fullmatch(text):
             raise ValueError(
@@ -59,8 +61,19 @@ def store_maker(database: str | os.PathLike[str]) -> Callable[[], Store]:
 
 
 def sqlite_file(database: str | os.PathLike[str]) -> str | None:
-    text = os.fsdecode(database)
+    text = _without_sqlite_scheme(database)
     return None if _POSTGRES.match(text) else os.path.abspath(text)
+
+
+def _without_sqlite_scheme(database: str | os.PathLike[str]) -> str:
+    """As in SQLAlchemy, sqlite:///jobs.db is relative, and sqlite:////srv/jobs.db is not."""
+    if not (scheme := _SQLITE.match(text := os.fsdecode(database))):
+        return text
+    path, _, query = text[scheme.end() :].partition("?")
+    # Those two concern the application's own connections.
+    if unknown := sorted(parse_qs(query).keys() - {"check_same_thread", "timeout"}):
+        raise ValueError(f"The database's URL has the parameter {unknown[0]!r}. Leave it out.")
+    return unquote(path)
 
 
 def is_same_file(one: str, other: str) -> bool:

@@ -10,12 +10,17 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 from yatta.db import DatabaseError
-from yatta.jobs._rules import BEHIND_KEY, HOST_LOST
+from yatta.jobs._rules import BEHIND_GROUP, BEHIND_KEY, HOST_LOST
 
 FORMAT_VERSION = 2
 
 # The conditions of partial indexes. A statement must repeat one exactly to use its index.
-CLAIMABLE = "state = 'waiting' AND host IS NULL AND hold IS NULL"
+CLAIMABLE = "state = 'waiting' AND host IS NULL AND hold IS NULL AND group_key IS NULL"
+CLAIMABLE_FRONT = "turn_at IS NOT NULL AND hold IS NULL"
+AT_FRONT = "turn_at IS NOT NULL"
+BEHIND_FRONT = f"hold = '{BEHIND_GROUP}' AND host IS NULL"
+IN_GROUP = f"group_key IS NOT NULL AND state = 'waiting' AND coalesce(hold, '') <> '{BEHIND_KEY}'"
+MAY_EXPIRE = "expires_at IS NOT NULL AND state = 'waiting' AND host IS NULL AND error IS NULL"
 HAS_KEY = "unique_key IS NOT NULL AND (state IN ('waiting', 'running') OR host IS NOT NULL)"
 
 
@@ -115,10 +120,10 @@ def _format_2(is_sqlite: bool) -> Iterator[str]:
     key = "text" if is_sqlite else 'text COLLATE "C"'
     added = {
         "yatta_jobs": (
-            "hold text", "max_company bigint", "requeues bigint", "encoding integer",
-            "defaulted integer", f"group_key {key}", f"limit_name {key}", "first_due_at bigint",
-            "expires_ms bigint", "on_failure text", "context text", "parent_id bigint",
-            "root_id bigint", f"step_key {key}",
+            "hold text", "max_company bigint", "requeues bigint", "result_types text",
+            "defaulted integer", f"group_key {key}", "turn_at bigint", f"limit_name {key}",
+            f"ordered_in {key}", "expires_at bigint", "failed_id bigint", "context text",
+            "parent_id bigint", f"step_key {key}",
         ),
         "yatta_job_schedules": (
             "job_definition text", "graph_id text", "cron text", "timezone text",
@@ -141,7 +146,12 @@ def _format_2(is_sqlite: bool) -> Iterator[str]:
     for kind, name, on in (
         ("INDEX", "claimable", f"({line}, run_at, id) WHERE {CLAIMABLE}"),
         ("UNIQUE INDEX", "unique", f"(unique_key, {is_behind}) WHERE {HAS_KEY}"),
-        ("INDEX", "groups", f"({line}, group_key, run_at, id) WHERE hold = 'turn'"),
+        ("INDEX", "turns", f"({line}, turn_at, id) WHERE {CLAIMABLE_FRONT}"),
+        ("INDEX", "fronts", f"(group_key, {line}) WHERE {AT_FRONT}"),
+        ("INDEX", "behind", f"(group_key, {line}, run_at, id) WHERE {BEHIND_FRONT}"),
+        ("INDEX", "in_group", f"(group_key, graph_id, handler, run_at, id) WHERE {IN_GROUP}"),
+        ("INDEX", "ordered", "(ordered_in, group_key) WHERE ordered_in IS NOT NULL"),
+        ("INDEX", "expiring", f"(expires_at) WHERE {MAY_EXPIRE}"),
         ("UNIQUE INDEX", "steps", "(parent_id, step_key) WHERE parent_id IS NOT NULL"),
     ):
         yield f"DROP INDEX IF EXISTS yatta_jobs_{name}"
@@ -149,8 +159,12 @@ def _format_2(is_sqlite: bool) -> Iterator[str]:
     serial = _serial_id(is_sqlite)
     tables = {
         "yatta_job_hints": (
-            f"{serial}, unique_key {key}, graph_id {key}, handler {key}, limit_name {key}, "
+            f"{serial}, unique_key {key}, graph_id {key}, handler {key}, priority integer, "
             f"group_key {key}"
+        ),
+        "yatta_job_handlers": (
+            f"graph_id {key} NOT NULL, handler {key} NOT NULL, limit_name {key}, on_failure text, "
+            "PRIMARY KEY (graph_id, handler)"
         ),
         "yatta_job_limits": f"name {key} PRIMARY KEY, definition text NOT NULL, starts text",
         "yatta_job_events": (

@@ -17,10 +17,11 @@ from psycopg import errors
 
 from yatta.db import DatabaseError
 from yatta.jobs._rows import SECOND, Head, NewJob, Row
+from yatta.jobs._stores.claims import HEAD_COLUMNS, LINE_INDEXES, UNEXPIRED, LineIndex
+from yatta.jobs._stores.drivers import check_suspension
 from yatta.jobs._stores.enqueue import Inserted, enqueue, run_at_once
 from yatta.jobs._stores.leases import Handlers, handlers_from_json
 from yatta.jobs._stores.migrations import (
-    CLAIMABLE,
     FORMAT_VERSION,
     FormatChange,
     check_format,
@@ -40,14 +41,8 @@ from yatta.jobs._stores.postgres_connection import (
 )
 from yatta.jobs._stores.postgres_enqueue import PostgresInserter, on_a_thread
 from yatta.jobs._stores.postgres_hosts import HostRows, is_known_dead
-from yatta.jobs._stores.store import (
-    DUE_COLUMNS,
-    SKIP_LOCKED,
-    Changes,
-    Store,
-    StoreLockedError,
-    as_json,
-)
+from yatta.jobs._stores.store import Store
+from yatta.jobs._stores.table import SKIP_LOCKED, Changes, StoreLockedError, as_json
 
 _POLL_S = 0.5
 _WAIT_POLL_S = 0.05  # the end of a job is not notified, since notifying commits take turns
@@ -88,30 +83,36 @@ ORDER BY place LIMIT 1"""
 _HAS_FORMAT_2 = """
 FROM pg_class WHERE relnamespace = :schema::regnamespace AND relname = 'yatta_job_hints'"""
 
-_FIRST = (
-    f"SELECT {', '.join(Head._fields[:-1])}, octet_length(arguments) FROM yatta_jobs "
-    f"WHERE {CLAIMABLE} AND {{}} ORDER BY graph_id, handler, priority, run_at, id LIMIT 1"
-)
-_PAST_HEAD = "(graph_id, handler, priority) > (heads.graph_id, heads.handler, heads.priority)"
-_HEADS = f"""
-FROM (
-    WITH RECURSIVE heads AS (
-        ({_FIRST.format("true")})
-        UNION ALL
-        SELECT next.* FROM heads, LATERAL ({_FIRST.format(_PAST_HEAD)}) AS next
-    ) SELECT * FROM heads
-) AS found"""
+
+def _heads(index: LineIndex) -> str:
+    def first(where: str) -> str:
+        order = f"graph_id, handler, priority, {index.time}, id"
+        columns = ", ".join(HEAD_COLUMNS)
+        return f"SELECT {columns} FROM {index.jobs} AND {where} ORDER BY {order} LIMIT 1"
+
+    past = "(graph_id, handler, priority) > (heads.graph_id, heads.handler, heads.priority)"
+    return f"""(
+        WITH RECURSIVE heads AS (
+            ({first("true")}) UNION ALL SELECT next.* FROM heads, LATERAL ({first(past)}) AS next
+        ) SELECT * FROM heads
+    )"""
+
+
+_HEADS = f"FROM ({' UNION ALL '.join(map(_heads, LINE_INDEXES))}) AS found"
 _ITSELF = "SELECT 1 FROM yatta_jobs AS free WHERE free.id = yatta_jobs.id"
 # Only FOR UPDATE yields to the lock of a transaction that was given this job as a duplicate.
-_DUE = f"""
-FROM yatta_jobs WHERE {CLAIMABLE} AND graph_id = :graph_id AND handler = :handler
-    AND priority = :priority AND (run_at, id) >= (:run_at, :id) AND run_at <= :now
-    AND (unique_key IS NULL OR EXISTS ({_ITSELF} FOR UPDATE SKIP LOCKED))
-ORDER BY run_at, id LIMIT :limit {SKIP_LOCKED}"""
+_DUE = [
+    f"""FROM {jobs} AND graph_id = :graph_id AND handler = :handler AND priority = :priority
+        AND ({time}, id) >= (:run_at, :id) AND {time} <= :now AND {UNEXPIRED}
+        AND (unique_key IS NULL OR EXISTS ({_ITSELF} FOR UPDATE SKIP LOCKED))
+    ORDER BY {time}, id LIMIT :n {SKIP_LOCKED}"""
+    for jobs, time in LINE_INDEXES
+]
 # A duplicate that such locks have kept for a second counts as begun, and so gets no more of them.
 _MARK_CLAIMED = f"""
 UPDATE yatta_jobs SET claims = 1 WHERE id = :id AND claims = 0 AND unique_key || '' IS NOT NULL
-    AND run_at + {SECOND} < :now AND EXISTS ({_ITSELF} {SKIP_LOCKED})"""
+    AND run_at + {SECOND} < :now AND EXISTS ({_ITSELF} {SKIP_LOCKED})
+    AND NOT EXISTS ({_ITSELF} FOR UPDATE SKIP LOCKED)"""
 
 
 class PostgresStore(Store):
@@ -141,7 +142,7 @@ class PostgresStore(Store):
             except BaseException:
                 self._roll_back(connection)
                 raise
-            is_news = self.changes.claimable or self.changes.has_cancelled
+            is_news = self.changes.claimable or self.changes.has_hints or self.changes.has_cancelled
             connection.execute(f"{self._notify() if is_news else ''}COMMIT".encode())
             return
         except psycopg.Error as error:
@@ -185,34 +186,27 @@ class PostgresStore(Store):
         return HostRows(self._server)
 
     def check_connection(self, connection: object) -> bool:
-        if not isinstance(connection, psycopg.Connection | psycopg.AsyncConnection):
-            raise TypeError(
-                "This queue is in PostgreSQL, so connection must be a psycopg 3 connection, "
-                f"not a {type(connection).__name__}"
-            )
+        PostgresInserter(connection)
         return self._identity is not None
 
     async def insert_in_callers_transaction(
         self, connection: Any, jobs: Sequence[NewJob], *, may_suspend: bool
     ) -> Inserted:
-        inserting = self._insert_through(PostgresInserter(connection), jobs)
-        if isinstance(connection, psycopg.Connection) and may_suspend:
-            return await on_a_thread(lambda: run_at_once(inserting))
-        if isinstance(connection, psycopg.AsyncConnection) and not may_suspend:
-            inserting.close()
-            raise TypeError("An async connection needs `await jobs.options(...).enqueue(...)`")
-        return await inserting
+        inserter = PostgresInserter(connection)
+        check_suspension(inserter.is_async, may_suspend)
+        if may_suspend and not inserter.is_async:
+            return await on_a_thread(lambda: run_at_once(self._insert_through(inserter, jobs)))
+        return await self._insert_through(inserter, jobs)
 
     def reserve_id(self) -> int:
         """By an insert that is undone, because `nextval` would need a grant of its own."""
         self._execute("SAVEPOINT reserving")
-        job = NewJob("", "", 0, 1, 0, None, None, 0, None, "")
-        [job_id] = run_at_once(self._inserter().insert([job], self.time, None))
+        [job_id] = run_at_once(self._inserter().insert([NewJob("", "")], self.time, None))
         self._execute("ROLLBACK TO reserving")
         return job_id
 
     def heads(self) -> list[Head]:
-        return list(map(Head._make, self._select(("*",), _HEADS)))
+        return [Head(*each) for each in self._select(("*",), _HEADS)]
 
     def hosts(self) -> tuple[dict[str, Handlers | None], set[str]]:
         columns = "id", "handlers", f"expires_at > {NOW}", "machine", "pid"
@@ -240,8 +234,11 @@ class PostgresStore(Store):
         sql = f"UPDATE yatta_jobs SET {changes} WHERE id IN :ids RETURNING {', '.join(columns)}"
         return self._run(sql, {"ids": ids, **parameters}).fetchall()
 
-    def _lock_due(self, head: Head, limit: int) -> list[Any]:
-        due = self._select(DUE_COLUMNS, _DUE, **head._asdict(), now=self.time, limit=limit)
+    def _lock_due(
+        self, head: Head, count: int, columns: tuple[str, ...], **parameters: object
+    ) -> list[Any]:
+        parameters |= {**head._asdict(), "now": self.time, "n": count}
+        due = self._select(columns, _DUE[head.is_grouped], **parameters)
         if not due or due[0][1] != head.id:
             self._execute(_MARK_CLAIMED, id=head.id, now=self.time)
         return due

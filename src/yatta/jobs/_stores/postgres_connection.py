@@ -16,7 +16,9 @@ from psycopg.conninfo import conninfo_to_dict
 
 from yatta._threads import Flag, green, start_thread
 from yatta.db import DatabaseError
-from yatta.jobs._stores.store import StoreLockedError, as_json
+from yatta.jobs._stores.drivers import PARAMETER
+from yatta.jobs._stores.postgres_url import for_libpq
+from yatta.jobs._stores.table import StoreLockedError, as_json
 
 T = TypeVar("T")
 
@@ -34,7 +36,8 @@ _DEFAULTS = {
 _CONFLICTS = errors.LockNotAvailable, errors.DeadlockDetected, errors.UniqueViolation
 _TEXT_COLUMNS = {
     "state", "host", "hold", "worker_id", "error", "earlier_attempts", "progress", "result",
-    "graph_id", "handler", "unique_key", "arguments", "on_duplicate",
+    "graph_id", "handler", "unique_key", "arguments", "on_duplicate", "result_types",
+    "group_key", "ordered_in", "context",
 }  # fmt: skip
 _LISTEN_SLICE_S = 0.25
 _RELISTEN_S = 1.0
@@ -73,6 +76,7 @@ def _unless_silent(steps: Generator[Any, Any, T], limit_s: float) -> Generator[A
 
 class PostgresServer:
     def __init__(self, url: str) -> None:
+        url = for_libpq(url, {each.keyword.decode() for each in psycopg.pq.Conninfo.get_defaults()})
         self._settings: dict[str, Any] = {}
         with suppress(psycopg.Error, UnicodeError):  # its message would quote the URL
             self._settings = _DEFAULTS | conninfo_to_dict(url) | {"client_encoding": "utf8"}
@@ -148,11 +152,20 @@ class Listener:
 
 
 @lru_cache(maxsize=256)
+def in_dialect(sql: str) -> str:
+    """A list comes as JSON, which is quick to make."""
+    items = "json_array_elements_text(CAST(CAST({} AS text) AS json))"
+    sql = sql.replace("IN :ids", f"= ANY(ARRAY(SELECT {items.format(':ids')}::bigint))")
+    sql = sql.replace("IN :keys", f"= ANY(ARRAY(SELECT {items.format(':keys')}))")
+    sql = sql.replace("EACH :keys", f"{items.format(':keys')} AS each (value)")
+    sql = re.sub(r"AMONG (\([^;]*\))", r"= ANY(ARRAY\1)", sql)
+    return re.sub(r"INDEXED BY \w+", "", sql)
+
+
+@lru_cache(maxsize=256)
 def translated(sql: str) -> bytes:
-    """Turn each `:name` into psycopg's `%(name)s`. A list comes as JSON, which is quick to make."""
-    sql = sql.replace("IN :ids", "= ANY(ARRAY(SELECT json_array_elements_text(:ids)::bigint))")
-    sql = sql.replace("IN :keys", "= ANY(ARRAY(SELECT json_array_elements_text(:keys)))")
-    return re.sub(r"(?<!:):(\w+)", r"%(\1)s", sql).encode()
+    """For psycopg."""
+    return PARAMETER.sub(r"%(\1)s", in_dialect(sql)).encode()
 
 
 @lru_cache

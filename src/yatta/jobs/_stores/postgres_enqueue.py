@@ -1,4 +1,4 @@
-"""Inserts jobs through a psycopg connection: the store's own, or the application's."""
+"""Inserts jobs through a connection to PostgreSQL: the store's own, or the application's."""
 
 from __future__ import annotations
 
@@ -9,12 +9,10 @@ from contextlib import suppress
 from contextvars import copy_context
 from typing import Any, TypeVar
 
-import psycopg
-from psycopg.rows import tuple_row
-
 from yatta.jobs._rows import NewJob
+from yatta.jobs._stores.drivers import postgres_driver
 from yatta.jobs._stores.enqueue import INSERTED_COLUMNS, INSERTED_VALUES
-from yatta.jobs._stores.postgres_connection import as_parameter, new_table, translated
+from yatta.jobs._stores.postgres_connection import as_parameter, in_dialect, new_table
 
 T = TypeVar("T")
 
@@ -30,8 +28,8 @@ _HINT = ", hint AS (INSERT INTO yatta_job_hints (unique_key) SELECT unique_key F
 class PostgresInserter:
     """Every answer comes as JSON in bytes, which no loader or encoding of the connection alters."""
 
-    def __init__(self, connection: psycopg.Connection[Any] | psycopg.AsyncConnection[Any]) -> None:
-        self._connection = connection
+    def __init__(self, connection: object) -> None:
+        self.is_async, self._fetch = postgres_driver(connection)
 
     async def select(self, columns: tuple[str, ...], rest: str, **parameters: object) -> list[Any]:
         names = ", ".join(f"c{index}" for index in range(len(columns)))
@@ -39,9 +37,12 @@ class PostgresInserter:
         return await self._query(found, f"json_build_array({names})", parameters)
 
     async def change(self, sql: str, **parameters: object) -> int:
-        sql = sql.replace(":arguments", "convert_from(:arguments, 'UTF8')")
-        parameters["arguments"] = str(parameters["arguments"]).encode()
-        return len(await self._query(f"WITH found AS ({sql} RETURNING id)", "id", parameters))
+        if "arguments" in parameters:
+            sql = sql.replace(":arguments", "convert_from(:arguments, 'UTF8')")
+            parameters["arguments"] = str(parameters["arguments"]).encode()
+        if "ids" in parameters:
+            parameters["ids"] = json.dumps(parameters["ids"])
+        return len(await self._query(f"WITH found AS ({sql} RETURNING 1)", "1", parameters))
 
     async def insert(self, jobs: Sequence[NewJob], now: int, hold: str | None) -> Sequence[int]:
         is_reserved, is_unique = jobs[0].reserved_id is not None, jobs[0].unique_key is not None
@@ -56,14 +57,7 @@ class PostgresInserter:
 
     async def _query(self, found: str, value: str, parameters: dict[str, Any]) -> list[Any]:
         rows = f"convert_to(coalesce(json_agg({value}), '[]')::text, 'UTF8')"
-        sql, connection = translated(f"{found} SELECT {rows} FROM found"), self._connection
-        if isinstance(connection, psycopg.Connection):
-            with psycopg.Cursor(connection, row_factory=tuple_row) as cursor:
-                [(answer,)] = cursor.execute(sql, parameters, prepare=False).fetchall()
-        else:
-            async with psycopg.AsyncCursor(connection, row_factory=tuple_row) as async_cursor:
-                await async_cursor.execute(sql, parameters, prepare=False)
-                [(answer,)] = await async_cursor.fetchall()
+        answer = await self._fetch(in_dialect(f"{found} SELECT {rows} FROM found"), parameters)
         return list(json.loads(bytes(answer)))
 
 

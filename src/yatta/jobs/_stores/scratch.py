@@ -5,6 +5,7 @@ from __future__ import annotations
 import sqlite3
 from collections.abc import Callable
 
+from yatta.jobs._rows import Row
 from yatta.jobs._stores.leases import Handlers
 from yatta.jobs._stores.lock_files import LockFiles
 from yatta.jobs._stores.sqlite import SqliteStore
@@ -22,6 +23,9 @@ class ScratchStore(SqliteStore):
 
     def __del__(self) -> None:
         self._memory.close()
+
+    def ended_since(self, time: int) -> list[Row]:
+        return self._rows("ended_at >= :time ORDER BY ended_at, id", Row._fields, time=time)
 
     def open_leases(self) -> LockFiles:
         return self._hosts

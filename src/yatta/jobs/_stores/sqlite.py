@@ -23,17 +23,25 @@ from yatta.db._connect import open_database, use_wal
 from yatta.db._locks import describe_writer, file_of, primary_code
 from yatta.db._transaction import retried_transaction
 from yatta.jobs._rows import Head, NewJob
-from yatta.jobs._stores.enqueue import INSERTED_COLUMNS, INSERTED_VALUES, Inserted, enqueue
+from yatta.jobs._stores.claims import HEAD_COLUMNS, LINE_INDEXES, UNEXPIRED, LineIndex
+from yatta.jobs._stores.drivers import check_suspension, sqlite_driver
+from yatta.jobs._stores.enqueue import (
+    INSERTED_COLUMNS,
+    INSERTED_VALUES,
+    Inserted,
+    enqueue,
+    run_at_once,
+)
 from yatta.jobs._stores.leases import Handlers
 from yatta.jobs._stores.lock_files import LockFiles
 from yatta.jobs._stores.migrations import (
-    CLAIMABLE,
     FORMAT_VERSION,
     FormatChange,
     check_format,
     steps_from,
 )
-from yatta.jobs._stores.store import DUE_COLUMNS, Changes, Store, StoreLockedError, as_json
+from yatta.jobs._stores.store import Store
+from yatta.jobs._stores.table import Changes, StoreLockedError, as_json
 
 _POLL_S = 0.075
 # Short, so that reads are served between the tries while another connection is writing.
@@ -45,7 +53,9 @@ codecs.register_error("yatta.corrupt", lambda error: ("\\u0001", error.end))
 _CASTS = {
     **dict.fromkeys(("worker_id", "progress", "error", "earlier_attempts", "result"), "TEXT"),
     **dict.fromkeys(("arguments", "hold", "job_definition", "cron", "timezone"), "TEXT"),
+    **dict.fromkeys(("result_types", "group_key", "ordered_in", "context", "starts"), "TEXT"),
     **dict.fromkeys(("max_company", "requeues", "undeclared_until"), "INTEGER"),
+    **dict.fromkeys(("turn_at", "expires_at", "failed_id"), "INTEGER"),
 }
 
 # Ids rise with the clock. With AUTOINCREMENT, the id of a job that was rolled back, which its
@@ -57,27 +67,29 @@ _INSERT = f"""
 INSERT INTO yatta_jobs (id, {INSERTED_COLUMNS}) {{}}
 SELECT coalesce(reserved_id, (SELECT {_NEXT_ID}) + key), {INSERTED_VALUES} FROM new"""
 
-_CLAIMABLE_JOBS = f"yatta_jobs INDEXED BY yatta_jobs_claimable WHERE {CLAIMABLE}"
+
+def _heads(index: LineIndex) -> str:
+    """From each head, skip to the next priority, or else handler, or else subsystem."""
+
+    def first(where: str) -> str:
+        order = f"graph_id, handler, priority, {index.time}, id"
+        return f"(SELECT id FROM {index.jobs} AND {where} ORDER BY {order} LIMIT 1)"
+
+    return f"""
+    SELECT id FROM (
+        WITH RECURSIVE heads (id) AS (
+            SELECT {first("true")}
+            UNION ALL
+            SELECT coalesce(
+                {first("graph_id = j.graph_id AND handler = j.handler AND priority > j.priority")},
+                {first("graph_id = j.graph_id AND handler > j.handler")},
+                {first("graph_id > j.graph_id")}
+            ) FROM heads JOIN yatta_jobs AS j USING (id)
+        ) SELECT id FROM heads
+    )"""
 
 
-def _first(where: str) -> str:
-    order = "graph_id, handler, priority, run_at, id"
-    return f"(SELECT id FROM {_CLAIMABLE_JOBS} AND {where} ORDER BY {order} LIMIT 1)"
-
-
-# From each head, skip to the next priority, or else the next handler, or else the next subsystem.
-_HEADS = f"""
-FROM yatta_jobs WHERE id IN (
-    WITH RECURSIVE heads (id) AS (
-        SELECT {_first("true")}
-        UNION ALL
-        SELECT coalesce(
-            {_first("graph_id = j.graph_id AND handler = j.handler AND priority > j.priority")},
-            {_first("graph_id = j.graph_id AND handler > j.handler")},
-            {_first("graph_id > j.graph_id")}
-        ) FROM heads JOIN yatta_jobs AS j USING (id)
-    ) SELECT id FROM heads
-)"""
+_HEADS = f"FROM yatta_jobs WHERE id IN ({' UNION ALL '.join(map(_heads, LINE_INDEXES))})"
 
 
 class SqliteStore(Store):
@@ -140,17 +152,18 @@ class SqliteStore(Store):
         return LockFiles(os.path.realpath(self._path) + "-yatta-hosts")
 
     def check_connection(self, connection: object) -> bool:
-        if not isinstance(connection, sqlite3.Connection):
-            raise TypeError(
-                "This queue is in SQLite, so connection must be a sqlite3.Connection, "
-                f"not a {type(connection).__name__}"
-            )
+        sqlite_driver(connection)
         return True  # the application may hold the write lock, so its connection makes the tables
 
     async def insert_in_callers_transaction(
-        self, connection: sqlite3.Connection, jobs: Sequence[NewJob], *, may_suspend: bool
+        self, connection: object, jobs: Sequence[NewJob], *, may_suspend: bool
     ) -> Inserted:
-        """It never suspends, because such a connection belongs to its thread."""
+        is_async, run = sqlite_driver(connection)
+        check_suspension(is_async, may_suspend)
+        inserted: Inserted = await run(lambda db: self._insert_through(db, jobs))
+        return inserted
+
+    def _insert_through(self, connection: sqlite3.Connection, jobs: Sequence[NewJob]) -> Inserted:
         file = os.fsdecode(file_of(connection))
         if not (file and os.path.exists(self._path) and os.path.samefile(file, self._path)):
             raise ValueError(
@@ -158,15 +171,14 @@ class SqliteStore(Store):
             )
         with _all_or_nothing(connection):
             self._migrate(connection)
-            return await enqueue(SqliteInserter(connection), jobs, self.now())
+            return run_at_once(enqueue(SqliteInserter(connection), jobs, self.now()))
 
     def reserve_id(self) -> int:
         self._execute(f"UPDATE yatta_job_format SET reserved_id = {_NEXT_ID}", now=self.time)
         return int(self._select(("reserved_id",), "FROM yatta_job_format")[0][0])
 
     def heads(self) -> list[Head]:
-        columns = (*Head._fields[:-1], "octet_length(arguments)")
-        return list(map(Head._make, self._select(columns, _HEADS)))
+        return [Head(*each) for each in self._select(HEAD_COLUMNS, _HEADS)]
 
     def hosts(self) -> tuple[dict[str, Handlers | None], set[str]]:
         return self._lock_files.hosts()
@@ -192,20 +204,24 @@ class SqliteStore(Store):
         self._execute(f"UPDATE yatta_jobs SET {changes} WHERE id IN :ids", ids=ids, **parameters)
         return self._select(columns, "FROM yatta_jobs WHERE id IN :ids", ids=ids)
 
-    def _lock_due(self, head: Head, limit: int) -> list[Any]:
+    def _lock_due(
+        self, head: Head, count: int, columns: tuple[str, ...], **parameters: object
+    ) -> list[Any]:
         found: list[Any] = []
+        jobs, time = LINE_INDEXES[head.is_grouped]
+        parameters |= {**head._asdict(), "now": self.time}
         # In two spans, because SQLite cannot seek to a pair of values that ends with the row's id.
-        # The first has no other test of `run_at`, or SQLite would search by that one, and sort.
+        # The first has no other test of the time, or SQLite would search by that one, and sort.
         for span in (
-            "run_at = :run_at AND id >= :id AND :run_at <= :now",
-            "run_at > :run_at AND run_at <= :now",
+            f"{time} = :run_at AND id >= :id AND :run_at <= :now",
+            f"{time} > :run_at AND {time} <= :now",
         ):
-            if wanted := limit - len(found):
+            if wanted := count - len(found):
                 rest = (
-                    f"FROM {_CLAIMABLE_JOBS} AND graph_id = :graph_id AND handler = :handler "
-                    f"AND priority = :priority AND {span} ORDER BY run_at, id LIMIT :n"
+                    f"FROM {jobs} AND graph_id = :graph_id AND handler = :handler AND "
+                    f"priority = :priority AND {span} AND {UNEXPIRED} ORDER BY {time}, id LIMIT :n"
                 )
-                found += self._select(DUE_COLUMNS, rest, **head._asdict(), now=self.time, n=wanted)
+                found += self._select(columns, rest, **parameters, n=wanted)
         return found
 
     def _newest_in_state(self) -> str:
@@ -267,7 +283,7 @@ class SqliteInserter:
         return _select(self._db, columns, rest, parameters)
 
     async def change(self, sql: str, **parameters: object) -> int:
-        return self._db.execute(sql, parameters).rowcount
+        return self._db.execute(_translated(sql), _bound(parameters)).rowcount
 
     async def insert(self, jobs: Sequence[NewJob], now: int, hold: str | None) -> Sequence[int]:
         table, parameters = _new_table(NewJob._fields, jobs)
@@ -339,6 +355,8 @@ def _bound(parameters: dict[str, object]) -> dict[str, object]:
 def _translated(sql: str) -> str:
     sql = re.sub(r"FOR ((KEY )?SHARE|(NO KEY )?UPDATE)( SKIP LOCKED)?", "", sql)
     sql = re.sub(r"octet_length\((\w+)\)", r"length(CAST(\1 AS BLOB))", sql)
+    sql = re.sub(r"EACH (:\w+)", r"(SELECT value FROM json_each(\1)) AS each", sql)
+    sql = sql.replace("AMONG", "IN").replace("greatest(", "max(")
     return re.sub(r"IN (:\w+)", r"IN (SELECT value FROM json_each(\1))", sql)
 
 

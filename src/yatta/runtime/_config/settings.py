@@ -55,6 +55,7 @@ class Settings(RuntimeOptions):
     preload: tuple[str, ...]
     context: tuple[ContextVar[Any], ...]
     initializer: bytes | None = None  # an `Executor`'s, pickled
+    unmounted: tuple[Subsystem, ...] = ()  # left to other hosts; jobs can still be made for them
     inline: bool = False  # one worker a pool, and no deadlines, which a breakpoint would miss
 
     @classmethod

@@ -296,12 +296,13 @@ class WorkerLink:
             self._loading = load_then(partial(exceptions.unpack, body), self._on_mount_failure)
             return self._trusted  # unless the error has just failed to load
         try:
-            handlers = {name: each and Batching(*each) for name, each in loads(body).items()}
+            batchings, job_policies = loads(body)
+            handlers = {name: each and Batching(*each) for name, each in batchings.items()}
         except Exception:
             return False
         if subsystem := self._worker.mounts.in_progress:
             self._pins.on_mounted(subsystem, modules)
-        self._core.mounted(self._worker, handlers, monotonic())
+        self._core.mounted(self._worker, handlers, monotonic(), job_policies)
         return True
 
     def _on_mount_failure(self, error: BaseException | None, failure: BaseException | None) -> None:

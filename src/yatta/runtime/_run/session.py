@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import logging
 import os
 import signal
 import sys
@@ -43,6 +44,8 @@ from yatta.runtime._submit.life import (
     Life,
 )
 from yatta.runtime._submit.router import Router
+
+_log = logging.getLogger("yatta")
 
 _SHUTDOWN_S = 5.0
 _STACKS_S = 0.5
@@ -135,7 +138,7 @@ class Session:
         except BaseException:
             await self._remove(subsystem)
             raise
-        self.router.add(subsystem)
+        self._open_to_calls(subsystem)
 
     async def unregister(self, graph_id: str) -> None:
         self.inbox.deliver()
@@ -253,9 +256,19 @@ class Session:
         for pool in self.core.pools:
             for subsystem in pool.subsystems:
                 if subsystem.name in self._definitions:
-                    self.router.add(subsystem)
+                    self._open_to_calls(subsystem)
         self.life.move(MOUNTED)
         self.inbox.deliver()
+
+    def _open_to_calls(self, subsystem: SubsystemState) -> None:
+        self.router.add(subsystem)
+        if not (subsystem.handlers or subsystem.spec.setup):
+            _log.warning(
+                "The subsystem %r has no handlers. Those are the public functions that its module "
+                "defines, so remove any decorator that makes something else of them, such as "
+                "Celery's @task, or name them in __all__.",
+                subsystem.name,
+            )
 
     async def _finish_closing(self) -> None:
         # `asyncio.run` cancels every task as it leaves, and then waits for them. Ignoring that

@@ -15,6 +15,13 @@ class CarriedContext:
     def __init__(self, variables: Sequence[ContextVar[Any]]) -> None:
         self._locations = {variable: _locate(variable) for variable in variables}
 
+    def restore(self, values: dict[str, object]) -> Context:
+        context = Context()
+        for variable in self._locations:
+            if variable.name in values:
+                context.run(variable.set, values[variable.name])
+        return context
+
     def pack(self, context: Context) -> bytes | None:
         held = [
             (*where, context[each]) for each, where in self._locations.items() if each in context

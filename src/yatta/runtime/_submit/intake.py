@@ -145,6 +145,11 @@ class Intake:
         """The caller's context, if these options could need it."""
         return self._capture() if self._always_observed or _is_observed(options) else None
 
+    def restore(self, values: dict[str, object]) -> Captured:
+        """A context in which the runtime's variables have these values, by name."""
+        context = self._context.restore(values)
+        return context, self._context.pack(context)
+
     def known_route(self, function: object) -> Route | None:
         """That of a function with a name, if an earlier call has made it."""
         try:
@@ -244,7 +249,8 @@ class Intake:
         wake = job.on_release if job else None if stream is None else stream._wake
         task.observer = observer = Observer(extras, context, on_progress, stream, wake)
         if self._tracer:
-            trace = context.run(self._tracer.begin, task, future, observer)
+            linked = job.enqueuer_trace if job else None
+            trace = context.run(self._tracer.begin, task, future, observer, linked)
             observer.extras = extras._replace(trace=trace)
 
 

@@ -6,22 +6,32 @@ import asyncio
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 from contextvars import Context
-from typing import Any
+from typing import Any, NamedTuple
 
 from yatta._clock import monotonic
 from yatta._core.core import Core
 from yatta._core.policy import FROM_SEND
 from yatta._core.states import ENDED, QUEUED
 from yatta._errors import RuntimeClosedError, YattaError
+from yatta._wire.specs import JobReply
 from yatta.runtime._submit.call import Call
 from yatta.runtime._submit.intake import Intake
 from yatta.runtime._submit.observer import Observer
 from yatta.runtime._submit.options import JobAttempt, Options
 from yatta.runtime._submit.router import Ref
 
-# Whatever its caller knows it by; its id; the attempt's number; its arguments, as JSON; its
-# timeout; and, if it is suspected of a crash, the most calls that may share its worker.
-JobRequest = tuple[Any, str, int, str, float, int | None]
+
+class JobRequest(NamedTuple):
+    owner: Any  # whatever its caller knows it by
+    job_id: str
+    attempt: int
+    arguments: tuple[object, ...]  # for `_worker.jobs`
+    timeout_ms: float
+    max_company: int | None  # if it is suspected of a crash: the most calls in its worker
+    variables: dict[str, object] | None  # of its enqueuer's context
+    trace: dict[str, str] | None
+
+
 OnStopped = Callable[[list["JobRun"]], None]
 
 
@@ -30,17 +40,18 @@ def start_jobs(
 ) -> list[JobRun]:
     """No queue is too full for a job, since a host claims little more than it can begin."""
     loop, reporter, runs = asyncio.get_running_loop(), _Reporter(on_stopped), []
-    captured = Context(), None  # whoever enqueued them is not here
+    empty = Context(), None
     core.scheduler.dispatch_soon()  # so that they share one write
-    for owner, job_id, number, arguments, timeout_ms, max_company in requests:
+    for owner, job_id, number, arguments, timeout_ms, max_company, variables, trace in requests:
         runs.append(run := JobRun(loop=loop))
         run.core, run.owner, run.timeout_ms, run.reporter = core, owner, timeout_ms, reporter
-        attempt = JobAttempt(job_id, number, max_company, run.check_soon)
+        attempt = JobAttempt(job_id, number, max_company, run.check_soon, trace)
         options = Options(
             timeout_ms, 0, None, run.note_progress, timing=FROM_SEND, is_counted=True, job=attempt
         )
         try:
-            run.task = intake.admit(run, ref, (arguments,), {}, options, captured)
+            captured = intake.restore(variables) if variables else empty
+            run.task = intake.admit(run, ref, arguments, {}, options, captured)
         except YattaError as error:
             run.is_refused = True
             if not run.done():
@@ -78,7 +89,7 @@ class JobRun(Call):
     progress: tuple[float, float | None] | None = None
     is_refused = False  # if so, it has no task
     # These are final once it has stopped. After `cancel` it has no result or error.
-    json: str | None = None  # its result, or `UNSTORED` and the reason
+    reply: JobReply | None = None
     error: BaseException | None = None
     was_shut_down = False  # or its subsystem was unregistered
     began_at: float | None = None  # on the monotonic clock; None if it certainly did not
@@ -122,7 +133,7 @@ class JobRun(Call):
         return super().cancel(msg)
 
     def set_result(self, result: Any, /) -> None:
-        self.json = result
+        self.reply = result
         super().set_result(None)
         self.check_soon()
 

@@ -23,6 +23,7 @@ class JobAttempt(NamedTuple):
     number: int
     max_company: int | None  # if it is suspected of a crash: the most calls in its worker
     on_release: Callable[[], None]  # a worker has let go of it
+    enqueuer_trace: dict[str, str] | None  # that span's W3C headers
 
 
 class Options:

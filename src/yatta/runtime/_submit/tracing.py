@@ -17,11 +17,15 @@ class Tracer:
     def __init__(self) -> None:
         self._tracer = trace.get_tracer("yatta")
 
-    def begin(self, task: Task, call: AnyFuture, observer: Observer) -> dict[str, str]:
+    def begin(
+        self, task: Task, call: AnyFuture, observer: Observer, linked: dict[str, str] | None
+    ) -> dict[str, str]:
         """Start the call's span, and return what a worker needs to join it."""
         route = task.route
         names = {"yatta.subsystem": route.subsystem.name, "yatta.handler": route.handler}
-        span = self._tracer.start_span(str(route), attributes=names)
+        other = trace.get_current_span(propagate.extract(linked)) if linked else None
+        links = [trace.Link(other.get_span_context())] if other else None
+        span = self._tracer.start_span(str(route), attributes=names, links=links)
         if span.is_recording():
             end = partial(_end, span, task, observer, monotonic(), time.time_ns())
             call.add_done_callback(end)

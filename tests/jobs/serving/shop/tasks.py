@@ -8,6 +8,7 @@ from django.dispatch import receiver
 from django.tasks import task
 from django.tasks.signals import task_finished, task_started
 
+import yatta
 from shop.models import Order, OutOfStock
 
 
@@ -95,3 +96,17 @@ async def audited_async():
 
 def undeclared():
     open("ran", "x").close()
+
+
+@task
+def apologise(job_id):
+    return job_id
+
+
+@task
+@yatta.jobs.job(max_attempts=5, backoff_ms=0, retry_on=KeyError, on_failure=apologise)
+def hesitate(path):
+    if not os.path.exists(path):
+        os.mkdir(path)
+        raise yatta.jobs.Later(0)
+    raise KeyError

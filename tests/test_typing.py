@@ -21,6 +21,27 @@ def embed(texts: list[str]) -> list[list[float]]: return []
 @yatta.batched()
 async def score(texts: list[str]) -> list[float | Exception]: return []
 
+@yatta.jobs.job(max_attempts=2)
+def declared(number: int) -> float: return 0
+@yatta.jobs.workflow
+def inner(flow: yatta.jobs.Flow, name: str) -> bytes: return b""
+
+@yatta.jobs.workflow
+def outer(flow: yatta.jobs.Flow, number: int) -> None:
+    assert_type(flow.run(declared, number), float)
+    assert_type(flow.options(name="x").run(waits, b""), int)
+    assert_type(flow.start(inner, name="").result(), bytes)
+    assert_type(flow.map(embed, [""]), list[list[float]])
+    assert_type(flow.map(waits, [b""], return_exceptions=True), list[int | Exception])
+    flow.run(declared, "1")  # type: ignore
+    flow.start(inner)  # type: ignore
+    flow.map(plain, [1])  # type: ignore
+    flow.options(unique="k")  # type: ignore
+
+async def enqueue(jobs: yatta.jobs.JobQueue) -> None:
+    await jobs.enqueue(outer, 7)
+    await jobs.enqueue(outer, "7")  # type: ignore
+
 async def main(runtime: yatta.Runtime) -> None:
     assert_type(await runtime.run(plain, b"", size=2), str)
     assert_type(await runtime.options(timeout_ms=1).run(waits, b""), int)

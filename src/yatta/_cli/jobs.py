@@ -52,22 +52,30 @@ def list_jobs(state: str | None, limit: int, after: str | None, app: str, as_jso
 @_app
 @_json
 def show(job_id: str, app: str, as_json: bool) -> None:
-    """Show a job, with each attempt and its traceback."""
+    """Show a job, with each attempt and its traceback, and a workflow's steps."""
+    from yatta.jobs._control import queue_control_of
+
     with _opened(app) as queue:
-        job = queue.blocking.get(job_id)
-    _print(job, as_json, job_views.details)
+        job, tree = queue.blocking.get(job_id), queue_control_of(queue).tree(job_id)
+    if as_json:
+        click.echo(json.dumps(job_views.as_data(job, tree), indent=2))
+    else:
+        click.echo(job_views.details(job, tree))
 
 
 @jobs.command()
 @_id
+@click.option(
+    "--accept-changes", is_flag=True, help="Forget the steps that a workflow passes over."
+)
 @_app
 @_json
-def retry(job_id: str, app: str, as_json: bool) -> None:
+def retry(job_id: str, accept_changes: bool, app: str, as_json: bool) -> None:
     """Give a failed or cancelled job fresh attempts."""
     with _opened(app) as queue:
         if (state := queue.blocking.get(job_id).state) not in ("failed", "cancelled"):
             raise _error(f"Job {job_id} is {state}. Only a failed or cancelled job can be retried.")
-        job = queue.blocking.retry(job_id)
+        job = queue.blocking.retry(job_id, accept_changes=accept_changes)
     _print(job, as_json, job_views.sentence)
 
 

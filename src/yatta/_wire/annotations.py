@@ -13,20 +13,26 @@ from dataclasses import is_dataclass
 from enum import Enum
 from functools import lru_cache, partial
 from inspect import Parameter
-from types import SimpleNamespace
-from typing import Any, get_args, get_origin, get_type_hints, is_typeddict
+from types import SimpleNamespace, UnionType
+from typing import Any, TypeGuard, Union, get_args, get_origin, get_type_hints, is_typeddict
 
-from yatta._wire.handlers import Function
+from yatta._wire.handlers import Function, as_batched
 from yatta._wire.json_values import BadArgumentsError, is_pydantic_model
 
 Rebuild = Callable[[Any], Any]
 
+_UNEVALUATED: dict[str, Any] = {}
+if sys.version_info >= (3, 14):  # there, to read a signature evaluates all its annotations
+    from annotationlib import Format
+
+    _UNEVALUATED["annotation_format"] = Format.FORWARDREF
+
 
 def rebuild_arguments(function: Function, args: list[Any], kwargs: dict[str, Any]) -> None:
     """In place. Arguments that the function does not take are left for the call to refuse."""
-    if not (inspect.isroutine(function) and (rebuilders := _rebuilders(function))):
+    if not (_is_python(function) and (rebuilders := _rebuilders(function))):
         return
-    parameters = _parameters(function)
+    parameters = parameters_of(function)
     positional = [each.name for each in parameters if each.kind <= each.VAR_POSITIONAL]
     named = {each.name for each in parameters if each.kind != each.POSITIONAL_ONLY}
     rest = {each.kind: each.name for each in parameters}
@@ -39,6 +45,17 @@ def rebuild_arguments(function: Function, args: list[Any], kwargs: dict[str, Any
             kwargs[key] = _rebuilt(rebuilders[name], value, f"The argument {key!r}")
 
 
+def rebuild_result(function: object, value: object) -> Any:
+    if _is_python(function) and (rebuild := _result_rebuilder(function)):
+        return _rebuilt(rebuild, value, f"The result of {function.__name__}")
+    return value
+
+
+def _is_python(function: object) -> TypeGuard[Function]:
+    """Others have no annotations, and may have no signature or no hash."""
+    return inspect.isroutine(function) and hasattr(inspect.unwrap(function), "__code__")
+
+
 def _rebuilt(rebuild: Rebuild, value: object, subject: str) -> Any:
     try:
         return rebuild(value)
@@ -47,20 +64,35 @@ def _rebuilt(rebuild: Rebuild, value: object, subject: str) -> Any:
 
 
 @lru_cache(maxsize=1024)
-def _parameters(function: Function) -> list[Parameter]:
-    return list(inspect.signature(function).parameters.values())
+def parameters_of(function: Function) -> list[Parameter]:
+    return list(inspect.signature(function, **_UNEVALUATED).parameters.values())
 
 
 @lru_cache(maxsize=1024)
 def _rebuilders(function: Function) -> dict[str, Rebuild]:
     """By parameter, for those whose annotations need one."""
-    inner = inspect.unwrap(function)
-    hints = _hints(getattr(inner, "__annotations__", {}), getattr(inner, "__globals__", {}))
+    hints = (each for each in _hints(function) if each[0] != "return")
     return {name: rebuild for name, hint in hints if (rebuild := _rebuilder(hint))}
 
 
-def _hints(annotations: dict[str, Any], namespace: dict[str, Any]) -> Iterator[tuple[str, Any]]:
+@lru_cache(maxsize=1024)
+def _result_rebuilder(function: Function) -> Rebuild | None:
+    hint = dict(_hints(function)).get("return")
+    if as_batched(function) and get_args(hint):  # a list, whose items may be exceptions
+        hint = get_args(hint)[0]
+        if get_origin(hint) in (Union, UnionType):
+            kinds = (
+                k for k in get_args(hint) if not (isinstance(k, type) and issubclass(k, Exception))
+            )
+            hint = Union[tuple(kinds)]  # noqa: UP007
+    return _rebuilder(hint)
+
+
+def _hints(function: Function) -> Iterator[tuple[str, Any]]:
     """One at a time, since a name that is imported only for a type checker spoils no other."""
+    namespace = getattr(inspect.unwrap(function), "__globals__", {})
+    annotations = {each.name: each.annotation for each in parameters_of(function)}
+    annotations["return"] = inspect.signature(function, **_UNEVALUATED).return_annotation
     for name, annotation in annotations.items():
         with suppress(NameError, AttributeError, SyntaxError, TypeError):
             holder = SimpleNamespace(__annotations__={name: annotation})

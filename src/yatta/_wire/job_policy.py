@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import KW_ONLY, dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 from yatta import _checks as check
 from yatta._wire.specs import SCRIPT_MODULE
@@ -64,6 +65,7 @@ class JobPolicy(NamedTuple):
     retry_on: frozenset[str] | None = None  # each class's `type_name`
     limit: Limit | None = None
     on_failure: tuple[str, str] | None = None  # a `FunctionName`, or a graph id and a handler
+    is_workflow: bool = False
 
 
 NO_POLICY = JobPolicy()
@@ -72,7 +74,26 @@ NO_POLICY = JobPolicy()
 def policy_of(function: object) -> JobPolicy:
     """`functools.wraps` copies the attribute, so it holds beneath other decorators."""
     policy = getattr(function, "_yatta_job", None)
-    return policy if isinstance(policy, JobPolicy) else NO_POLICY
+    policy = policy if isinstance(policy, JobPolicy) else NO_POLICY
+    if workflow_of(function):
+        return policy._replace(retry_on=frozenset(), is_workflow=True)
+    return policy
+
+
+class Workflow(Protocol):
+    """One run of a workflow, in a worker."""
+
+    @property
+    def flow(self) -> object:
+        """The function's first argument."""
+
+    def finish(self, error: BaseException | None) -> dict[str, Any] | None:
+        """What it waits for, or None if its result stands. It raises if it has failed."""
+
+
+def workflow_of(function: object) -> Callable[..., Workflow] | None:
+    """What makes a run, from all that the host sends besides the arguments."""
+    return getattr(function, "__dict__", {}).get("_yatta_workflow")
 
 
 def module_name(name: str) -> str:

@@ -33,6 +33,9 @@ _STORED = (
 _CORRUPTION = TypeError, ValueError, LookupError, AttributeError, ArithmeticError, RecursionError
 
 _encode = json.JSONEncoder(ensure_ascii=False, check_circular=False, separators=(",", ":")).encode
+_encode_sorted = json.JSONEncoder(
+    check_circular=False, separators=(",", ":"), sort_keys=True
+).encode
 
 
 class BadArgumentsError(PayloadError):
@@ -46,11 +49,7 @@ def to_json(
 
     With `is_exact`, what only an annotation could rebuild is refused too.
     """
-    try:
-        data, types = _Flattener(max_bytes, is_exact).flatten(value, MAX_DEPTH)
-    except _RefusedError as refusal:
-        place = "".join(reversed(refusal.path))
-        raise ValueError(f"{name}{place[:200]} {refusal}") from None
+    data, types = _flatten(value, name, max_bytes, is_exact)
     # A lone surrogate is not UTF-8, and this makes a JSON escape of it.
     encoded = _encode(data).encode(errors="backslashreplace")
     if len(encoded) > max_bytes:
@@ -67,13 +66,13 @@ def from_json(data: str, types: str | None) -> Any:
 
 
 def arguments_to_json(args: object, kwargs: object) -> str:
-    try:
-        data, types = to_json([args, kwargs], "")
-    except ValueError as error:
-        problem = str(error)
-        name = {"[0]": "args", "[1]": "kwargs"}.get(problem[:3])
-        raise ValueError(name + problem[3:] if name else problem) from None
+    data, types = to_json([args, kwargs], "")
     return f"{data[:-1]},{types}]" if types else data
+
+
+def fingerprint(args: object, kwargs: object) -> str:
+    """The data of some arguments, as text that does not depend on the order of any keys."""
+    return _encode_sorted(_flatten([args, kwargs], "", MAX_BYTES, False)[0])
 
 
 def arguments_from_json(text: str) -> tuple[list[Any], dict[str, Any]] | None:
@@ -85,6 +84,17 @@ def arguments_from_json(text: str) -> tuple[list[Any], dict[str, Any]] | None:
     except _CORRUPTION:
         return None
     return (args, kwargs) if type(args) is list and type(kwargs) is dict else None
+
+
+def _flatten(value: object, name: str, max_bytes: int, is_exact: bool) -> tuple[Any, Any]:
+    """A value with no name is a call's arguments."""
+    try:
+        return _Flattener(max_bytes, is_exact).flatten(value, MAX_DEPTH)
+    except _RefusedError as refusal:
+        if not name:
+            name = "args" if refusal.path.pop() == "[0]" else "kwargs"
+        place = "".join(reversed(refusal.path))
+        raise ValueError(f"{name}{place[:200]} {refusal}") from None
 
 
 def _too_large(max_bytes: int) -> ValueError:

@@ -7,7 +7,7 @@ import os
 import sys
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from yatta._wire.values import Packed
 
@@ -36,8 +36,11 @@ Member = tuple[Packed, bool]
 
 
 # What a job's attempt answers with: its result, as JSON; or that and its types; or None, and why it
-# cannot be stored; or the milliseconds that it asks to wait.
-JobReply = str | tuple[str | None, str] | float
+# cannot be stored; or the milliseconds that it asks to wait; or what a workflow waits for.
+JobReply = str | tuple[str | None, str] | float | dict[str, Any]
+
+# A subsystem, as far as is needed to find its handlers: its name, its module, and its two hooks.
+Entrypoint = tuple[str, str | None, str | None, str | None]
 
 
 class Extras(NamedTuple):

@@ -13,6 +13,7 @@ from yatta._wire.job_policy import (
     Later,
     function_name,
     policy_of,
+    workflow_of,
 )
 from yatta._wire.json_values import MAX_BYTES, BadArgumentsError, arguments_from_json, to_json
 from yatta._wire.specs import JobReply
@@ -37,10 +38,26 @@ def stored_arguments(text: str) -> tuple[list[Any], dict[str, Any]]:
     return arguments
 
 
-def load_arguments(function: Function, text: str) -> tuple[list[Any], dict[str, Any]]:
-    args, kwargs = stored_arguments(text)
-    rebuild_arguments(function, args, kwargs)
-    return args, kwargs
+class JobCall:
+    """One attempt. A workflow's also has its history."""
+
+    def __init__(self, function: Function, text: str, *history: object) -> None:
+        self.args, self.kwargs = stored_arguments(text)
+        make_run = workflow_of(function)
+        self._workflow = make_run(*history) if make_run else None
+        if self._workflow:
+            self.args.insert(0, self._workflow.flow)
+        rebuild_arguments(function, self.args, self.kwargs)
+
+    def reply(self, result: object, error: BaseException | None, max_bytes: int) -> JobReply:
+        """For what the handler returned or raised. It raises if the attempt has failed."""
+        if isinstance(error, Later):
+            return reply_for(error, max_bytes)
+        if self._workflow and (parking := self._workflow.finish(error)):
+            return parking
+        if error is not None:
+            raise error
+        return reply_for(result, max_bytes)
 
 
 def reply_for(result: object, max_payload_bytes: int) -> JobReply:

@@ -27,7 +27,7 @@ class LogForwarder(logging.Handler):
     def handle(self, record: logging.LogRecord) -> bool:
         # This overrides `handle`, not `emit`, to skip the usual lock. An interrupt could leave
         # that lock held.
-        if (task_context := find_context()) is not None:
+        if (task_context := find_context()) is not None and self.filter(record):
             task_id, (graph_id, handler, _), *_, extras = task_context.request or _NO_REQUEST
             task_fields = {
                 "worker_id": task_context.worker.id,

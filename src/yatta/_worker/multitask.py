@@ -20,7 +20,6 @@ from yatta._clock import monotonic
 from yatta._task_context import TaskContext, current_context
 from yatta._wire import frames
 from yatta._wire.handlers import Function
-from yatta._wire.job_policy import Later
 from yatta._wire.ring import CorruptRingError
 from yatta._wire.specs import Request, RequestView, Target, WorkerSpec
 from yatta._worker import hooks, jobs
@@ -138,6 +137,7 @@ class MultitaskWorker(BaseWorker):
         began, codec = monotonic(), self._codec
         result: Any = None
         error: BaseException | None = None
+        job: jobs.JobCall | None = None
         try:
             # The payload is left out, because whatever the task starts will keep this context.
             without_payload = task_id, target, None, deadline, attempt, extras
@@ -158,7 +158,8 @@ class MultitaskWorker(BaseWorker):
                     if is_async:
                         function, args = _await_if_any, (run_batch(*args),)
                 elif extras.job:
-                    args, kwargs = jobs.load_arguments(function, *args)
+                    job = jobs.JobCall(function, *args)
+                    args, kwargs = job.args, job.kwargs
                 elif extras.is_chunk:
                     is_stopping = partial(self._cancelled.__contains__, task_id)
                     function, args = run_chunk, (codec, target, function, args, is_stopping)
@@ -177,8 +178,11 @@ class MultitaskWorker(BaseWorker):
                     result = await hooks.wrap_coroutine(result)
         except BaseException as raised:
             error = raised
-        if extras is not None and extras.job and (error is None or isinstance(error, Later)):
-            result, error = jobs.reply_for(error or result, codec.max_payload_bytes), None
+        if job is not None:
+            try:
+                result, error = job.reply(result, error, codec.max_payload_bytes), None
+            except BaseException as raised:
+                error = raised
         self._run_or_exit(self._reply, task_id, target, result, error, began)
 
     def _reply(

@@ -19,7 +19,6 @@ import uvloop
 from yatta._errors import TaskInterrupted
 from yatta._wire import frames
 from yatta._wire.handlers import Function
-from yatta._wire.job_policy import Later
 from yatta._wire.specs import Extras, Request, WorkerSpec
 from yatta._worker import hooks, imports, jobs
 from yatta._worker.base import RETRY_INTERRUPT_S, BaseWorker
@@ -95,19 +94,21 @@ class SerialWorker(BaseWorker):
         elif extras.is_chunk:
             result = run_chunk(codec, target, function, args, self._is_stopping)
         elif extras.job:
-            return jobs.reply_for(self._run_job(function, args), codec.max_payload_bytes)
+            return self._run_job(function, jobs.JobCall(function, *args))
         else:
             result = invoke(*call)
         if extras.streams:
             return self._stream(request, result)
         return self.run_coroutine(result) if type(result) is CoroutineType else result
 
-    def _run_job(self, function: Function, args: Any) -> object:
+    def _run_job(self, function: Function, job: jobs.JobCall) -> object:
         try:
-            result = invoke(function, *jobs.load_arguments(function, *args))
-            return self.run_coroutine(result) if type(result) is CoroutineType else result
-        except Later as later:
-            return later
+            result = invoke(function, job.args, job.kwargs)
+            if type(result) is CoroutineType:
+                result = self.run_coroutine(result)
+        except BaseException as error:
+            return job.reply(None, error, self._codec.max_payload_bytes)
+        return job.reply(result, None, self._codec.max_payload_bytes)
 
     def _is_stopping(self) -> bool:
         return self._tasks.stop_requested_id == self._tasks.current_id

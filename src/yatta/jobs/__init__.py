@@ -11,6 +11,10 @@ The client:
     _control.py     what those share, and the interface for the server and the admin port
     _status.py      a summary of the queue, for the admin port
 
+Workflows:
+    _flow.py        `@workflow` and `Flow`; _replay.py is one run, in a worker
+    _history.py     what a run is told, and what it asks for
+
 The rules, which have no I/O and no clock:
     _rows.py        a job as it is stored
     _rules.py       how each event changes it
@@ -31,11 +35,13 @@ While a queue is entered:
 
 from yatta._wire.job_policy import Later, Limit
 from yatta.jobs._errors import GiveUp, JobNotFoundError
+from yatta.jobs._flow import Flow, Step, workflow
 from yatta.jobs._job import Job, JobCancelledError, JobFailedError
 from yatta.jobs._policies import job
 from yatta.jobs._queue import JobQueue
 
 __all__ = [
+    "Flow",
     "GiveUp",
     "Job",
     "JobCancelledError",
@@ -44,5 +50,7 @@ __all__ = [
     "JobQueue",
     "Later",
     "Limit",
+    "Step",
     "job",
+    "workflow",
 ]

@@ -20,6 +20,7 @@ from yatta._wire.json_values import BadArgumentsError, to_json
 from yatta._wire.values import text_of
 from yatta.jobs import _rules as rules
 from yatta.jobs._errors import GiveUp
+from yatta.jobs._history import Parking
 from yatta.jobs._job import error_of
 from yatta.jobs._producer import Claim
 from yatta.jobs._rows import (
@@ -57,6 +58,7 @@ def news(claim: Claim) -> AttemptReport | None:
 def outcome(claim: Claim, run: JobRun, now: float) -> AttemptReport:
     job, reply, began_at = claim.job, run.reply, run.began_at
     verdict, result, types, error, suspects = Verdict.SUCCEEDED, None, None, None, 0
+    parking = None
     if isinstance(reply, str):
         result = reply
     elif isinstance(reply, tuple):
@@ -65,6 +67,8 @@ def outcome(claim: Claim, run: JobRun, now: float) -> AttemptReport:
             what = f"is done, but its result was not stored: {types}."
             log_job(logging.WARNING, job.id, claim.name, what)
             types = json.dumps(types[:_MAX_LOGGED_CHARS])
+    elif isinstance(reply, dict):
+        verdict, parking = Verdict.PARKED, Parking(**reply)
     elif reply is not None:
         return AttemptReport(job.id, job.claims, Verdict.POSTPONED, delay=ceil(reply * MILLISECOND))
     elif began_at is None and not isinstance(run.error, PayloadError):
@@ -76,7 +80,7 @@ def outcome(claim: Claim, run: JobRun, now: float) -> AttemptReport:
     return AttemptReport(
         job.id, job.claims, verdict, claim.stored_at + int(began_s * SECOND),
         claim.stored_at + int((now - claim.claimed_at) * SECOND), run.worker_id(),
-        run.progress and _progress(run), result, types, error, suspects,
+        run.progress and _progress(run), result, types, error, suspects, 0, parking,
     )  # fmt: skip
 
 

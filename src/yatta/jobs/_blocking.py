@@ -73,9 +73,13 @@ class BlockingJobQueue(BlockingEnqueuer):
         """Cancel a job that waits or runs, on whichever host. One that has ended is left alone."""
         return self._call(calls.change(Store.cancel, job_id))
 
-    def retry(self, job_id: str, /) -> Job:
+    def retry(self, job_id: str, /, *, accept_changes: bool = False) -> Job:
         """Give a failed or cancelled job fresh attempts. Any other is left alone."""
-        return self._call(calls.change(Store.retry, job_id))
+        return self._call(calls.retry(job_id, accept_changes))
+
+    def send(self, job_id: str, name: str, value: object = None, /) -> Job:
+        """Give a workflow an event, which is kept until it calls `receive` with that name."""
+        return self._call(calls.send(job_id, name, value))
 
     def list(
         self, *, state: str | None = None, limit: int = 50, after: str | None = None

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import asyncio
 import concurrent.futures
-from collections import defaultdict
+from collections import defaultdict, deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -16,9 +16,12 @@ from itertools import islice
 from typing import Any, Generic, TypeVar
 
 from yatta import _checks as check
+from yatta._errors import PayloadError
+from yatta._wire.json_values import arguments_to_json
 from yatta.jobs._errors import JobNotFoundError, not_found
 from yatta.jobs._job import Job, parse_id
-from yatta.jobs._rows import RUNNING, STATES, NewJob, Row
+from yatta.jobs._options import check_name
+from yatta.jobs._rows import RUNNING, STATES, NewJob, Row, statements
 from yatta.jobs._rules import BEHIND_KEY
 from yatta.jobs._stores.enqueue import Inserted
 from yatta.jobs._stores.store import Store
@@ -29,8 +32,8 @@ AnyFuture = asyncio.Future[Any] | concurrent.futures.Future[Any]
 Operation = Callable[[Store, list[Any]], Iterable[object]]
 
 MAX_LIST = 1_000
+_MAX_TREE_ROWS, _MAX_TREE_WIDTH = 200, 50
 PENDING = object()  # the outcome of a call that must be made again when its job has ended
-_MAX_INSERT_ROWS, _MAX_INSERT_CHARS = 5_000, 16 << 20  # in one statement
 
 
 @dataclass(slots=True, eq=False)
@@ -111,12 +114,43 @@ def change(verb: Callable[[Store, int], None], job_id: str) -> DatabaseCall[Job]
     return run(work, writes=True)
 
 
+def retry(job_id: str, accept_changes: bool) -> DatabaseCall[Job]:
+    check.flag("accept_changes", accept_changes)
+    return change(lambda store, number: store.retry(number, accept_changes), job_id)
+
+
+def send(job_id: str, name: str, value: object) -> DatabaseCall[Job]:
+    check_name("name", name, "the event's name")
+    try:
+        text = arguments_to_json([value], {})
+    except ValueError as error:
+        why = str(error).replace("args[0]", "value", 1)
+        raise PayloadError(f"The event {name!r} cannot be stored: {why}.") from None
+    return change(lambda store, number: store.send(number, name, text), job_id)
+
+
 def newest(state: str | None, limit: int, after: str | None) -> DatabaseCall[list[Job]]:
     if state is not None:
         check.choice("state", state, STATES)
     check.count("limit", limit, 1, MAX_LIST)
     before_id = 2**62 if after is None else parse_id(after)
     return run(lambda store: list(map(Job, store.newest(state, before_id, limit))), writes=False)
+
+
+def tree(job_id: str) -> DatabaseCall[dict[str, list[Job]]]:
+    """The nearest steps, up to `_MAX_TREE_ROWS`."""
+
+    def work(store: Store) -> dict[str, list[Job]]:
+        found: dict[str, list[Job]] = {}
+        parents, room = deque([parse_id(job_id)]), _MAX_TREE_ROWS
+        while parents and room:
+            parent_id = parents.popleft()
+            rows = store.steps(parent_id, min(room, _MAX_TREE_WIDTH))
+            found[str(parent_id)], room = list(map(Job, rows)), room - len(rows)
+            parents += (row.id for row in rows if row.waits_for is not None)
+        return found
+
+    return run(work, writes=False)
 
 
 def is_deadlocked(job_id: str, waiter_id: str | None) -> DatabaseCall[bool]:
@@ -163,14 +197,5 @@ def _ended_rows(store: Store, ids: list[int]) -> Iterator[object]:
 
 def _insert_together(store: Store, lists: list[Sequence[NewJob]]) -> list[list[Job]]:
     jobs = [job for each in lists for job in each]
-    made = iter([Job(row) for some in _statements(jobs) for row in store.insert(some).rows])
+    made = iter([Job(row) for some in statements(jobs) for row in store.insert(some).rows])
     return [list(islice(made, len(each))) for each in lists]
-
-
-def _statements(jobs: Sequence[NewJob]) -> Iterator[Sequence[NewJob]]:
-    start = chars = 0
-    for end, job in enumerate(jobs, 1):
-        chars += len(job.arguments)
-        if end == len(jobs) or end - start == _MAX_INSERT_ROWS or chars > _MAX_INSERT_CHARS:
-            yield jobs[start:end]
-            start, chars = end, 0

@@ -18,7 +18,7 @@ def store_context(variables: Iterable[ContextVar[Any]]) -> str | None:
     values: dict[str, object] = {}
     for variable in variables:
         with suppress(LookupError, ValueError):
-            to_json(value := variable.get(), "", _MAX_VALUE_BYTES, is_exact=True)
+            to_json(value := variable.get(), "value", _MAX_VALUE_BYTES, is_exact=True)
             values[variable.name] = value
     headers: dict[str, str] = {}
     # Without that import there can be no span.

@@ -19,8 +19,9 @@ from yatta.jobs import _calls as calls
 from yatta.jobs import _rules as rules
 from yatta.jobs._context import store_context
 from yatta.jobs._host import HostSettings, JobHost
-from yatta.jobs._job import Job, stored_result
-from yatta.jobs._options import JobOptions, check_name
+from yatta.jobs._job import Job, awaited_by, stored_result
+from yatta.jobs._options import JobOptions
+from yatta.jobs._policies import stored_name
 from yatta.jobs._rows import NewJob
 from yatta.jobs._schedules import Schedule
 from yatta.jobs._status import COUNT_LIMIT, QueueSummary, summarise
@@ -36,6 +37,7 @@ __all__ = [
     "COUNT_LIMIT",
     "QueueControl",
     "QueueSummary",
+    "awaited_by",
     "queue_control_of",
     "stored_result",
 ]
@@ -227,6 +229,10 @@ class QueueControl:
         schedules = self._schedules
         return await self.thread.call(calls.run(lambda s: summarise(s, schedules), writes=False))
 
+    def tree(self, job_id: str) -> dict[str, list[Job]]:
+        """The steps of a workflow and of those below it, by their parent's id. It blocks."""
+        return block_for(self.thread.submit(calls.tree(job_id)))
+
     # For `JobQueue` and its views.
 
     def add_schedule(self, schedule: Schedule) -> None:
@@ -242,12 +248,10 @@ class QueueControl:
             return self._refs[function]
         except (KeyError, TypeError):
             pass
-        if isinstance(function, Ref):
-            check_name("graph_id", function.graph_id, "a subsystem's name")
-            check_name("handler", function.handler, "a handler's name")
-            if len(self._refs) < _MAX_REFS:
+        if name := stored_name(function):
+            if isinstance(function, Ref) and len(self._refs) < _MAX_REFS:
                 self._refs[function] = function
-            return function
+            return Ref(*name)
         if not callable(function):
             raise TypeError(f"Expected a handler, or ref(graph_id, name), not {function!r}")
         if self.runtime is None:
@@ -299,7 +303,7 @@ class QueueControl:
         """Neither stops the queue, since a subsystem may be registered, or replaced, later."""
         mounted = runtime.job_capacities(None)
         subsystems = {ref.graph_id for ref in mounted}
-        defined = {each.graph_id for each in runtime.entrypoints()}
+        defined = {graph_id for graph_id, *_ in runtime.entrypoints()}
         problems = [
             (
                 logging.WARNING,

@@ -9,6 +9,10 @@ class GiveUp(Exception):
     """Raised by a handler to fail its job at once, whatever attempts are left."""
 
 
+class WorkflowChanged(YattaError):
+    """A run has asked for another step in place of one that it had taken."""
+
+
 class JobNotFoundError(YattaError):
     """No job has this id. It may have ended and been deleted."""
 

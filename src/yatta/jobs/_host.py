@@ -8,7 +8,7 @@ import random
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from functools import partial
+from functools import cache, partial
 from itertools import groupby
 
 from yatta._checks import MAX_MS
@@ -82,6 +82,7 @@ class JobHost:
         self._upkeep = Upkeep(settings.keep_ms, monotonic, _jitter, on_ended)
         self._work = HostWork(self._producer, self._upkeep, self._leave_if_abandoned)
         self._policies = Policies(runtime, settings.max_attempts, settings.backoff_ms)
+        self._entrypoints = cache(runtime.entrypoints)
         self._is_claiming = True
         self._capacities: Mapping[Name, HandlerCapacity] = {}  # those that the producer is offered
         self._offered_until = 0.0
@@ -221,12 +222,15 @@ class JobHost:
     def _requests(self, claims: list[Claim], capacity: HandlerCapacity) -> Iterator[JobRequest]:
         usual_ms = self._settings.timeout_ms if capacity.timeout_ms is None else capacity.timeout_ms
         for claim in claims:
-            job_id, _, attempt, _, _, own_ms, max_company, _, context, arguments = claim.job
+            job_id, _, attempt, _, _, own_ms, max_company, _, context, arguments, history = (
+                claim.job
+            )
+            more = (tuple(history), self._entrypoints()) if history else ()
             # A corrupt row may hold any number, or nothing.
             timeout_ms = own_ms if own_ms is not None and 0 <= own_ms <= MAX_MS else usual_ms
             max_company = max_company and max(max_company, 1)
             yield JobRequest(
-                claim, str(job_id), attempt, (arguments or "",), timeout_ms, max_company,
+                claim, str(job_id), attempt, (arguments or "", *more), timeout_ms, max_company,
                 *(load_context(context) if context else (None, None)),
             )  # fmt: skip
 
@@ -317,6 +321,8 @@ class JobHost:
     def _offer(self, capacities: Mapping[Name, HandlerCapacity]) -> None:
         now = monotonic()
         is_news = capacities != self._capacities or now > self._offered_until
+        if capacities.keys() != self._capacities.keys():
+            self._entrypoints.cache_clear()
         self._capacities, self._offered_until = capacities, now + _BLOCKED_S
         self._producer.offer(capacities, self._offered_until)
         if is_news:

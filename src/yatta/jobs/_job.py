@@ -10,8 +10,9 @@ from typing import Any
 from yatta._errors import PayloadError, WorkerTraceback, YattaError
 from yatta._wire.json_values import arguments_from_json, from_json
 from yatta.jobs._errors import not_found
-from yatta.jobs._rows import CANCELLED, DONE, Row, attempts_of, parsed
-from yatta.jobs._rules import EXPIRED
+from yatta.jobs._history import WaitsFor
+from yatta.jobs._rows import CANCELLED, DONE, WAITING, Row, attempts_of, parsed
+from yatta.jobs._rules import EXPIRED, IN_WORKFLOW
 
 _EPOCH = datetime.fromtimestamp(0, UTC)
 _MICROSECOND = timedelta(microseconds=1)
@@ -91,6 +92,11 @@ class Job:
         return self._row.group_key
 
     @property
+    def parent_id(self) -> str | None:
+        """The workflow of which it is a step."""
+        return None if self._row.parent_id is None else str(self._row.parent_id)
+
+    @property
     def args(self) -> list[Any]:
         return (arguments_from_json(self._row.arguments) or ([], {}))[0]
 
@@ -105,7 +111,10 @@ class Job:
 
     @property
     def progress(self) -> tuple[float, float | None] | None:
-        """What the latest attempt last passed to `yatta.progress`."""
+        """What the latest attempt last passed to `yatta.progress`.
+
+        For a workflow: how many of its steps have ended, and how many it has started.
+        """
         match parsed(self._row.progress):
             case [int() | float() as done, int() | float() | None as total]:
                 return done, total
@@ -189,6 +198,16 @@ def result_of(row: Row) -> Any:
 def stored_result(job: Job) -> Any:
     """The same, for a snapshot. Unlike `job.result`, it raises for a result that was dropped."""
     return result_of(job._row)
+
+
+def awaited_by(job: Job) -> str | None:
+    """In words, what a workflow that is parked waits for."""
+    row, waits = job._row, WaitsFor.of(job._row.waits_for)
+    if row.state != WAITING or not (row.hold == IN_WORKFLOW or row.run_at == waits.until):
+        return None
+    if not waits.event:
+        return "its steps"
+    return f"the event {waits.event[0]!r}" if waits.event[0] else "its sleep to end"
 
 
 def error_of(row: Row) -> Exception:

@@ -83,13 +83,14 @@ class JobOptions:
         given = self.overridden(max_attempts=max_attempts, backoff_ms=backoff_ms)
         return replace(self, template=given.template._replace(defaulted=self.template.defaulted))
 
+    def with_inherited(self, priority: int, group: str | None) -> JobOptions:
+        return replace(self, template=self.template._replace(priority=priority, group_key=group))
+
     def new_job(self, ref: Ref, args: object, kwargs: object, context: str | None = None) -> NewJob:
         try:
             arguments = arguments_to_json(args, kwargs)
         except ValueError as error:
-            raise PayloadError(
-                f"The arguments of {ref.graph_id}.{ref.handler} cannot be stored: {error}."
-            ) from None
+            raise unstorable_arguments(ref, error) from None
         return self.template._replace(
             graph_id=ref.graph_id, handler=ref.handler, arguments=arguments, context=context
         )
@@ -98,6 +99,10 @@ class JobOptions:
         if self.template.unique_key is not None:
             raise ValueError("enqueue_many cannot take unique, since its jobs would share one key")
         return (self.new_job(ref, [item], {}, context) for item in items)
+
+
+def unstorable_arguments(ref: Ref, why: Exception) -> PayloadError:
+    return PayloadError(f"The arguments of {ref.graph_id}.{ref.handler} cannot be stored: {why}.")
 
 
 def group_key(group: Group) -> str:

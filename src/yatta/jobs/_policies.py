@@ -9,7 +9,15 @@ from math import ceil
 from typing import Any, Never, TypeVar, overload
 
 from yatta import _checks as check
-from yatta._wire.job_policy import FunctionName, JobPolicy, Limit, function_name, type_name
+from yatta._wire.job_policy import (
+    NO_POLICY,
+    FunctionName,
+    JobPolicy,
+    Limit,
+    function_name,
+    type_name,
+    workflow_of,
+)
 from yatta.jobs._options import JobOptions, check_name
 from yatta.jobs._rows import Name
 from yatta.runtime._control import HandlerCapacity, JobRunner, Ref
@@ -58,7 +66,7 @@ def job(
         None if timeout_ms is None else ceil(timeout_ms),
         None if retry_on is None else _names_of_errors(retry_on),
         limit,
-        None if on_failure is None else _name_of_handler(on_failure),
+        None if on_failure is None else stored_name(on_failure) or _function_name(on_failure),
     )
 
     def decorate(function: F) -> F:
@@ -69,6 +77,7 @@ def job(
                 f"@job decorates a function, and names its options. It got {function!r}"
             )
         vars(function)["_yatta_job"] = policy
+        check_workflow_policy(function)
         return function
 
     return decorate if function is None else decorate(function)
@@ -83,13 +92,28 @@ def _names_of_errors(errors: Any) -> frozenset[str]:
     return frozenset(map(type_name, kinds))
 
 
-def _name_of_handler(handler: Any) -> tuple[str, str]:
+def check_workflow_policy(function: Any) -> None:
+    """Either decorator may be on top, so both ask."""
+    policy = vars(function).get("_yatta_job", NO_POLICY)
+    if workflow_of(function) and (policy.limit or policy.retry_on is not None):
+        raise TypeError(
+            f"{function.__name__} is a workflow, so it takes no limit or retry_on. "
+            "Give those to its steps."
+        )
+
+
+def stored_name(handler: Any) -> Name | None:
+    """Of a `ref` or a Django task, which need no looking up."""
     if _is_django_task(handler):
         return handler.queue_name, handler.module_path
     if isinstance(handler, Ref):
         check_name("graph_id", handler.graph_id, "a subsystem's name")
         check_name("handler", handler.handler, "a handler's name")
         return handler.graph_id, handler.handler
+    return None
+
+
+def _function_name(handler: object) -> FunctionName:
     if not (callable(handler) and (name := function_name(handler)).name.isidentifier()):
         raise TypeError(f"on_failure must be a handler, or ref(graph_id, name), not {handler!r}")
     return name
@@ -156,7 +180,7 @@ class Policies:
         return self._completed[policy]
 
     def _find(self, function: FunctionName) -> Name:
-        found = [e.graph_id for e in self._runtime.entrypoints() if e.module == function.module]
+        found = [each[0] for each in self._runtime.entrypoints() if each[1] == function.module]
         if len(found) != 1 or function.name.startswith("_"):
             raise ValueError(
                 f"has on_failure={'.'.join(function)}, which is not a handler of one subsystem. "

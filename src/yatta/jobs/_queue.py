@@ -160,9 +160,13 @@ class JobQueue(Enqueuer):
         """Cancel a job that waits or runs, on whichever host. One that has ended is left alone."""
         return await self._shared.thread.call(calls.change(Store.cancel, job_id))
 
-    async def retry(self, job_id: str, /) -> Job:
+    async def retry(self, job_id: str, /, *, accept_changes: bool = False) -> Job:
         """Give a failed or cancelled job fresh attempts. Any other is left alone."""
-        return await self._shared.thread.call(calls.change(Store.retry, job_id))
+        return await self._shared.thread.call(calls.retry(job_id, accept_changes))
+
+    async def send(self, job_id: str, name: str, value: object = None, /) -> Job:
+        """Give a workflow an event, which is kept until it calls `receive` with that name."""
+        return await self._shared.thread.call(calls.send(job_id, name, value))
 
     async def list(
         self, *, state: str | None = None, limit: int = 50, after: str | None = None

@@ -6,8 +6,9 @@ Times are whole microseconds since 1970, by the store's clock.
 from __future__ import annotations
 
 import json
+from collections.abc import Iterator, Sequence
 from enum import Enum, auto
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 WAITING, RUNNING, DONE, FAILED, CANCELLED = STATES = (
     "waiting", "running", "done", "failed", "cancelled",
@@ -22,6 +23,7 @@ Name = tuple[str, str]  # a graph id and a handler
 # The bits of `defaulted`: the options that an enqueuer left for the handler's policy to decide.
 DEFAULT_ATTEMPTS, DEFAULT_BACKOFF = 1, 2
 
+_MAX_INSERT_ROWS, _MAX_INSERT_CHARS = 5_000, 16 << 20
 _MAX_MESSAGE_CHARS = 2_000
 _MAX_TRACEBACK_CHARS = 16_000
 
@@ -46,6 +48,19 @@ class NewJob(NamedTuple):
     expires_in: int | None = None  # after it is due
     context: str | None = None
     failed_id: int | None = None  # the job whose `on_failure` made it
+    parent_id: int | None = None
+    step_key: str | None = None
+    generation: int | None = None
+
+
+def statements(jobs: Sequence[NewJob]) -> Iterator[Sequence[NewJob]]:
+    """As many at a time as one statement should insert."""
+    start = chars = 0
+    for end, job in enumerate(jobs, 1):
+        chars += len(job.arguments)
+        if end == len(jobs) or end - start == _MAX_INSERT_ROWS or chars > _MAX_INSERT_CHARS:
+            yield jobs[start:end]
+            start, chars = end, 0
 
 
 class Row(NamedTuple):
@@ -64,6 +79,9 @@ class Row(NamedTuple):
     turn_at: int | None  # while it is at the front of its group: its place among the other groups
     ordered_in: str | None  # the ordered limit under which it has its group's turn
     expires_at: int | None
+    waits_for: str | None  # of a workflow
+    step_key: str | None  # what its workflow knows it by, unless that has forgotten it
+    generation: int | None  # its workflow's, when that started it; None if its failure is final
 
     # The latest attempt, if `began_at` is set. The next claim moves it to `earlier_attempts`.
     began_at: int | None
@@ -85,6 +103,7 @@ class Row(NamedTuple):
     enqueued_at: int
     group_key: str | None
     failed_id: int | None
+    parent_id: int | None
     context: str | None
     # These can be large, so they are empty in a row that was read only for a rule.
     earlier_attempts: str | None
@@ -130,6 +149,7 @@ class ClaimedJob(NamedTuple):
     requeues: int | None
     context: str | None
     arguments: str
+    history: Any = None  # of a workflow
 
 
 class ScheduleRow(NamedTuple):
@@ -152,6 +172,7 @@ class Verdict(Enum):
     GAVE_UP = auto()
     CUT_SHORT = auto()  # by a clean shutdown, or by a worker's death that may be another's fault
     POSTPONED = auto()  # it raised `Later`
+    PARKED = auto()  # a workflow has to wait
     NOT_BEGUN = auto()
     REQUEUED = auto()  # not begun, because no worker fell free in time
 
@@ -169,6 +190,7 @@ class AttemptReport(NamedTuple):
     error: str | None = None
     suspects: int = 0  # if its worker died and it may be at fault: how many may be, counting itself
     delay: int = 0  # if it is postponed
+    parking: Any = None
 
 
 def error_json(type_name: str, message: str, traceback: str = "") -> str:

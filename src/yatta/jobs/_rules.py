@@ -38,8 +38,8 @@ from yatta.jobs._rows import (
 )
 
 # What a job's `hold` can be. It waits for another with its key; for those ahead of it in its group;
-# or, at the front of its group, for room under a limit.
-BEHIND_KEY, BEHIND_GROUP, AT_LIMIT = "unique", "turn", "limit"
+# at the front of its group, for room under a limit; or, as a workflow, for steps or an event.
+BEHIND_KEY, BEHIND_GROUP, AT_LIMIT, IN_WORKFLOW = "unique", "turn", "limit", "workflow"
 
 MAX_BACKOFF_MS = 3_600_000
 # The job is seldom to blame for a lost host, so it waits only long enough for the jitter to part
@@ -48,6 +48,7 @@ _MAX_BACKOFF_AFTER_LOSS_MS = 500
 _MAX_EARLIER_ATTEMPTS = 99
 _MAX_FREE_RERUNS = 20
 FAILED_KEEP_FACTOR = 4
+_HARMLESS = Verdict.NOT_BEGUN, Verdict.REQUEUED, Verdict.POSTPONED, Verdict.PARKED
 
 HOST_LOST = error_json("HostLost", "Its host died, or did not renew its lease in time.")
 EXPIRED = error_json("Expired", "It was still waiting when its expires_ms had passed.")
@@ -60,9 +61,9 @@ def enqueue(new: NewJob, job_id: int, now: int, hold: str | None = None) -> Row:
     return Row._make((
         job_id, WAITING, None, 0, 0, attempts, run_at, None, hold or (group and BEHIND_GROUP),
         None, None, None, None, new.expires_in and run_at + new.expires_in,
-        None, None, None, None, None, None, None,
+        None, new.step_key, new.generation, None, None, None, None, None, None, None,
         graph_id, handler, priority, attempts, backoff_ms, timeout_ms, key, now,
-        group, new.failed_id, new.context, None, args,
+        group, new.failed_id, new.parent_id, new.context, None, args,
     ))  # fmt: skip
 
 
@@ -128,8 +129,7 @@ def archived_attempts(row: Row) -> str:
 
 def is_free(verdict: Verdict, max_attempts: int) -> bool:
     """Whether an attempt that ends so is not counted. With one attempt, a job begins only once."""
-    is_harmless = verdict in (Verdict.NOT_BEGUN, Verdict.REQUEUED, Verdict.POSTPONED)
-    return is_harmless or (verdict is Verdict.CUT_SHORT and max_attempts > 1)
+    return verdict in _HARMLESS or (verdict is Verdict.CUT_SHORT and max_attempts > 1)
 
 
 def settle(row: Row, report: AttemptReport, now: int, jitter: float) -> Row:
@@ -137,6 +137,8 @@ def settle(row: Row, report: AttemptReport, now: int, jitter: float) -> Row:
     is_late = row.host is None
     if row.claims != report.claims or (is_late and row.error != HOST_LOST):
         return row
+    if row.state == FAILED and row.parent_id is not None:
+        return row  # its workflow may have seen that
     verdict = report.verdict
     # Otherwise someone has cancelled the job, and perhaps retried it, and that stands.
     decides = row.state in (WAITING, FAILED) if is_late else row.state == RUNNING
@@ -161,6 +163,27 @@ def settle(row: Row, report: AttemptReport, now: int, jitter: float) -> Row:
     if verdict is Verdict.GAVE_UP:
         return row._replace(state=FAILED, ended_at=now)
     return row if is_late else _after_failure(row, now, jitter, MAX_BACKOFF_MS)
+
+
+def park(row: Row, waits_for: str, until: int | None) -> Row:
+    """A workflow that gets as far as a wait has all its attempts again, however long it lives."""
+    return _refunded(row, False)._replace(
+        attempts_left=row.max_attempts,
+        max_company=None,
+        requeues=None,
+        expires_at=None,
+        waits_for=waits_for,
+        hold=IN_WORKFLOW if until is None else None,
+        run_at=row.run_at if until is None else until,
+    )
+
+
+def wake(row: Row, now: int) -> Row:
+    """What a parked workflow waits for has come."""
+    is_parked = row.hold == IN_WORKFLOW or (row.run_at > now and row.began_at is None)
+    if row.state != WAITING or row.host is not None or not is_parked:
+        return row
+    return row._replace(hold=None, turn_at=None, run_at=now)
 
 
 def lose(row: Row, now: int, jitter: float) -> Row:

@@ -100,6 +100,5 @@ def _pauses_until_deadlock(thread: DatabaseThread, job_id: str, until: float) ->
                 raise YattaError(
                     f"Waiting for job {job_id} is a deadlock: every worker that could run it is "
                     "itself waiting for a job. Do not wait for jobs in a handler. Write the steps "
-                    "as a workflow, in which each job enqueues the next, or give the jobs that are "
-                    "waited for a dedicated subsystem."
+                    "as a @yatta.jobs.workflow, which holds no worker while it waits."
                 )

@@ -10,7 +10,7 @@ from yatta._core.stats import OTHER
 from yatta._launch.local import LocalWorkers
 from yatta.runtime._api.reader import ReaderScope
 from yatta.runtime._config.settings import Settings
-from yatta.runtime._jobs import HandlerCapacity, JobRunner
+from yatta.runtime._jobs import HandlerCapacity, JobRunner, find_ref
 from yatta.runtime._lifecycle import Lifecycle
 from yatta.runtime._loop_thread import LoopThread
 from yatta.runtime._observe.report import BOUNDS_MS, MAX_INCIDENTS, documented
@@ -40,6 +40,7 @@ __all__ = [
     "adopt_profiled_script",
     "documented",
     "exclusive_listeners",
+    "find_ref",
     "job_runner_of",
     "lifecycle_of",
     "refuse_during_script_import",

@@ -16,7 +16,7 @@ from yatta._errors import HandlerNotFoundError
 from yatta._launch.interface import Origin
 from yatta._wire.handlers import find_handlers
 from yatta._wire.job_policy import NO_POLICY, JobPolicy
-from yatta._wire.specs import MountSpec
+from yatta._wire.specs import Entrypoint
 from yatta.runtime._config.settings import Settings
 from yatta.runtime._config.subsystem import Subsystem
 from yatta.runtime._lifecycle import Lifecycle
@@ -51,14 +51,15 @@ class JobRunner:
 
     def ref_of(self, function: object) -> Ref:
         """Any thread: name a subsystem's handler. This is slow, so keep the answer."""
-        return _find_ref(function, self.entrypoints())
+        return find_ref(function, self.entrypoints())
 
-    def entrypoints(self) -> list[MountSpec]:
+    def entrypoints(self) -> tuple[Entrypoint, ...]:
         """Any thread: of each subsystem, whether or not it is mounted here. This is slow too."""
         session = self._lifecycle.running
         mounted = session.registered() if session else self.settings.subsystems
         origin = Origin(os.getcwd(), tuple(p for p in sys.path if isinstance(p, str)), (), 0)
-        return [mount_spec(each, origin) for each in (*mounted, *self.settings.unmounted)]
+        specs = (mount_spec(each, origin) for each in (*mounted, *self.settings.unmounted))
+        return tuple((each.graph_id, each.module, each.setup, each.teardown) for each in specs)
 
     def keep_subsystems(self, names: Collection[str]) -> None:
         """Before the runtime starts: have it mount only these."""
@@ -144,14 +145,16 @@ def _capacities_of(
     return {Ref(subsystem.name, name): each for name, each in capacities.items()}
 
 
-def _find_ref(function: object, entrypoints: Iterable[MountSpec]) -> Ref:
-    """The name by which any host can find this handler. It needs no running runtime."""
+def find_ref(function: object, entrypoints: Iterable[Entrypoint], own: str | None = None) -> Ref:
+    """The name by which any host can find this handler. Among several, `own` is chosen."""
     found: dict[str, str] = {}
-    for each in entrypoints:
-        if module := sys.modules.get(each.module or ""):
-            for name, handler in find_handlers(module, (each.setup, each.teardown)).items():
+    for graph_id, module_name, *hooks in entrypoints:
+        if module := sys.modules.get(module_name or ""):
+            for name, handler in find_handlers(module, tuple(hooks)).items():
                 if handler is function:
-                    found.setdefault(each.graph_id, name)
+                    found.setdefault(graph_id, name)
+    if own in found:
+        found = {own: found[own]}
     name = getattr(function, "__qualname__", repr(function))
     if inspect.isgeneratorfunction(function) or inspect.isasyncgenfunction(function):
         raise TypeError(f"{name} is a generator, so as a job it would do nothing. Return a list.")

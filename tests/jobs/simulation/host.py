@@ -2,11 +2,14 @@
 
 import json
 from collections import namedtuple
+from contextvars import copy_context
 from dataclasses import dataclass
 from math import inf
 
+from jobs.simulation.flows import habit_and_label, run_workflow
 from yatta import WorkerCrashError
-from yatta.jobs import GiveUp, _attempts
+from yatta._errors import WorkerTraceback
+from yatta.jobs import GiveUp, JobCancelledError, JobFailedError, _attempts
 from yatta.jobs._lease import _KILL_AT, Lease
 from yatta.jobs._loop import DatabaseLoop, HostWork
 from yatta.jobs._producer import Claim, Producer
@@ -32,7 +35,7 @@ class Run:
 
     @property
     def habit(self):
-        return json.loads(self.claim.job.arguments)[0][0]
+        return habit_and_label(self.claim.job.arguments)[0]
 
     def worker_id(self):
         return self.worker and "io-1"
@@ -106,6 +109,13 @@ class Host:
             self.producer.reports.extend(filter(None, [_attempts.news(claim)]))
         elif claim.stopped_for and random.random() < 0.5:
             self.kill_worker(run) if random.random() < 0.3 else self.end(run)
+        elif run.habit == "workflow":
+            try:
+                run.reply = copy_context().run(run_workflow, claim.job)
+                self.world.successes.add(claim.job[:2])
+            except (JobFailedError, JobCancelledError) as error:
+                run.error, error.__cause__ = error, WorkerTraceback("")
+            self.end(run)
         elif run.habit == "poison":
             self.lose_worker(run.worker, is_known=False)
         elif run.habit == "flaky" and random.random() < 0.2:
@@ -116,7 +126,7 @@ class Host:
             self.end(run)
         else:
             self.world.successes.add(claim.job[:2])
-            run.reply = str(claim.job.claims)
+            run.reply = json.dumps(habit_and_label(claim.job.arguments)[1] or claim.job.claims)
             self.end(run)
 
     def kill_worker(self, run):

@@ -2,7 +2,8 @@
 
 from collections import Counter, defaultdict
 
-from yatta._wire.job_policy import JobPolicy
+from jobs.simulation.flows import program
+from yatta._wire.job_policy import JobPolicy, policy_of
 from yatta.jobs import Limit
 from yatta.jobs import _rules as rules
 
@@ -22,6 +23,7 @@ def policies_for(seed):
         "a": JobPolicy(limit=limit),
         "b": JobPolicy(max_attempts=3, backoff_ms=300, limit=limit, on_failure=("g", "c")),
         "c": JobPolicy(on_failure=("g", "c")),
+        "w": policy_of(program),
     }
 
 

@@ -27,6 +27,11 @@ class Database:
         before, self.jobs = self.jobs, jobs
         self._on_commit(before, jobs)
 
+    def events_of(self, job_id):
+        rest = "FROM yatta_job_events WHERE job_id = :id AND name = 'news' ORDER BY number"
+        with self._observer.transaction(writes=False):
+            return [value for (value,) in self._observer._select(("value",), rest, id=job_id)]
+
     def close(self):
         for store in self._stores:
             store.close()

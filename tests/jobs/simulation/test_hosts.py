@@ -49,7 +49,7 @@ def test_the_promises_hold_under_faults(simulate):
         "deleted", "tick", "host lost", "running to waiting", "running to failed",
         "running to cancelled", "cancelled to waiting", "suspect", "bystander", "poison charged",
         "held", "duplicate under follow", "duplicate under replace", "parked", "expired",
-        "on_failure", "at the cap", "at the rate", "in order",
+        "on_failure", "at the cap", "at the rate", "in order", "workflow done", "revived", "final",
     }  # fmt: skip
 
 

@@ -5,6 +5,7 @@ from collections import Counter
 from concurrent.futures import Future
 from random import Random
 
+from jobs.simulation.flows import WORKFLOW, check_workflows, habit_and_label
 from jobs.simulation.host import KEEP_MS, LEASE_S, Host
 from jobs.simulation.limits import LimitChecker, policies_for
 from jobs.simulation.store import Database
@@ -17,7 +18,7 @@ from yatta.jobs._rows import SECOND, Verdict, attempts_of
 from yatta.jobs._schedules import Schedule
 from yatta.jobs._stores.store import Store
 
-HANDLERS = "a", "b", "c"
+HANDLERS = "a", "b", "c", "w"
 SCHEDULE = Schedule("* * * * *", "UTC", "s", JobOptions().new_job(ref("g", "a"), ["tick"], {}))
 
 
@@ -39,13 +40,14 @@ class World:
     def step(self):
         random = self.random
         if len(self.hosts) < 3 and (not self.hosts or random.random() < 0.05):
-            handlers = random.sample(HANDLERS, random.randint(1, 3))
+            handlers = random.sample(HANDLERS, random.randint(2, 4))
             self.hosts.append(Host(self, handlers, [SCHEDULE] * (random.random() < 0.8)))
         host = random.choice(self.hosts)
         actions = {
-            self.work: 40, self.step_loop: 25, self.pass_time: 10, self.enqueue: 6, self.cancel: 2,
+            self.work: 40, self.step_loop: 25, self.pass_time: 10, self.enqueue: 4, self.cancel: 2,
             self.retry: 2, self.fail_next_write: 2, self.cut_off: 0.5, self.freeze: 0.5,
             self.crash: 0.5, self.shut_down: 0.4, self.kill_for_a_call: 0.5,
+            self.enqueue_workflow: 1.5, self.send: 1,
         }  # fmt: skip
         [action] = random.choices(list(actions), list(actions.values()))
         if not host.is_frozen or action in (self.pass_time, self.crash):
@@ -89,9 +91,19 @@ class World:
             expires_ms=choice([None, None, None, 3_000]),
         )
         habit = choice(["innocent", "innocent", "innocent", "flaky", "flaky", "poison"])
-        job = options.new_job(ref("g", choice(HANDLERS)), [habit], {})
+        job = options.new_job(ref("g", choice(HANDLERS[:3])), [habit], {})
         jobs = [job] * (1 if job.unique_key else choice([1, 1, 4]))
         self.call(host, calls.enqueue(jobs), lambda made: self.on_enqueued(job, made))
+
+    def enqueue_workflow(self, host):
+        options = JobOptions().overridden(group=self.random.choice([None, "p"]))
+        job = options.new_job(WORKFLOW, ["workflow", str(self.random.getrandbits(32))], {})
+        self.call(host, calls.enqueue([job]), lambda made: self.on_enqueued(job, made))
+
+    def send(self, host):
+        if rows := [r for r in self.database.jobs.values() if r.handler == "w" and not r.ended_at]:
+            job_id = str(self.random.choice(rows).id)
+            self.call(host, calls.send(job_id, "news", self.random.random()))
 
     def cancel(self, host):
         rows = self.database.jobs.values()
@@ -100,7 +112,8 @@ class World:
 
     def retry(self, host):
         rows = [r for r in self.database.jobs.values() if r.state in ("failed", "cancelled")]
-        if rows := [row for row in rows if row.host] or rows:
+        flows = [row for row in rows if row.waits_for and self.random.random() < 0.5]
+        if rows := [row for row in rows if row.host] or flows or rows:
             self.call(host, calls.change(Store.retry, str(self.random.choice(rows).id)))
 
     def fail_next_write(self, host):
@@ -158,7 +171,7 @@ class World:
         self.latest_begun[job.id] = job.claims
         self.begun[job.id] += 1
         allowed = job.max_attempts * (1 + self.retries[job.id])
-        assert self.begun[job.id] - self.refunds[job.id] <= allowed
+        assert job.history or self.begun[job.id] - self.refunds[job.id] <= allowed
         run.key = key = jobs[job.id].unique_key
         for other in (each for host in self.hosts for each in host.runs if each.worker):
             if other.claim.job.id == job.id or (key and other.key == key):
@@ -172,7 +185,7 @@ class World:
         if report.verdict is Verdict.CUT_SHORT and rules.is_free(report.verdict, job.max_attempts):
             self.refunds[job.id] += 1
             self.free_reruns[job.id] += bool(report.suspects)
-            assert self.free_reruns[job.id] <= 20 * job.attempt
+            assert self.free_reruns[job.id] <= 20 * job.attempt or job.history
             self.seen["suspect" if report.suspects else "bystander"] += run.suspects is not None
 
     def require(self, condition, promise):
@@ -192,7 +205,8 @@ class World:
             row = before[job_id]
             keep_ms = KEEP_MS * (4 if row.state == "failed" else 1)
             assert row.host is None
-            assert row.ended_at + keep_ms * 1000 < self.database.now
+            assert row.parent_id not in after
+            assert row.parent_id or row.ended_at + keep_ms * 1000 < self.database.now
             self.deleted.add(job_id)
             self.seen["deleted"] += 1
         for row in after.values():
@@ -204,6 +218,7 @@ class World:
             max(Counter((r.unique_key, r.hold == "unique") for r in keyed).values(), default=1) == 1
         )
         self.limits.check_commit(before, after, self.database.now)
+        check_workflows(before, after, self.database.events_of, self.seen)
 
     def check_row(self, row):
         assert (row.ended_at is None) == (row.state in ("waiting", "running"))
@@ -218,7 +233,8 @@ class World:
         assert len(attempts) == row.attempt
         if row.state == "done":
             assert (row.id, row.claims) in self.successes
-            assert json.loads(row.result) == row.claims
+            label = habit_and_label(row.arguments)[1]
+            assert row.handler == "w" or json.loads(row.result) == (label or row.claims)
         charged = {each["error"]["type_name"] for each in attempts if each["error"]}
         if "innocent" in row.arguments and row.max_attempts > 1:
             assert charged <= {"HostLost", "JobCancelledError"}, "no innocent job is charged"

@@ -2,6 +2,7 @@
 
 store.py       `Store`: the verbs, in the SQL that both databases understand. It is built on:
 claims.py      claims, under limits
+workflows.py   parks and wakes workflows
 holds.py       writes jobs, and releases those that wait behind a key or in a group
 table.py       the connection, and what the verbs share
 enqueue.py     the one verb that also runs on a connection of the application's

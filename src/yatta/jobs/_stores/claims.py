@@ -27,9 +27,10 @@ from yatta.jobs._rows import (
     Row,
     head_of,
 )
-from yatta.jobs._stores.holds import ADMISSION_COLUMNS, Holds, admissions
+from yatta.jobs._stores.holds import ADMISSION_COLUMNS, admissions
 from yatta.jobs._stores.migrations import CLAIMABLE, CLAIMABLE_FRONT, IN_GROUP
 from yatta.jobs._stores.table import MAX_BYTES, HandlerRow, as_json
+from yatta.jobs._stores.workflows import Workflows
 
 _MAX_ROUNDS = 8
 _LOCKED_RETRY = 5 * MILLISECOND
@@ -94,7 +95,7 @@ FROM EACH :keys CROSS JOIN yatta_jobs WHERE id AMONG (
     ORDER BY run_at, id LIMIT 1)"""
 
 
-class Claims(Holds):
+class Claims(Workflows):
     def publish(self, policies: Mapping[Name, JobPolicy]) -> None:
         """Store what others must know of these handlers. It must come before a claim for one."""
         stored = self._handlers()
@@ -261,9 +262,11 @@ class Claims(Holds):
             "ordered_in": limit.name if limit and limit.ordered else None,
         }
         found = self._update(
-            _CLAIM, list(place), ClaimedJob._fields, host=host, now=self.time, **parameters
+            _CLAIM, list(place), ClaimedJob._fields[:-1], host=host, now=self.time, **parameters
         )
-        return sorted(map(ClaimedJob._make, found), key=lambda job: place[job.id])
+        histories = self._histories(list(place)) if policy.is_workflow else {}
+        claimed = (ClaimedJob._make((*each, histories.get(each[0]))) for each in found)
+        return sorted(claimed, key=lambda job: place[job.id])
 
     @abstractmethod
     def _lock_due(

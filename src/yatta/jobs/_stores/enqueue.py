@@ -17,7 +17,7 @@ T = TypeVar("T")
 
 _AS_GIVEN = (
     "graph_id, handler, priority, max_attempts, backoff_ms, timeout_ms, unique_key, arguments, "
-    "defaulted, group_key, context, failed_id"
+    "defaulted, group_key, context, failed_id, parent_id, step_key, generation"
 )
 INSERTED_COLUMNS = (
     f"state, claims, attempt, attempts_left, run_at, expires_at, enqueued_at, hold, {_AS_GIVEN}"

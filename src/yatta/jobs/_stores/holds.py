@@ -12,6 +12,7 @@ A group's jobs wait behind its *front*, and only fronts are claimable. So that n
 
 from __future__ import annotations
 
+from abc import abstractmethod
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Sequence
 from typing import Any
@@ -148,9 +149,12 @@ class Holds(Table):
 
     def follow_hints(self) -> None:
         rest = f"unique_key IS NULL ORDER BY id LIMIT {_MAX_HINTS} FOR UPDATE SKIP LOCKED"
-        hints = self._select(("id", *_GROUP_LINE), f"FROM yatta_job_hints WHERE {rest}")
+        hints = self._select(
+            ("id", "workflow_id", *_GROUP_LINE), f"FROM yatta_job_hints WHERE {rest}"
+        )
         self._execute("DELETE FROM yatta_job_hints WHERE id IN :ids", ids=[h[0] for h in hints])
-        self._advance({tuple(each[1:]) for each in hints})
+        self._advance({tuple(each[2:]) for each in hints if each[-1]})
+        self._follow_workflows([each[1] for each in hints if each[1]])
         self.changes.has_hints = len(hints) == _MAX_HINTS and not self.changes.has_locked_hints
 
     def parked_after(self, group: str) -> tuple[list[GroupLine], str]:
@@ -164,6 +168,9 @@ class Holds(Table):
         sql = f"INSERT INTO yatta_job_hints ({columns}) SELECT {columns} FROM new"
         self._execute(sql, (_GROUP_LINE, list(lines)))
         self.changes.has_locked_hints = True
+
+    @abstractmethod
+    def _follow_workflows(self, ids: Collection[int] = ()) -> None: ...
 
     def _advance(self, lines: set[GroupLine]) -> None:
         """Release what is parked in these groups, and see that each of these lines has a front."""

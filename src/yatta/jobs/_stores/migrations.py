@@ -20,6 +20,8 @@ CLAIMABLE_FRONT = "turn_at IS NOT NULL AND hold IS NULL"
 AT_FRONT = "turn_at IS NOT NULL"
 BEHIND_FRONT = f"hold = '{BEHIND_GROUP}' AND host IS NULL"
 IN_GROUP = f"group_key IS NOT NULL AND state = 'waiting' AND coalesce(hold, '') <> '{BEHIND_KEY}'"
+UNENDED_STEP = "parent_id IS NOT NULL AND (ended_at IS NULL OR host IS NOT NULL)"
+ENDED_ROOT = "ended_at IS NOT NULL AND parent_id IS NULL"
 MAY_EXPIRE = "expires_at IS NOT NULL AND state = 'waiting' AND host IS NULL AND error IS NULL"
 HAS_KEY = "unique_key IS NOT NULL AND (state IN ('waiting', 'running') OR host IS NOT NULL)"
 
@@ -98,10 +100,9 @@ def _format_1(is_sqlite: bool) -> Iterator[str]:
         "arguments TEXT NOT NULL, result TEXT",
         "" if is_sqlite else " WITH (autovacuum_vacuum_scale_factor = 0.02)",
     )  # fmt: skip
-    # Format 1 also had two indexes that the next step replaces.
+    # Format 1 also had three indexes that the next step replaces.
     for name, on in (
         ("held", "(host) WHERE host IS NOT NULL"),
-        ("ended", "(state, ended_at) WHERE ended_at IS NOT NULL"),
         ("by_state", "(state, id)"),
     ):
         yield f"CREATE INDEX IF NOT EXISTS yatta_jobs_{name} ON yatta_jobs {on}"
@@ -123,7 +124,7 @@ def _format_2(is_sqlite: bool) -> Iterator[str]:
             "hold text", "max_company bigint", "requeues bigint", "result_types text",
             "defaulted integer", f"group_key {key}", "turn_at bigint", f"limit_name {key}",
             f"ordered_in {key}", "expires_at bigint", "failed_id bigint", "context text",
-            "parent_id bigint", f"step_key {key}",
+            "parent_id bigint", f"step_key {key}", "generation bigint", "waits_for text",
         ),
         "yatta_job_schedules": (
             "job_definition text", "graph_id text", "cron text", "timezone text",
@@ -152,6 +153,8 @@ def _format_2(is_sqlite: bool) -> Iterator[str]:
         ("INDEX", "in_group", f"(group_key, graph_id, handler, run_at, id) WHERE {IN_GROUP}"),
         ("INDEX", "ordered", "(ordered_in, group_key) WHERE ordered_in IS NOT NULL"),
         ("INDEX", "expiring", f"(expires_at) WHERE {MAY_EXPIRE}"),
+        ("INDEX", "ended", f"(state, ended_at) WHERE {ENDED_ROOT}"),
+        ("INDEX", "unended", f"(parent_id, id) WHERE {UNENDED_STEP}"),
         ("UNIQUE INDEX", "steps", "(parent_id, step_key) WHERE parent_id IS NOT NULL"),
     ):
         yield f"DROP INDEX IF EXISTS yatta_jobs_{name}"
@@ -160,7 +163,7 @@ def _format_2(is_sqlite: bool) -> Iterator[str]:
     tables = {
         "yatta_job_hints": (
             f"{serial}, unique_key {key}, graph_id {key}, handler {key}, priority integer, "
-            f"group_key {key}"
+            f"group_key {key}, workflow_id bigint"
         ),
         "yatta_job_handlers": (
             f"graph_id {key} NOT NULL, handler {key} NOT NULL, limit_name {key}, on_failure text, "

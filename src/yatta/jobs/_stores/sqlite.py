@@ -55,7 +55,8 @@ _CASTS = {
     **dict.fromkeys(("arguments", "hold", "job_definition", "cron", "timezone"), "TEXT"),
     **dict.fromkeys(("result_types", "group_key", "ordered_in", "context", "starts"), "TEXT"),
     **dict.fromkeys(("max_company", "requeues", "undeclared_until"), "INTEGER"),
-    **dict.fromkeys(("turn_at", "expires_at", "failed_id"), "INTEGER"),
+    **dict.fromkeys(("turn_at", "expires_at", "failed_id", "parent_id", "generation"), "INTEGER"),
+    **dict.fromkeys(("waits_for", "step_key", "value"), "TEXT"),
 }
 
 # Ids rise with the clock. With AUTOINCREMENT, the id of a job that was rolled back, which its

@@ -4,16 +4,16 @@ from __future__ import annotations
 
 from abc import abstractmethod
 from collections.abc import Callable, Collection, Iterable, Sequence
-from functools import partial
 from typing import Any
 
 from yatta.jobs import _rules as rules
-from yatta.jobs._rows import AttemptReport, NewJob, Row, ScheduleRow, Verdict
+from yatta.jobs._history import in_next_generation
+from yatta.jobs._rows import RUNNING, AttemptReport, NewJob, Row, ScheduleRow, Verdict
 from yatta.jobs._schedules import Schedule
 from yatta.jobs._stores.claims import Claims
 from yatta.jobs._stores.enqueue import Inserted
 from yatta.jobs._stores.leases import Handlers
-from yatta.jobs._stores.migrations import HAS_KEY, MAY_EXPIRE
+from yatta.jobs._stores.migrations import ENDED_ROOT, HAS_KEY, MAY_EXPIRE
 from yatta.jobs._stores.table import IS_FREE, MAX_ROWS, SKIP_LOCKED, chunks
 
 # What `rules.settle` makes of a plain success, without reading the row first. The test of the state
@@ -26,7 +26,7 @@ UPDATE yatta_jobs SET state = 'done', host = NULL, ended_at = :now,
     {", ".join(f"{name} = new.{name}" for name in _SUCCEEDED[2:])}
 FROM new WHERE yatta_jobs.id = new.id AND yatta_jobs.claims = new.claims
     AND state || '' = 'running' AND coalesce(unique_key, limit_name, ordered_in) IS NULL
-    AND {IS_FREE}"""
+    AND parent_id IS NULL AND {IS_FREE}"""
 _EXPIRED = (
     f"FROM yatta_jobs INDEXED BY yatta_jobs_expiring WHERE {MAY_EXPIRE} AND expires_at <= :now"
 )
@@ -58,7 +58,8 @@ class Store(Claims):
             found = {job_id: None for job_id, ended_at in ends if ended_at is None}
             ids = (job_id for job_id, ended_at in ends if ended_at is not None)
         for some in chunks(list(ids)):
-            for row in self._rows("id IN :ids", Row._fields, ids=some):
+            rows = self._rows("id IN :ids", Row._fields, ids=some)
+            for row in rows if only_ended else self._with_progress(rows):
                 found[row.id] = None if only_ended and row.ended_at is None else row
         return found
 
@@ -71,26 +72,44 @@ class Store(Claims):
             rows += page
             if len(page) < wanted:
                 break
-        return rows
+        return self._with_progress(rows)
+
+    def steps(self, parent_id: int, limit: int) -> list[Row]:
+        """In order. If there are too many, those that are not done come first."""
+        rest = "FROM yatta_jobs WHERE parent_id IS NOT NULL AND parent_id = :id"
+        found = self._select(
+            ("id",), f"{rest} ORDER BY state = 'done', id LIMIT :n", id=parent_id, n=limit
+        )
+        rows = self.get(job_id for (job_id,) in found).values()
+        return sorted(filter(None, rows), key=lambda row: row.id)
 
     def count(self, state: str, limit: int) -> int:
         rest = "FROM (SELECT 1 FROM yatta_jobs WHERE state = :state LIMIT :limit) AS counted"
         return int(self._select(("count(*)",), rest, state=state, limit=limit)[0][0])
 
     def latest_failures(self, limit: int) -> list[Row]:
-        rest = "state = 'failed' AND ended_at IS NOT NULL ORDER BY ended_at DESC LIMIT :limit"
+        rest = f"state = 'failed' AND {ENDED_ROOT} ORDER BY ended_at DESC LIMIT :limit"
         return self._rows(rest, limit=limit)
 
     def cancel(self, job_id: int) -> None:
         rows = self._rows("id = :id FOR NO KEY UPDATE", id=job_id)
         self._apply(rows, lambda row: rules.cancel(row, self.time))
+        self._follow_workflows()
 
-    def retry(self, job_id: int) -> None:
-        for row in self._rows("id = :id FOR NO KEY UPDATE", id=job_id):
+    def retry(self, job_id: int, accepts_changes: bool = False) -> None:
+        def retried(row: Row) -> Row:
+            if row.parent_id is not None:
+                raise ValueError(
+                    f"Job {job_id} is a step, and cannot be retried by itself. "
+                    f"Retry its workflow, job {row.parent_id}."
+                )
             # The lock on a rival keeps it from ending without seeing that this job is behind it.
             rest = f"unique_key = :key AND {HAS_KEY} AND id <> :id FOR SHARE"
             rivals = self._rows(rest, key=row.unique_key, id=job_id) if row.unique_key else []
-            self._apply([row], partial(rules.retry, rivals=rivals, now=self.time))
+            new = rules.retry(row, rivals, self.time)
+            return row if new is row else in_next_generation(new, accepts_changes)
+
+        self._apply(self._rows("id = :id FOR NO KEY UPDATE", id=job_id), retried)
 
     # For a host's producer.
 
@@ -104,12 +123,24 @@ class Store(Claims):
                 others += successes
         rows = self._lock({each.id for each in others})
         latest = {each[:2]: each for each in others}
+        parkings = {
+            row.id: report.parking
+            for row in rows
+            if (report := latest.get((row.id, row.claims)))
+            and report.parking
+            and row.state == RUNNING
+        }
+        waits = self._park((row for row in rows if row.id in parkings), parkings)
+        rows = [row for row in rows if row.id in waits or row.id not in parkings]
 
         def settled(row: Row) -> Row:
+            if row.id in waits:
+                return rules.park(row, waits[row.id].stored(), waits[row.id].until)
             report = latest.get((row.id, row.claims))
             return rules.settle(row, report, self.time, jitter()) if report else row
 
         self._apply(rows, settled)
+        self._follow_workflows()
         if missing := {each.id for each in others} - {row.id for row in rows}:
             rest = "FROM yatta_jobs WHERE id IN :ids AND state <> 'done'"
             return {job_id for (job_id,) in self._select(("id",), rest, ids=list(missing))}
@@ -141,20 +172,24 @@ class Store(Claims):
         """Fail up to `MAX_ROWS` of the jobs that have waited too long, and return them."""
         rest = f"{_EXPIRED} ORDER BY expires_at LIMIT {MAX_ROWS} {SKIP_LOCKED}"
         rows = self._lock(job_id for (job_id,) in self._select(("id",), rest, now=self.time))
-        return self._apply(rows, lambda row: rules.expire(row, self.time))
+        expired = self._apply(rows, lambda row: rules.expire(row, self.time))
+        self._follow_workflows()
+        return expired
 
     def take_over(self, dead: Collection[str], jitter: Callable[[], float]) -> list[Row]:
         """End the attempts of these hosts. Returns their jobs, as they are now."""
         self._forget_hosts(dead)
         rows = self._lock([job_id for host in dead for job_id, _ in self.held_by(host)])
-        lost = (row for row in rows if row.host in dead)
-        return self._apply(lost, lambda row: rules.lose(row, self.time, jitter()))
+        lost = [row for row in rows if row.host in dead]
+        lost = self._apply(lost, lambda row: rules.lose(row, self.time, jitter()))
+        self._follow_workflows()
+        return lost
 
     def prunable(self, keep_ms: float, limit: int) -> list[int]:
         """Up to `limit` jobs in each state that are old enough to be deleted."""
         rest = (
-            "FROM yatta_jobs WHERE state = :state AND ended_at < :time AND host IS NULL "
-            "ORDER BY ended_at LIMIT :limit"
+            f"FROM yatta_jobs INDEXED BY yatta_jobs_ended WHERE {ENDED_ROOT} AND state = :state "
+            "AND ended_at < :time AND host IS NULL ORDER BY ended_at LIMIT :limit"
         )
         return [
             job_id
@@ -164,13 +199,24 @@ class Store(Claims):
 
     def prune(self, ids: Sequence[int], keep_ms: float) -> None:
         """Delete those of these jobs that nobody has retried since they were found."""
-        rest = "FROM yatta_jobs WHERE id IN :ids FOR UPDATE SKIP LOCKED"
-        found = self._select(("id", "state", "ended_at", "host"), rest, ids=ids)
         before = rules.prune_times(keep_ms, self.time)
-        ids = [
-            n for n, state, at, host in found if not host and state in before and at < before[state]
+        self._delete(ids, lambda state, ended_at: ended_at < before.get(state, 0))
+
+    def _delete(self, ids: Sequence[int], is_wanted: Callable[[str, int], bool]) -> int:
+        """Each goes with all its steps, once they have ended and stopped. Returns how many did."""
+        columns = "id", "state", "ended_at", "waits_for IS NOT NULL"
+        rest = f"FROM yatta_jobs WHERE id IN :ids AND {ENDED_ROOT} AND host IS NULL"
+        found = self._select(columns, f"{rest} FOR UPDATE SKIP LOCKED", ids=list(ids))
+        trees = [
+            [job_id, *steps]
+            for job_id, state, ended_at, is_workflow in found
+            if is_wanted(state, ended_at)
+            and (steps := self._descendants(job_id) if is_workflow else []) is not None
         ]
-        self._execute("DELETE FROM yatta_jobs WHERE id IN :ids", ids=ids)
+        for table, column in ("yatta_jobs", "id"), ("yatta_job_events", "job_id"):
+            sql = f"DELETE FROM {table} WHERE {column} IN :ids"
+            self._execute(sql, ids=[job_id for tree in trees for job_id in tree])
+        return len(trees)
 
     def schedules(self) -> list[ScheduleRow]:
         found = self._select(ScheduleRow._fields, "FROM yatta_job_schedules")

@@ -2,13 +2,16 @@
 
 import asyncio
 from collections import Counter
+from contextlib import AsyncExitStack, closing
 
 import pytest
 
 import yatta
 from jobs import declared
-from jobs.tools import DECLARED, WORK, sql, until
+from jobs.tools import DECLARED, WORK, connect, sql, until
+from yatta._wire.job_policy import policy_of
 from yatta.jobs import JobQueue, _upkeep
+from yatta.jobs._stores.location import store_maker
 
 ON_IO = yatta.define_subsystem("declared", declared, workload="io")
 
@@ -145,3 +148,55 @@ async def test_jobs_that_wait_at_a_limit_which_a_deploy_removed_are_released(
     await io_host()
     await all_done(client, [made])
     assert begun(log) == ["a"]
+
+
+def test_jobs_with_no_group_get_their_turn_under_a_limit():
+    jobs = JobQueue("never-opened.db", runtime=yatta.create_runtime(subsystems=[DECLARED, WORK]))
+    with yatta.testing.jobs(jobs) as queue:
+        jobs.blocking.options(group="big").enqueue_many(declared.paced, range(12))
+        queue.run()
+        jobs.blocking.enqueue(declared.paced, "other")
+        queue.advance(61_000)
+        assert "other" in [each.result for each in queue.run()]
+
+
+async def test_a_host_goes_by_its_own_policies_after_one_with_other_code(io_host, database, log):
+    jobs = await io_host()
+    await all_done(jobs, [await jobs.enqueue(declared.in_order, log, "1")])
+    sql(database, "UPDATE yatta_job_handlers SET limit_name = NULL, on_failure = NULL")
+    await all_done(jobs, [await jobs.enqueue(declared.in_order, log, "2")])
+    await jobs.enqueue(declared.fail_for_another_subsystem)
+    await until(lambda: sql(database, "SELECT 1 FROM yatta_jobs WHERE failed_id IS NOT NULL"))
+
+
+@pytest.mark.parametrize("is_at_front", [False, True])
+@pytest.mark.parametrize("lock", ["KEY SHARE", "UPDATE"])
+async def test_a_locked_job_holds_up_none_in_its_group(postgres, start, log, lock, is_at_front):
+    jobs = JobQueue(postgres, runtime=await start(ON_IO, WORK, io_workers=1))
+    group = jobs.options(group="a")
+    locked = await group.options(unique="k").enqueue(declared.free, log, "locked")
+    others = [await group.enqueue(declared.free, log, "other") for _ in range(3)]
+    if is_at_front:
+        sql(postgres, f"UPDATE yatta_jobs SET hold = NULL, turn_at = run_at WHERE id = {locked.id}")
+        sql(postgres, "DELETE FROM yatta_job_hints")
+    async with AsyncExitStack() as stack:
+        db = stack.enter_context(connect(postgres))
+        db.execute(f"SELECT 1 FROM yatta_jobs WHERE id = {locked.id} FOR {lock}")
+        await stack.enter_async_context(jobs)
+        await all_done(jobs, others)
+        db.commit()
+        await all_done(jobs, [locked])
+    assert begun(log) == ["other"] * 3 + ["locked"]
+
+
+def test_an_ordered_claim_waits_while_another_host_releases_a_key(postgres):
+    JobQueue(postgres).blocking.enqueue(ref("in_order"))
+    sql(postgres, "INSERT INTO yatta_job_hints (unique_key) VALUES ('k')")
+    store, policy = store_maker(postgres)(), policy_of(declared.in_order)
+    with closing(store), connect(postgres) as other:
+        other.execute("SELECT 1 FROM yatta_job_hints FOR UPDATE")
+        for expected in 0, 1:
+            with store.transaction(writes=True):
+                store.publish({ref("in_order"): policy})
+                assert len(store.claim(store.heads()[0], "host", 1, 1, policy)[0]) == expected
+            other.commit()

@@ -3,8 +3,10 @@
 import json
 import re
 from collections import OrderedDict, namedtuple
+from dataclasses import dataclass
 from datetime import UTC, date, datetime, time, timedelta, timezone
 from decimal import Decimal
+from typing import Literal
 from uuid import UUID, uuid4
 from zoneinfo import ZoneInfo
 
@@ -16,6 +18,7 @@ import yatta
 from jobs import handlers, typed
 from jobs.tools import ECHO, errors, sql
 from jobs.typed import Customer, Guest, Line, Order, Plan, Visit
+from yatta._wire.annotations import rebuild_arguments
 from yatta._wire.json_values import arguments_from_json, arguments_to_json
 from yatta.jobs import JobFailedError
 
@@ -145,3 +148,39 @@ async def test_classes_are_rebuilt_from_annotations(host, start, workload):
 async def test_an_enum_with_no_annotation_arrives_as_its_value(host):
     jobs = await host()
     assert await jobs.wait((await jobs.enqueue(handlers.same, Plan.FREE)).id) == "free"
+
+
+@dataclass
+class Cat:
+    name: str
+
+
+@dataclass
+class Dog:
+    name: str
+    plan: Literal[Plan.PAID]
+
+
+@dataclass
+class Home:
+    pets: dict[str, tuple[Cat | Dog, ...]]
+
+
+@pytest.mark.parametrize(
+    ("hint", "value"),
+    [
+        (Plan | str, Plan.FREE),
+        (Plan | str, "other"),
+        (Cat | dict, {"a": 1}),
+        (list[Cat | Dog | None], [Dog("Rex", Plan.PAID), None, Cat("Tom")]),
+        (Home, Home({"in": (Cat("Tom"), Dog("Rex", Plan.PAID))})),
+    ],
+)
+def test_unions_are_rebuilt(hint, value):
+    def handler(given: hint): ...
+
+    args, kwargs = arguments_from_json(arguments_to_json([value], {}))
+    rebuild_arguments(handler, args, kwargs)
+    assert repr(args) == repr([value])
+    with pytest.raises(yatta.PayloadError, match="'given' does not fit"):
+        rebuild_arguments(handler, [1.5], {})

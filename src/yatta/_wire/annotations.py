@@ -7,14 +7,24 @@ from __future__ import annotations
 
 import inspect
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
-from dataclasses import is_dataclass
+from dataclasses import fields, is_dataclass
 from enum import Enum
 from functools import lru_cache, partial
 from inspect import Parameter
 from types import SimpleNamespace, UnionType
-from typing import Any, TypeGuard, Union, get_args, get_origin, get_type_hints, is_typeddict
+from typing import (
+    Annotated,
+    Any,
+    Literal,
+    TypeGuard,
+    Union,
+    get_args,
+    get_origin,
+    get_type_hints,
+    is_typeddict,
+)
 
 from yatta._wire.handlers import Function, as_batched
 from yatta._wire.json_values import BadArgumentsError, is_pydantic_model
@@ -106,10 +116,49 @@ def _rebuilder(hint: Any) -> Rebuild | None:
         options = {"strict": False, "by_name": True, "by_alias": True}
         return lambda value: adapter().validate_python(value, **options)
     if any(is_dataclass(each) or issubclass(each, Enum) for each in classes):
-        import msgspec  # few workers need it
-
-        return partial(msgspec.convert, type=hint)
+        return partial(_convert, hint)
     return None
+
+
+def _convert(hint: Any, value: Any) -> Any:
+    """msgspec does it, except that it takes few unions, and no `Literal` of an enum's members."""
+    import msgspec  # few workers need it
+
+    try:
+        return msgspec.convert(value, hint)
+    except TypeError:
+        origin, args = get_origin(hint), get_args(hint)
+        if origin in (Union, UnionType):
+            return _convert_to_any(args, value)
+        if origin is Literal:
+            return _convert_to_any([type(each) for each in args], value)
+        if origin is Annotated:
+            return _convert(args[0], value)
+        if isinstance(hint, type) and is_dataclass(hint) and isinstance(value, dict):
+            hints = get_type_hints(hint)
+            names = [each.name for each in fields(hint) if each.init and each.name in value]
+            return hint(**{name: _convert(hints[name], value[name]) for name in names})
+        if isinstance(value, dict) and len(args) == 2 and issubclass(dict, origin):
+            return {_convert(args[0], key): _convert(args[1], item) for key, item in value.items()}
+        if isinstance(value, list | set | frozenset) and args:
+            is_fixed = origin is tuple and args[-1] is not ...
+            kinds = args if is_fixed else [args[0]] * len(value)
+            items = [_convert(*each) for each in zip(kinds, value, strict=True)]
+            return origin(items) if origin in (tuple, set, frozenset) else items
+        raise
+
+
+def _convert_to_any(hints: Sequence[Any], value: Any) -> Any:
+    """The first that fits. A dataclass with just the value's fields is tried before any other."""
+    keys = set(value) if isinstance(value, dict) else None
+    exact = [h for h in hints if is_dataclass(h) and {each.name for each in fields(h)} == keys]
+    problems = []
+    for hint in (*exact, *hints):
+        try:
+            return _convert(hint, value)
+        except (TypeError, ValueError) as error:
+            problems.append(str(error))
+    raise ValueError("; or ".join(dict.fromkeys(problems)))
 
 
 def _mentioned(hint: Any, seen: dict[int, Any]) -> Iterator[Any]:

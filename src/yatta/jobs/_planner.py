@@ -61,7 +61,7 @@ class ClaimPlanner:
         self.heads: dict[Line, Head] = {}
         self.needs_heads = True  # whether the store may have heads that are not known here
         self._fruitless: set[Head] = set()  # those from which the last claim got nothing
-        self._ungrouped_at = 0  # when jobs with no group last had their turn
+        self._served_at: dict[Line, int] = {}
         # When each handler's latest quick jobs ended.
         self.quick_ends: defaultdict[Name, deque[int]] = defaultdict(
             lambda: deque(maxlen=_MAX_AHEAD)
@@ -105,10 +105,10 @@ class ClaimPlanner:
         held, full = count_held(), set[Hashable]()
         due = self._due(capacities, now)
         for head, free, limit in self._openings(due, capacities, held, now, full):
-            has_rivals = any(each.is_grouped and each.priority == head.priority for each in due)
-            if is_sharing := has_rivals and not head.is_grouped:
-                self._ungrouped_at = now
+            is_sharing = not head.is_grouped and head.priority in _priorities_of_groups(due)
             count, next_head = claim(head, free, (limit + 1) // 2 if is_sharing else limit)
+            if count:
+                self._served_at[head[:4]] = now
             held[head[:2]] += count
             if next_head is None:
                 del self.heads[head[:4]]
@@ -124,12 +124,14 @@ class ClaimPlanner:
                     full.add(_free_places(head[:2], capacities, held)[1])
 
     def _due(self, capacities: Capacities, now: int) -> list[Head]:
-        """Jobs with no group take their turns as one group."""
+        """Beside groups, a line of jobs with no group takes its turns as one more."""
         heads = (head for head in self.heads.values() if head[:2] in capacities)
-        due = (head for head in heads if head.run_at <= now and head.blocked_until <= now)
+        due = [head for head in heads if head.run_at <= now and head.blocked_until <= now]
+        shared = _priorities_of_groups(due)
 
         def place(head: Head) -> tuple[int, ...]:
-            turn_at = head.run_at if head.is_grouped else max(head.run_at, self._ungrouped_at)
+            is_sharing = not head.is_grouped and head.priority in shared
+            turn_at = max(head.run_at, self._served_at.get(head[:4], 0) if is_sharing else 0)
             return -head.priority, turn_at, head.run_at, head.id
 
         return sorted(due, key=place)
@@ -160,6 +162,10 @@ class ClaimPlanner:
         while ends and ends[0] < now - _AHEAD:
             ends.popleft()
         return len(ends)
+
+
+def _priorities_of_groups(heads: list[Head]) -> set[int]:
+    return {head.priority for head in heads if head.is_grouped}
 
 
 def _free_places(name: Name, capacities: Capacities, held: Counter[Name]) -> tuple[int, Hashable]:

@@ -25,6 +25,7 @@ ClaimKey = tuple[int, int]  # a job's id, and its `claims`
 
 _RECHECK_S = 120.0  # how long after a failure its commit might still come to light
 _LOCKED_RETRY_S = 0.1  # before another try at the outcome of a job whose row was locked
+_REPUBLISH_S = 10.0
 _MIN_HINT_RETRY_S, _MAX_HINT_RETRY_S = 0.005, 0.5
 
 _name = attrgetter("name")
@@ -73,6 +74,7 @@ class Producer:
         self._retry_locked_at = self._recheck_claims_until = -inf
         self._has_cancellations = self._has_polled = False
         self._published: dict[Name, JobPolicy] = {}
+        self._republish_at = -inf
         self._follow_hints_at, self._hint_retry_s = inf, _MIN_HINT_RETRY_S
 
     def offer(self, capacities: Mapping[Name, Capacity], until: float) -> None:
@@ -147,6 +149,8 @@ class Producer:
         self._collect_reports(store.time)
         reports, changes = self._next_reports(), store.changes
         capacities, count_held = self._demand()
+        if claimed_at >= self._republish_at:  # a host with other code may have come and gone
+            self._published, self._republish_at = {}, claimed_at + _REPUBLISH_S
         if policies := self._unpublished(capacities):
             store.publish(policies)
         locked = store.settle(reports, self._jitter) if reports else set()

@@ -27,13 +27,14 @@ from yatta.jobs._rows import (
     Row,
     head_of,
 )
-from yatta.jobs._stores.holds import ADMISSION_COLUMNS, admissions
+from yatta.jobs._stores.holds import ADMISSION_COLUMNS, IN_LINE, admissions
 from yatta.jobs._stores.migrations import CLAIMABLE, CLAIMABLE_FRONT, IN_GROUP
-from yatta.jobs._stores.table import MAX_BYTES, HandlerRow, as_json
+from yatta.jobs._stores.table import MAX_BYTES, MAX_ROWS, HandlerRow, as_json
 from yatta.jobs._stores.workflows import Workflows
 
 _MAX_ROUNDS = 8
 _LOCKED_RETRY = 5 * MILLISECOND
+_LOCKED_FRONT = 250 * MILLISECOND  # until then, another host is probably claiming it
 
 
 class LineIndex(NamedTuple):
@@ -98,7 +99,7 @@ FROM EACH :keys CROSS JOIN yatta_jobs WHERE id AMONG (
 class Claims(Workflows):
     def publish(self, policies: Mapping[Name, JobPolicy]) -> None:
         """Store what others must know of these handlers. It must come before a claim for one."""
-        stored = self._handlers()
+        stored, self.changes.handlers = self._stored_handlers(), None
         for name, policy in sorted(policies.items()):
             limit, on_failure = policy.limit, policy.on_failure
             row = HandlerRow(limit.name if limit else None, on_failure and as_json(on_failure))
@@ -110,7 +111,7 @@ class Claims(Workflows):
                     "DO UPDATE SET limit_name = :limit_name, on_failure = :on_failure",
                     graph_id=name[0], handler=name[1], **row._asdict(),
                 )  # fmt: skip
-                stored[name] = row
+            self._own_handlers[name] = row
         if limits := {p.limit.name: as_json(asdict(p.limit)) for p in policies.values() if p.limit}:
             known = self._select(("name", "definition"), "FROM yatta_job_limits")
             for limit_name, definition in sorted(limits.items() - map(tuple, known)):
@@ -133,9 +134,13 @@ class Claims(Workflows):
         """
         if (limit := policy.limit) is None:
             return self._claim_in_rounds(head, host, free, most, policy, None)
+        locked_out = head._replace(blocked_until=self.time + _LOCKED_RETRY)
         if not (starts := self._lock_limits([limit.name])):
-            return [], head._replace(blocked_until=self.time + _LOCKED_RETRY)
+            return [], locked_out
         running = Counter(g for (g,) in self._select(("group_key",), _RUNNING, name=limit.name))
+        # A job that the count saw to have ended may have left its key to the next in order.
+        if limit.ordered and not self.admit_by_key():
+            return [], locked_out
         use = LimitUse(limit, running, starts[limit.name], self.time)
 
         def room() -> float:
@@ -143,8 +148,6 @@ class Claims(Workflows):
 
         claimed: list[ClaimedJob] = []
         next_head: Head | None = head
-        if limit.ordered:
-            self.admit_by_key()  # or a later job could overtake one whose key has just fallen free
         if (most := int(min(most, room()))) > 0 and limit.ordered and not head.is_grouped:
             claimed, next_head = self._claim_in_order(head, host, policy, use)
         elif most > 0:
@@ -167,6 +170,8 @@ class Claims(Workflows):
                 break
             wanted = min(most - len(claimed), room // max(head.size, 1) + 1)
             due, known = self._due(head, wanted + 1, policy), len(changes.claimable)
+            if head.is_grouped and not (due and due[0].id == head.id):
+                self._pass_locked_fronts(head, due[0].run_at if due else self.time)
             count = 0
             for each in due[:wanted]:
                 if room <= 0 or (len(claimed) + count >= free and each.attempts_left <= 1):
@@ -190,6 +195,16 @@ class Claims(Workflows):
             if not (head.is_grouped and count and len(claimed) < most):
                 break
         return claimed, head
+
+    def _pass_locked_fronts(self, head: Head, until: int) -> None:
+        """One that an application's transaction has locked must not hold up its group."""
+        rest = (
+            f"FROM {LINE_INDEXES[True].jobs} AND {IN_LINE} AND turn_at BETWEEN :run_at AND :until "
+            f"ORDER BY turn_at LIMIT {MAX_ROWS}"
+        )
+        if (until := min(until, self.time - _LOCKED_FRONT)) >= head.run_at:
+            found = self._select(("group_key",), rest, **head._asdict(), until=until)
+            self._top_up(head[:4], {group for (group,) in found}, 1)
 
     def _within_limit(self, due: list[Due], use: LimitUse) -> list[Due]:
         """Those that their groups have room for. The others are parked."""

@@ -32,12 +32,12 @@ from yatta.jobs._rows import (
     parsed,
 )
 from yatta.jobs._stores.enqueue import Inserted, enqueue, run_at_once
-from yatta.jobs._stores.migrations import AT_FRONT, BEHIND_FRONT, HAS_KEY
+from yatta.jobs._stores.migrations import AT_FRONT, BEHIND_FRONT, CLAIMABLE_FRONT, HAS_KEY
 from yatta.jobs._stores.table import IS_FREE, MAX_ROWS, SKIP_LOCKED, HandlerRow, Table, chunks
 
 _MAX_HINTS = 2_000  # in one transaction
 _GROUP_LINE = ("graph_id", "handler", "priority", "group_key")
-_IN_LINE = "graph_id = :graph_id AND handler = :handler AND priority = :priority"
+IN_LINE = "graph_id = :graph_id AND handler = :handler AND priority = :priority"
 
 _SAVE = f"""
 UPDATE yatta_jobs SET {", ".join(f"{name} = new.{name}" for name in CHANGING_FIELDS[1:])}
@@ -46,7 +46,8 @@ _FRONTS = f"FROM yatta_jobs INDEXED BY yatta_jobs_fronts WHERE {AT_FRONT}"
 _BEHIND = f"""
 FROM EACH :keys CROSS JOIN yatta_jobs WHERE id AMONG (
     SELECT id FROM yatta_jobs INDEXED BY yatta_jobs_behind
-    WHERE {BEHIND_FRONT} AND group_key = each.value AND {_IN_LINE} ORDER BY run_at, id LIMIT :n)"""
+    WHERE {BEHIND_FRONT} AND group_key = each.value AND {IN_LINE} ORDER BY run_at, id LIMIT :n
+    {{}})"""
 _ADMIT = f"""
 UPDATE yatta_jobs SET hold = NULL, turn_at = new.turn_at FROM new WHERE yatta_jobs.id = new.id
     AND hold || '' IN ('{rules.BEHIND_GROUP}', '{rules.AT_LIMIT}') AND host IS NULL
@@ -109,11 +110,16 @@ class Holds(Table):
 
     # Unique keys.
 
-    def admit_by_key(self) -> None:
-        """Release the jobs behind the keys that hints name, if nothing is in their way any more."""
-        rest = f"unique_key IS NOT NULL ORDER BY id LIMIT {MAX_ROWS} FOR UPDATE SKIP LOCKED"
-        if not (hints := self._select(("id", "unique_key"), f"FROM yatta_job_hints WHERE {rest}")):
-            return
+    def admit_by_key(self) -> bool:
+        """Release the jobs behind the keys that hints name, if nothing is in their way any more.
+
+        False if another host is in the middle of doing so.
+        """
+        rest = "FROM yatta_job_hints WHERE unique_key IS NOT NULL"
+        if not (seen := {n for (n,) in self._select(("id",), f"{rest} LIMIT {MAX_ROWS + 1}")}):
+            return True
+        rest += f" ORDER BY id LIMIT {MAX_ROWS} FOR UPDATE SKIP LOCKED"
+        hints = self._select(("id", "unique_key"), rest)
         rest = f"FROM yatta_jobs WHERE unique_key IN :keys AND {HAS_KEY}"
         keys = dict(self._select(("id", "unique_key"), rest, keys=[key for _, key in hints]))
         # With the job in front locked too, it cannot end without seeing the one behind it.
@@ -130,6 +136,7 @@ class Holds(Table):
         if locked:  # their hints go to the back, so that they hold up no others
             self._hint_keys(list(locked))
         self.changes.has_key_hints = len(hints) == MAX_ROWS and not locked
+        return len(hints) == MAX_ROWS or seen <= {n for n, _ in hints}
 
     def _hint_keys(self, keys: list[str]) -> bool:
         """For those of these keys that a job still has. Says if there are any."""
@@ -192,17 +199,19 @@ class Holds(Table):
         for line, keys in groups.items():
             self._top_up(line, keys, 1)
 
-    def _top_up(self, line: Line, groups: Collection[str], wanted: int) -> None:
+    def _top_up(self, line: Line, groups: Collection[str], wanted: int, lock: str = "") -> None:
         """Bring jobs to the front, until each group has `wanted` there that are due."""
         which = {"graph_id": line[0], "handler": line[1], "priority": line[2], "keys": list(groups)}
         behind: defaultdict[str, list[Head]] = defaultdict(list)
-        found = self._select(("group_key", *ADMISSION_COLUMNS), _BEHIND, **which, n=wanted)
+        found = self._select(
+            ("group_key", *ADMISSION_COLUMNS), _BEHIND.format(lock), **which, n=wanted
+        )
         for group, head in sorted(admissions(found)):
             behind[group].append(head)
         if not behind:
             return
         fronts: defaultdict[str, list[int]] = defaultdict(list)
-        rest = f"{_FRONTS} AND group_key IN :keys AND {_IN_LINE} {SKIP_LOCKED}"
+        rest = f"{_FRONTS} AND group_key IN :keys AND {IN_LINE} FOR UPDATE SKIP LOCKED"
         for group, turn_at in self._select(("group_key", "turn_at"), rest, **which):
             fronts[group].append(turn_at)
         admitted = []
@@ -211,15 +220,21 @@ class Holds(Table):
             admitted += [
                 (group, h._replace(run_at=at)) for h, at in zip(heads, turns, strict=False)
             ]
-        self._admit(admitted)
+        if not self._admit(admitted) and not lock:
+            self._top_up(line, groups, wanted, SKIP_LOCKED)
 
-    def _admit(self, admitted: Sequence[Admission]) -> None:
-        if not admitted:
-            return
+    def _admit(self, admitted: Sequence[Admission]) -> bool:
+        """False if some are locked. They get hints."""
         new = [(head.id, head.run_at) for _, head in admitted]
-        if self._execute(_ADMIT, (("id", "turn_at"), new)) < len(new):
-            self.hint({(*head[:3], group) for group, head in admitted})
+        is_whole = not new or self._execute(_ADMIT, (("id", "turn_at"), new)) == len(new)
+        if not is_whole:
+            rest = f"FROM yatta_jobs WHERE id IN :ids AND {CLAIMABLE_FRONT}"
+            ids = {n for (n,) in self._select(("id",), rest, ids=[n for n, _ in new])}
+            if left := {(*head[:3], group) for group, head in admitted if head.id not in ids}:
+                self.hint(left)
+            admitted = [each for each in admitted if each[1].id in ids]
         self.changes.claimable += (head for _, head in admitted)
+        return is_whole
 
 
 def admissions(found: Iterable[Sequence[Any]]) -> list[Admission]:

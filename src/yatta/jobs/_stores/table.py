@@ -77,6 +77,7 @@ class Table(ABC):
         self.migration = FormatChange(place)
         self.changes = Changes()  # of the current or the last transaction
         self.time = 0  # when that began
+        self._own_handlers: dict[Name, HandlerRow] = {}  # as this process's host has them
 
     # The connection.
 
@@ -120,11 +121,15 @@ class Table(ABC):
         return [row for some in chunks(list(ids)) for row in self._rows(rest, ids=some)]
 
     def _handlers(self) -> dict[Name, HandlerRow]:
+        """A host with other code may have stored its own since. This one goes by what it runs."""
         if self.changes.handlers is None:
-            columns = "graph_id", "handler", *HandlerRow._fields
-            found = self._select(columns, "FROM yatta_job_handlers")
-            self.changes.handlers = {(g, name): HandlerRow(*rest) for g, name, *rest in found}
+            self.changes.handlers = self._stored_handlers() | self._own_handlers
         return self.changes.handlers
+
+    def _stored_handlers(self) -> dict[Name, HandlerRow]:
+        columns = "graph_id", "handler", *HandlerRow._fields
+        found = self._select(columns, "FROM yatta_job_handlers")
+        return {(graph_id, name): HandlerRow(*rest) for graph_id, name, *rest in found}
 
     def _lock_limits(self, names: Iterable[str]) -> dict[str, str | None]:
         """The `starts` of each that nobody else has locked."""

@@ -14,6 +14,7 @@ from hypothesis import settings
 
 import yatta
 from support.door import Door
+from yatta._wire import spare_files
 
 ON_RAY = "YATTA_RAY_ISOLATED" in os.environ  # then the same tests run on the other launcher
 collect_ignore = [] if ON_RAY else ["cluster"]
@@ -34,6 +35,7 @@ def pytest_configure(config):
 
 
 def descriptors():
+    spare_files.close_all()  # they would go by themselves within seconds
     gc.collect()
     return set(os.listdir("/dev/fd"))
 

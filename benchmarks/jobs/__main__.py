@@ -1,4 +1,4 @@
-"""Run jobs on Yatta and three other queues, for the table in docs/reference/performance.md."""
+"""Run jobs on Yatta and its peers, for the tables in docs/reference/performance.md."""
 
 import argparse
 import os
@@ -8,12 +8,12 @@ from collections import defaultdict
 from importlib.metadata import version
 from statistics import median
 
-from benchmarks.jobs.rows import EVERY_QUEUE, ROWS
+from benchmarks.jobs.rows import EVERY_QUEUE, JOB_ROWS, ROWS, WITH_WORKFLOWS, WORKFLOW_ROWS
 from benchmarks.jobs.trial import SERVER_VARIABLE, Trial
 from benchmarks.publish import PAGE, replace_figures
 from benchmarks.report import number
 
-LIBRARIES = ("huey", "procrastinate", "pgqueuer", "psycopg")
+LIBRARIES = ("huey", "procrastinate", "pgqueuer", "dbos", "psycopg")
 
 Samples = dict[tuple[str, str, str], list[float]]  # by row, queue and store
 
@@ -38,20 +38,26 @@ def spread(values: list[float]) -> str:
 
 
 def tabulate(samples: Samples, options: argparse.Namespace) -> str:
-    headings = [f"{queue}, {store}" for queue, store in EVERY_QUEUE]
-    lines = [f"| | {' | '.join(headings)} |", "|---" * (len(headings) + 1) + "|"]
-    for name in options.rows:
-        cells = (spread(samples[name, *each]) for each in EVERY_QUEUE)
-        lines.append(f"| {ROWS[name].title} | {' | '.join(cells)} |")
+    lines = []
+    for rows, columns in (JOB_ROWS, EVERY_QUEUE), (WORKFLOW_ROWS, WITH_WORKFLOWS):
+        if names := [name for name in options.rows if name in rows]:
+            headings = [f"{queue}, {store}" for queue, store in columns]
+            lines += [f"| | {' | '.join(headings)} |", "|---" * (len(headings) + 1) + "|"]
+            for name in names:
+                cells = (spread(samples[name, *each]) for each in columns)
+                lines.append(f"| {ROWS[name].title} | {' | '.join(cells)} |")
+            lines.append("")
     libraries = ", ".join(f"{name} {version(name)}" for name in LIBRARIES)
     system = f"{platform.system()} {platform.machine()}, {os.cpu_count()} cores"
     setting = f"{system}, Python {platform.python_version()}, {libraries}."
     rounds = f"A ranged figure is the median of {options.rounds}."
-    return "\n".join([*lines, "", setting, rounds, ""])
+    return "\n".join([*lines, setting, rounds, ""])
 
 
 def main() -> None:
-    queues, stores = (list(dict.fromkeys(each)) for each in zip(*EVERY_QUEUE, strict=True))
+    queues, stores = (
+        list(dict.fromkeys(each)) for each in zip(*EVERY_QUEUE, *WITH_WORKFLOWS, strict=True)
+    )
     parser = argparse.ArgumentParser(prog="python -m benchmarks.jobs", description=__doc__)
     parser.add_argument("--rows", nargs="+", choices=ROWS, default=list(ROWS))
     parser.add_argument("--queues", nargs="+", choices=queues, default=queues)

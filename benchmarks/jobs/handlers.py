@@ -28,3 +28,7 @@ async def nap(number: int) -> None:
 def slow(number: int) -> None:
     log("slow", number)
     sleep(0.03)
+
+
+def same(number: int) -> int:
+    return number

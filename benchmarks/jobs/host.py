@@ -17,14 +17,16 @@ CALLERS = 100
 DATABASE = os.environ.get("BENCHMARK_DATABASE", "")
 
 Enqueue = Callable[[int], Awaitable[object]]
+RunWorkflow = Callable[[str, int], Awaitable[int]]  # by its name, with so many steps
 
 
 class Queue(Protocol):
-    """What each of the `on_*` modules has."""
+    """Each of the `on_*` modules has what its rows need."""
 
     async def fill(self, count: int) -> None: ...
     def client(self) -> AbstractAsyncContextManager[Enqueue]: ...
     def work(self) -> None: ...
+    def workflows(self) -> AbstractAsyncContextManager[RunWorkflow]: ...
 
 
 async def enqueue_concurrently(queue: Queue, count: int) -> None:
@@ -49,6 +51,18 @@ async def enqueue_now_and_then(queue: Queue, count: int) -> None:
             await enqueue(index * LOGGED_EVERY)
 
 
+async def run_workflows(queue: Queue, rounds: int) -> None:
+    name, steps, at_once = os.environ["BENCHMARK_WORKFLOW"].split()
+    async with queue.workflows() as run:
+        await asyncio.gather(*(run(name, 4) for _ in range(4)))
+        log("start", 0)
+        for _ in range(rounds):
+            totals = await asyncio.gather(*(run(name, int(steps)) for _ in range(int(at_once))))
+            if set(totals) != {sum(range(int(steps)))}:
+                raise AssertionError("a workflow returned a wrong result")
+        log("end", 0)
+
+
 def main(name: str, action: str, count: str = "0") -> None:
     queue = cast(Queue, import_module(f"benchmarks.jobs.on_{name}"))
     if action == "work":
@@ -56,7 +70,11 @@ def main(name: str, action: str, count: str = "0") -> None:
     elif action == "fill":
         uvloop.run(queue.fill(int(count)))
     else:
-        actions = {"flood": enqueue_concurrently, "trickle": enqueue_now_and_then}
+        actions = {
+            "flood": enqueue_concurrently,
+            "trickle": enqueue_now_and_then,
+            "flows": run_workflows,
+        }
         uvloop.run(actions[action](queue, int(count)))
 
 

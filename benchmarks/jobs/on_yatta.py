@@ -10,12 +10,16 @@ import uvloop
 
 import yatta
 from benchmarks.jobs.handlers import NAPS_AT_ONCE
-from benchmarks.jobs.host import DATABASE, Enqueue, enqueue_now_and_then
+from benchmarks.jobs.host import DATABASE, Enqueue, RunWorkflow, enqueue_now_and_then
 
 HANDLER = yatta.ref(*os.environ.get("BENCHMARK_HANDLER", "work.trivial").split("."))
 GROUPS = int(os.environ.get("BENCHMARK_GROUPS", "0"))
 GROUP = os.environ.get("BENCHMARK_GROUP")
-MODULES = {"work": "benchmarks.jobs.handlers", "limited": "benchmarks.jobs.limited"}
+MODULES = {
+    "work": "benchmarks.jobs.handlers",
+    "limited": "benchmarks.jobs.limited",
+    "flows": "benchmarks.jobs.flows",
+}
 
 is_napping = HANDLER.handler == "nap"
 runtime = yatta.create_runtime(
@@ -47,6 +51,15 @@ async def fill(count: int) -> None:
 async def client() -> AsyncIterator[Enqueue]:
     view = jobs.options(group=GROUP)
     yield lambda number: view.enqueue(HANDLER, number)
+
+
+@asynccontextmanager
+async def workflows() -> AsyncIterator[RunWorkflow]:
+    async def run(name: str, steps: int) -> int:
+        return int(await jobs.wait((await jobs.enqueue(yatta.ref("flows", name), steps)).id))
+
+    async with runtime, jobs:
+        yield run
 
 
 def work() -> None:

@@ -16,6 +16,7 @@ from benchmarks.jobs.trial import Trial
 ON_SQLITE = ("Yatta", "SQLite"), ("Huey", "SQLite")
 ON_POSTGRES = ("Yatta", "PostgreSQL"), ("Procrastinate", "PostgreSQL"), ("PgQueuer", "PostgreSQL")
 EVERY_QUEUE, ONLY_YATTA = (*ON_SQLITE, *ON_POSTGRES), (ON_SQLITE[0], ON_POSTGRES[0])
+WITH_WORKFLOWS = (*ONLY_YATTA, ("DBOS", "SQLite"), ("DBOS", "PostgreSQL"))
 
 # Enough jobs to keep each queue busy for a few seconds.
 _JOBS = {"Yatta": 40_000, "Huey": 6_000, "Procrastinate": 2_000, "PgQueuer": 15_000}
@@ -97,7 +98,9 @@ def claim(others: int, state: str, trial: Trial, scale: float) -> float:
     return 1000 / _rate(trial, count)
 
 
-def idle(trial: Trial, scale: float) -> float:
+def idle(trial: Trial, scale: float, sleepers: int = 0) -> float:
+    if sleepers:
+        trial.run("fill", ceil(sleepers * scale), handler="flows.sleeper")
     trial.run("fill", 1)
     trial.start_host()
     trial.times("began", 1)
@@ -106,6 +109,13 @@ def idle(trial: Trial, scale: float) -> float:
     before = _cpu_s(processes)
     time.sleep(seconds := 5 * scale)
     return 100 * (_cpu_s(processes) - before) / seconds
+
+
+def steps(name: str, count: int, at_once: int, rounds: int, trial: Trial, scale: float) -> float:
+    """From the first `enqueue` to the last result."""
+    count, at_once, rounds = (ceil(each * scale) for each in (count, at_once, rounds))
+    trial.run("flows", rounds, workflow=f"{name} {count} {at_once}")
+    return count * at_once * rounds / (trial.times("end")[0] - trial.times("start")[0])
 
 
 def many_hosts(hosts: int, trial: Trial, scale: float, handler: str = "work.nap") -> float:
@@ -137,7 +147,7 @@ class Row:
 
 _CLAIM = "one job at a time, with a {}, ms a job"
 _HOSTS = "{} hosts with 10 places each, jobs of 100 ms: jobs/s, of at most {:,}"
-ROWS = {
+JOB_ROWS = {
     "throughput": Row("trivial jobs, jobs/s", throughput, EVERY_QUEUE, True),
     "one-group": Row("the same, in one group", partial(throughput, groups=1), repeated=True),
     "groups": Row("the same, in 100 groups", partial(throughput, groups=100), repeated=True),
@@ -161,3 +171,24 @@ ROWS = {
         "PostgreSQL's own CPU with 4 such hosts, µs a job", partial(server_cost, 4), ON_POSTGRES[:1]
     ),
 }
+WORKFLOW_ROWS = {
+    "chain": Row(
+        "one chain of 20 at a time, steps/s",
+        partial(steps, "chain", 20, 1, 40),
+        WITH_WORKFLOWS,
+        True,
+    ),
+    "chains": Row(
+        "100 such chains at once, steps/s",
+        partial(steps, "chain", 20, 100, 1),
+        WITH_WORKFLOWS,
+        True,
+    ),
+    "fan": Row("a fan-out of 500, steps/s", partial(steps, "fan", 500, 1, 1), WITH_WORKFLOWS, True),
+    "chain-100": Row("a chain of 100, steps/s", partial(steps, "chain", 100, 1, 8)),
+    "chain-1000": Row("a chain of 1,000, steps/s", partial(steps, "chain", 1_000, 1, 1)),
+    "fan-10000": Row("a fan-out of 10,000, steps/s", partial(steps, "fan", 10_000, 1, 1)),
+    "fan-100000": Row("a fan-out of 100,000, steps/s", partial(steps, "fan", 100_000, 1, 1)),
+    "sleepers": Row("an idle host with 100,000 asleep, % of a core", partial(idle, sleepers=10**5)),
+}
+ROWS = JOB_ROWS | WORKFLOW_ROWS

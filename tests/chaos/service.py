@@ -37,10 +37,23 @@ async def batch(request):
 
 
 async def job(request):
-    patient = jobs.options(max_attempts=100, backoff_ms=10)
-    made = await patient.enqueue(yatta.ref("work", "job"), request.path_params["key"])
+    return await _enqueue(work.job, request.path_params["key"])
+
+
+async def limited(request):
+    return await _enqueue(work.limited, key := request.path_params["key"], key % work.TENANTS)
+
+
+async def flow(request):
+    return await _enqueue(work.flow, key := request.path_params["key"], key % work.TENANTS)
+
+
+async def _enqueue(function, key, group=None):
+    patient = jobs.options(max_attempts=100, backoff_ms=10, group=group)
+    made = await patient.enqueue(yatta.ref("work", function.__name__), key)
     return JSONResponse(made.args[0])
 
 
-routes = [Route(f"/{each.__name__}/{{key:int}}", each) for each in (call, blocking, batch, job)]
+kinds = call, blocking, batch, job, limited, flow
+routes = [Route(f"/{each.__name__}/{{key:int}}", each) for each in kinds]
 app = yatta.asgi.RuntimeMiddleware(Starlette(routes=routes), runtime=runtime, jobs=jobs)

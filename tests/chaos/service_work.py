@@ -6,6 +6,8 @@ import time
 
 import yatta
 
+TENANTS = 5
+
 
 def open_ledger():
     global ledger
@@ -23,6 +25,28 @@ def batch(keys):
     os.write(ledger, b"".join(b"began %d\n" % key for key in keys))
     time.sleep(0.002)
     return keys
+
+
+@yatta.jobs.job(limit=yatta.jobs.Limit("tenants", running=3, per_group=1))
+def limited(key):
+    with open("tenants.lock", "w") as file:
+        try:
+            fcntl.lockf(file, fcntl.LOCK_EX | fcntl.LOCK_NB, 1, key % TENANTS)
+        except OSError:
+            os.write(ledger, b"overlapped %d\n" % key)
+        return job(key)
+
+
+def same(value):
+    return value
+
+
+@yatta.jobs.workflow
+def flow(flow, key):
+    steps = flow.options(max_attempts=100, backoff_ms=10)
+    parts = steps.map(same, [key, -key, key])
+    flow.sleep(20)
+    return steps.run(limited, sum(parts))
 
 
 def job(key):

@@ -19,7 +19,7 @@ from jobs import handlers, typed
 from jobs.tools import ECHO, errors, sql
 from jobs.typed import Customer, Guest, Line, Order, Plan, Visit
 from yatta._wire.annotations import rebuild_arguments
-from yatta._wire.json_values import arguments_from_json, arguments_to_json
+from yatta._wire.json_values import arguments_from_json, arguments_to_json, fingerprint
 from yatta.jobs import JobFailedError
 
 PARIS = ZoneInfo("Europe/Paris")
@@ -57,6 +57,15 @@ def described(value):
 def test_a_stored_value_comes_back_the_same(value):
     [back], kwargs = arguments_from_json(arguments_to_json([value], {"k": value}))
     assert described(back) == described(kwargs["k"]) == described(value)
+
+
+@settings(derandomize=True, deadline=None, database=None)
+@given(st.lists(st.integers() | st.text() | st.booleans(), max_size=3))
+def test_a_fingerprint_is_the_sorted_json(args):
+    assert fingerprint(args, {}) == json.dumps([args, {}], separators=(",", ":"))
+    assert fingerprint([{"b", "a"}], {"y": args, "x": 1}) == fingerprint(
+        [{"a", "b"}], {"x": 1, "y": args}
+    )
 
 
 async def test_arguments_and_results_keep_their_types(host, client):

@@ -96,5 +96,4 @@ def test_each_gets_the_same_admission_context_span_and_counts(tmp_path):
     for number, (kind, *seen) in enumerate(calls, 1):
         expected = {"user": "ada", "in span": True, "refusal": "WorkPausedError"}
         assert seen == [expected, number, number], kind
-    # A job's caller is not in this process, so it has no context to give.
-    assert job == ["job", {"user": "nobody", "in span": True}, 8, 7]
+    assert job == ["job", {"user": "ada", "in span": True}, 8, 7]

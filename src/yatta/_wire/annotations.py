@@ -55,12 +55,6 @@ def rebuild_arguments(function: Function, args: list[Any], kwargs: dict[str, Any
             kwargs[key] = _rebuilt(rebuilders[name], value, f"The argument {key!r}")
 
 
-def rebuild_result(function: object, value: object) -> Any:
-    if _is_python(function) and (rebuild := _result_rebuilder(function)):
-        return _rebuilt(rebuild, value, f"The result of {function.__name__}")
-    return value
-
-
 def _is_python(function: object) -> TypeGuard[Function]:
     """Others have no annotations, and may have no signature or no hash."""
     return inspect.isroutine(function) and hasattr(inspect.unwrap(function), "__code__")
@@ -86,7 +80,10 @@ def _rebuilders(function: Function) -> dict[str, Rebuild]:
 
 
 @lru_cache(maxsize=1024)
-def _result_rebuilder(function: Function) -> Rebuild | None:
+def result_rebuilder(function: object) -> Rebuild | None:
+    """What makes its result from the stored data, if that needs anything."""
+    if not _is_python(function):
+        return None
     hint = dict(_hints(function)).get("return")
     if as_batched(function) and get_args(hint):  # a list, whose items may be exceptions
         hint = get_args(hint)[0]
@@ -95,7 +92,8 @@ def _result_rebuilder(function: Function) -> Rebuild | None:
                 k for k in get_args(hint) if not (isinstance(k, type) and issubclass(k, Exception))
             )
             hint = Union[tuple(kinds)]  # noqa: UP007
-    return _rebuilder(hint)
+    rebuild = _rebuilder(hint)
+    return rebuild and partial(_rebuilt, rebuild, subject=f"The result of {function.__name__}")
 
 
 def _hints(function: Function) -> Iterator[tuple[str, Any]]:

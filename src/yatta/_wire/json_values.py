@@ -10,12 +10,13 @@ from __future__ import annotations
 import json
 import sys
 from base64 import b64decode, b64encode
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from dataclasses import fields, is_dataclass
 from datetime import date, datetime, time, timedelta
 from decimal import Decimal
 from enum import Enum
+from json.encoder import encode_basestring_ascii as _quote
 from math import isfinite
 from typing import Any
 from uuid import UUID
@@ -30,9 +31,11 @@ _STORED = (
     "None, bool, int, float, str, bytes, list, tuple, set, dict, UUID, datetime, date, time, "
     "timedelta, Decimal, enums, dataclasses and pydantic models"
 )
+_ID_TYPES = frozenset({int, str})
 _CORRUPTION = TypeError, ValueError, LookupError, AttributeError, ArithmeticError, RecursionError
 
 _encode = json.JSONEncoder(ensure_ascii=False, check_circular=False, separators=(",", ":")).encode
+_decode = json.JSONDecoder().raw_decode
 _encode_sorted = json.JSONEncoder(
     check_circular=False, separators=(",", ":"), sort_keys=True
 ).encode
@@ -60,9 +63,12 @@ def to_json(
 def from_json(data: str, types: str | None) -> Any:
     """Raises `ValueError` if either is corrupt."""
     try:
-        return _restore(json.loads(data), types and json.loads(types))
+        value, end = _decode(data)
+        if end == len(data):
+            return _restore(value, json.loads(types)) if types else value
     except _CORRUPTION:
-        raise ValueError("It is corrupt.") from None
+        pass
+    raise ValueError("It is corrupt.")
 
 
 def arguments_to_json(args: object, kwargs: object) -> str:
@@ -70,8 +76,12 @@ def arguments_to_json(args: object, kwargs: object) -> str:
     return f"{data[:-1]},{types}]" if types else data
 
 
-def fingerprint(args: object, kwargs: object) -> str:
+def fingerprint(args: Sequence[Any], kwargs: object) -> str:
     """The data of some arguments, as text that does not depend on the order of any keys."""
+    # Each run of a workflow asks this for every step, and most take only ids.
+    if not kwargs and _ID_TYPES.issuperset(map(type, args)):
+        texts = [_quote(each) if type(each) is str else str(each) for each in args]
+        return f"[[{','.join(texts)}],{{}}]"
     return _encode_sorted(_flatten([args, kwargs], "", MAX_BYTES, False)[0])
 
 

@@ -81,6 +81,7 @@ def outcome(claim: Claim, run: JobRun, now: float) -> AttemptReport:
         job.id, job.claims, verdict, claim.stored_at + int(began_s * SECOND),
         claim.stored_at + int((now - claim.claimed_at) * SECOND), run.worker_id(),
         run.progress and _progress(run), result, types, error, suspects, 0, parking,
+        job.parent_id,
     )  # fmt: skip
 
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import inspect
 import logging
-from collections.abc import Callable, Coroutine, Iterable
+from collections.abc import Callable, Coroutine, Hashable, Iterable, Sequence
 from contextvars import ContextVar
 from datetime import datetime
 from functools import lru_cache
@@ -12,8 +12,8 @@ from math import ceil
 from typing import Any, Concatenate, Generic, Literal, Never, ParamSpec, TypeVar, overload
 
 from yatta import _checks as check
-from yatta._task_context import current_task, raise_if_interrupted
-from yatta._wire.annotations import parameters_of, rebuild_result
+from yatta._task_context import current_task
+from yatta._wire.annotations import Rebuild, parameters_of, result_rebuilder
 from yatta._wire.handlers import as_batched
 from yatta._wire.specs import Entrypoint
 from yatta.jobs._history import SLEEP, History
@@ -53,8 +53,8 @@ def workflow(function: Callable[Concatenate[Flow, P], R], /) -> Callable[P, R]:
 class Step(Generic[R]):
     """A step that has been started."""
 
-    def __init__(self, replay: Replay, state: StepState, function: object) -> None:
-        self._replay, self._state, self._function = replay, state, function
+    def __init__(self, replay: Replay, state: StepState, rebuild: Rebuild | None) -> None:
+        self._replay, self._state, self._rebuild = replay, state, rebuild
 
     def result(self) -> R:
         """Wait for it. Raises `JobFailedError` or `JobCancelledError` if it has no result."""
@@ -63,8 +63,8 @@ class Step(Generic[R]):
         return self._outcome()
 
     def _outcome(self) -> R:
-        result: R = rebuild_result(self._function, self._replay.result_of(self._state))
-        return result
+        result: R = self._replay.result_of(self._state)
+        return self._rebuild(result) if self._rebuild else result
 
 
 class Steps:
@@ -172,11 +172,14 @@ class Steps:
             raise first
         return outcomes
 
-    def _start(self, function: object, args: object, kwargs: object, name: str | None) -> Step[Any]:
+    def _start(
+        self, function: object, args: Sequence[object], kwargs: object, name: str | None
+    ) -> Step[Any]:
         self._replay.check_is_running()
-        raise_if_interrupted()
-        state = self._replay.start(self._run.ref_of(function), args, kwargs, self._options, name)
-        return Step(self._replay, state, function)
+        ref, rebuild = self._run.look_up(function)
+        return Step(
+            self._replay, self._replay.start(ref, args, kwargs, self._options, name), rebuild
+        )
 
 
 class Flow(Steps):
@@ -204,7 +207,7 @@ class WorkflowRun:
         self.replay = Replay(History(*history))
         self.flow = Flow(self, self.replay.options)
         self._entrypoints = entrypoints
-        self._refs: dict[object, Ref] = {}
+        self._handlers: dict[object, tuple[Ref, Rebuild | None]] = {}
         _current.set(self.replay)
         loggers = logging.root, *logging.root.manager.loggerDict.copy().values()
         for handler in (each for logger in loggers for each in getattr(logger, "handlers", ())):
@@ -214,17 +217,17 @@ class WorkflowRun:
         parking = self.replay.finish(error)
         return None if parking is None else parking._asdict()
 
-    def ref_of(self, function: object) -> Ref:
+    def look_up(self, function: object) -> tuple[Ref, Rebuild | None]:
         try:
-            return self._refs[function]
+            return self._handlers[function]
         except (KeyError, TypeError):
             pass
         if name := stored_name(function):
-            return Ref(*name)
-        if not (callable(function) and function.__hash__):  # type: ignore[truthy-function]
+            return Ref(*name), None
+        if not (callable(function) and isinstance(function, Hashable)):
             raise TypeError(f"A step must be a handler, or ref(graph_id, name), not {function!r}")
-        self._refs[function] = ref = _find(function, self._entrypoints, current_task().graph_id)
-        return ref
+        ref = _find(function, self._entrypoints, current_task().graph_id)
+        return self._handlers.setdefault(function, (ref, result_rebuilder(function)))
 
 
 _find = lru_cache(maxsize=1024)(find_ref)

@@ -6,6 +6,7 @@ Between a host and its worker these cross as plain tuples, which are far quicker
 from __future__ import annotations
 
 import json
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 from yatta.jobs._rows import Row, parsed
@@ -21,7 +22,7 @@ class History(NamedTuple):
     failures: list[tuple[Any, ...]]  # the rows of the steps that failed or were cancelled
     events: list[list[Any]]  # a name, a number, and the value as arguments; or None for a timeout
     waits_for: str | None
-    inherited: tuple[int, str | None, str | None]  # by each step: priority, group and context
+    inherited: tuple[Any, ...]  # by each step: priority, group and context
     problem: str | None = None  # why the rest could not be read
 
 
@@ -48,8 +49,9 @@ class WaitsFor(NamedTuple):
     generation: int = 0  # how often it has been retried
     accepts_changes: bool = False
 
-    @classmethod
-    def of(cls, text: str | None) -> WaitsFor:
+    @staticmethod
+    @lru_cache(maxsize=1024)  # one commit asks several times
+    def of(text: str | None) -> WaitsFor:
         """What is corrupt is left out, which only makes the workflow run and park again."""
         stored = parsed(text)
         fields: dict[str, Any] = {}
@@ -62,7 +64,7 @@ class WaitsFor(NamedTuple):
                     | ("has_events" | "accepts_changes", bool())
                 ):
                     fields[item[0]] = item[1]
-        return cls(**fields)
+        return WaitsFor(**fields)
 
     def stored(self) -> str:
         return json.dumps({name: value for name, value in self._asdict().items() if value})

@@ -222,9 +222,8 @@ class JobHost:
     def _requests(self, claims: list[Claim], capacity: HandlerCapacity) -> Iterator[JobRequest]:
         usual_ms = self._settings.timeout_ms if capacity.timeout_ms is None else capacity.timeout_ms
         for claim in claims:
-            job_id, _, attempt, _, _, own_ms, max_company, _, context, arguments, history = (
-                claim.job
-            )
+            job_id, _, attempt, _, _, own_ms, max_company, _, context, arguments = claim.job[:10]
+            history = claim.job.history
             more = (tuple(history), self._entrypoints()) if history else ()
             # A corrupt row may hold any number, or nothing.
             timeout_ms = own_ms if own_ms is not None and 0 <= own_ms <= MAX_MS else usual_ms

@@ -12,6 +12,7 @@ from dataclasses import dataclass
 from typing import Any, NoReturn
 
 from yatta._errors import PayloadError, YattaError
+from yatta._task_context import raise_if_interrupted
 from yatta._wire.json_values import arguments_from_json, fingerprint, from_json
 from yatta.jobs._errors import WorkflowChanged
 from yatta.jobs._history import MAX_STEPS, MAX_WAITS, History, Parking, WaitsFor
@@ -48,7 +49,7 @@ class Replay:
         self._last = WaitsFor.of(history.waits_for)
         priority, group, self._context = history.inherited
         self.options = JobOptions().with_inherited(priority, group)
-        self._counts = Counter[str]()
+        self._counts: dict[str, int] = {}
         self._asked: dict[str, StepState] = {}
         self._new: list[tuple[Any, ...]] = []
         self._revived: list[int] = []
@@ -75,17 +76,23 @@ class Replay:
             raise Parked
 
     def start(
-        self, ref: Ref, args: object, kwargs: object, options: JobOptions, name: str | None
+        self,
+        ref: Ref,
+        args: Sequence[object],
+        kwargs: object,
+        options: JobOptions,
+        name: str | None,
     ) -> StepState:
         key = self._key_for(ref, args, kwargs) if name is None else f"={name}"
         if key in self._asked:
             raise ValueError(f"Two steps are named {name!r}. Give each a name of its own.")
         if (recorded := self._recorded.get(key)) is not None:
             step = StepState(*recorded[1:])
-            if self._is_stale(step.id):
+            if step.state != DONE and self._is_stale(step.id):
                 self._revived.append(step.id)
                 step.state = None
         elif len(self._recorded) + len(self._new) < MAX_STEPS:
+            raise_if_interrupted()
             job = options.new_job(ref, args, kwargs, self._context)
             step = StepState(~len(self._new), None)
             self._new.append(tuple(job._replace(step_key=key)))
@@ -165,7 +172,7 @@ class Replay:
         self._awaited = steps
         raise Parked
 
-    def _key_for(self, ref: Ref, args: object, kwargs: object) -> str:
+    def _key_for(self, ref: Ref, args: Sequence[object], kwargs: object) -> str:
         try:
             text = fingerprint(args, kwargs)
         except ValueError as error:

@@ -149,6 +149,7 @@ class ClaimedJob(NamedTuple):
     requeues: int | None
     context: str | None
     arguments: str
+    parent_id: int | None
     history: Any = None  # of a workflow
 
 
@@ -191,6 +192,7 @@ class AttemptReport(NamedTuple):
     suspects: int = 0  # if its worker died and it may be at fault: how many may be, counting itself
     delay: int = 0  # if it is postponed
     parking: Any = None
+    parent_id: int | None = None
 
 
 def error_json(type_name: str, message: str, traceback: str = "") -> str:

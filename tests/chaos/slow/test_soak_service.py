@@ -1,4 +1,4 @@
-"""Calls, blocking callers, batches and jobs, under overload, kills and restarts.
+"""Calls, blocking callers, batches, jobs, limited jobs and workflows, under overload and kills.
 
 With YATTA_SOAK=1 it takes an hour. Members are restarted and killed only in the first and last
 quarters. In the middle the same two serve throughout, so that a leak would have time to show.
@@ -6,6 +6,7 @@ quarters. In the middle the same two serve throughout, so that a leak would have
 
 import asyncio
 import itertools
+import json
 import random
 import sqlite3
 import time
@@ -21,8 +22,9 @@ from support.door import until
 from support.server import SOAK, serving
 
 SECONDS = 3600 if SOAK else 24
-KINDS = "call", "blocking", "batch", "job"
-CLIENTS_OF_EACH, PAUSE_S = 3, 0.05
+JOBS = "job", "limited", "flow"
+CLIENTS = ["call", "blocking", "batch"] * 3 + list(JOBS)  # by the kind of work
+PAUSE_S = 0.05
 CROWD, CROWD_S = 300, 2  # of clients in a burst of overload
 
 pytestmark = pytest.mark.timeout(SECONDS + 300)
@@ -129,7 +131,7 @@ async def test_soak_everything_together(tmp_path):
             gentle = [faults.kill_worker, faults.overload, faults.kill_worker]
             every = [*gentle, faults.kill_member, faults.restart]
             async with asyncio.TaskGroup() as group:
-                for kind in KINDS * CLIENTS_OF_EACH:
+                for kind in CLIENTS:
                     group.create_task(clients.run(kind, time.monotonic() + SECONDS))
                 watching = group.create_task(sample([server.pid], of_supervisor))
                 await faults.run(SECONDS / 4, every)
@@ -142,6 +144,10 @@ async def test_soak_everything_together(tmp_path):
                 count = "SELECT state, count(*) FROM yatta_jobs GROUP BY state"
                 await until(lambda: not {"waiting", "running"} & dict(db.execute(count)).keys())
                 states = dict(db.execute(count))
+                flows = db.execute(
+                    "SELECT arguments, result FROM yatta_jobs WHERE handler = 'flow'"
+                )
+                flows = [(json.loads(args)[0][0], json.loads(result)) for args, result in flows]
             while (await admin.get("/status")).json()["active"]:
                 await asyncio.sleep(0.1)
         assert await server.stop() == 0
@@ -158,8 +164,10 @@ async def test_soak_everything_together(tmp_path):
     assert max(ledger["began"].values()) == 1, "no call begins twice"
     assert not ledger["overlapped"]
     for key, (kind, status) in clients.outcomes.items():
-        assert status != 200 or ledger["finished" if kind == "job" else "began"][key]
-    assert states == {"done": len(ledger["finished"])}
+        assert status != 200 or ledger["finished" if kind in JOBS else "began"][key]
+    assert states == {"done": len(ledger["finished"]) + 4 * len(flows)}  # itself, and 3 more steps
+    assert flows
+    assert all(key == result for key, result in flows)
     assert clients.lost_ports <= clients.ports_of_killed
     assert "Traceback" not in server.log
     if SOAK:  # a short run is over before anything has warmed up

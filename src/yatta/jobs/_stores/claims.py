@@ -30,7 +30,7 @@ from yatta.jobs._rows import (
 from yatta.jobs._stores.holds import ADMISSION_COLUMNS, IN_LINE, admissions
 from yatta.jobs._stores.migrations import CLAIMABLE, CLAIMABLE_FRONT, IN_GROUP
 from yatta.jobs._stores.table import MAX_BYTES, MAX_ROWS, HandlerRow, as_json
-from yatta.jobs._stores.workflows import Workflows
+from yatta.jobs._stores.workflows import HISTORY_COLUMNS, Workflows
 
 _MAX_ROUNDS = 8
 _LOCKED_RETRY = 5 * MILLISECOND
@@ -276,11 +276,13 @@ class Claims(Workflows):
             "limit": limit and limit.name,
             "ordered_in": limit.name if limit and limit.ordered else None,
         }
-        found = self._update(
-            _CLAIM, list(place), ClaimedJob._fields[:-1], host=host, now=self.time, **parameters
-        )
-        histories = self._histories(list(place)) if policy.is_workflow else {}
-        claimed = (ClaimedJob._make((*each, histories.get(each[0]))) for each in found)
+        width = len(own := ClaimedJob._fields[:-1])
+        columns = (*own, *HISTORY_COLUMNS) if policy.is_workflow else own
+        found = self._update(_CLAIM, list(place), columns, host=host, now=self.time, **parameters)
+        claimed = [
+            ClaimedJob._make((*row[:width], self._history(*row[width:]) if row[width:] else None))
+            for row in found
+        ]
         return sorted(claimed, key=lambda job: place[job.id])
 
     @abstractmethod

@@ -39,9 +39,6 @@ _MAX_HINTS = 2_000  # in one transaction
 _GROUP_LINE = ("graph_id", "handler", "priority", "group_key")
 IN_LINE = "graph_id = :graph_id AND handler = :handler AND priority = :priority"
 
-_SAVE = f"""
-UPDATE yatta_jobs SET {", ".join(f"{name} = new.{name}" for name in CHANGING_FIELDS[1:])}
-FROM new WHERE yatta_jobs.id = new.id"""
 _FRONTS = f"FROM yatta_jobs INDEXED BY yatta_jobs_fronts WHERE {AT_FRONT}"
 _BEHIND = f"""
 FROM EACH :keys CROSS JOIN yatta_jobs WHERE id AMONG (
@@ -69,9 +66,11 @@ class Holds(Table):
     def _apply(self, rows: Iterable[Row], rule: Callable[[Row], Row]) -> list[Row]:
         """Write the rows that the rule changes, and see to all that follows. Returns them."""
         pairs = [(row, rules.with_hold(new)) for row in rows if (new := rule(row)) is not row]
+        if not pairs:
+            return []
         saved, changes = [new for _, new in pairs], self.changes
-        for some in chunks(saved):
-            self._execute(_SAVE, (CHANGING_FIELDS, [row[: len(CHANGING_FIELDS)] for row in some]))
+        for some in chunks(pairs):
+            self._save(some)
         ended = [row for row in saved if row.ended_at is not None]
         changes.claimable += map(head_of, filter(rules.is_claimable, saved))
         changes.ended += (row.id for row in ended)
@@ -88,6 +87,16 @@ class Holds(Table):
             }
         )
         return saved
+
+    def _save(self, pairs: Sequence[tuple[Row, Row]]) -> None:
+        """Only the columns that have changed, since each costs a look at its indexes."""
+        before, after = (list(zip(*rows, strict=True)) for rows in zip(*pairs, strict=True))
+        if places := [n for n in range(len(CHANGING_FIELDS)) if before[n] != after[n]]:
+            names = [CHANGING_FIELDS[n] for n in places]
+            changes = ", ".join([f"{name} = new.{name}" for name in names])
+            rows = list(zip(after[0], *(after[n] for n in places), strict=True))
+            sql = f"UPDATE yatta_jobs SET {changes} FROM new WHERE yatta_jobs.id = new.id"
+            self._execute(sql, (("id", *names), rows))
 
     def _follow_failures(self, rows: list[Row]) -> None:
         jobs = []
@@ -218,7 +227,7 @@ class Holds(Table):
         for group, heads in behind.items():
             turns = rules.turns(fronts[group], [head.run_at for head in heads], wanted, self.time)
             admitted += [
-                (group, h._replace(run_at=at)) for h, at in zip(heads, turns, strict=False)
+                (group, Head(*h[:4], at, *h[5:])) for h, at in zip(heads, turns, strict=False)
             ]
         if not self._admit(admitted) and not lock:
             self._top_up(line, groups, wanted, SKIP_LOCKED)

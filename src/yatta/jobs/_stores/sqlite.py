@@ -46,6 +46,7 @@ from yatta.jobs._stores.table import Changes, StoreLockedError, as_json
 _POLL_S = 0.075
 # Short, so that reads are served between the tries while another connection is writing.
 _LOCK_TIMEOUT_MS = 100
+_CACHE_KB = 16_000  # a commit for many groups touches pages all over their indexes
 # A byte that is not UTF-8 is read as a control character. That leaves the other rows readable, and
 # makes its own column bad JSON.
 codecs.register_error("yatta.corrupt", lambda error: ("\\u0001", error.end))
@@ -240,6 +241,7 @@ class SqliteStore(Store):
             with ExitStack() as on_failure:
                 db = open_database(self._path, None, _LOCK_TIMEOUT_MS, sets_wal=False)
                 on_failure.callback(db.close)
+                db.execute(f"PRAGMA cache_size = -{_CACHE_KB}")
                 self._is_in_wal_mode = False
                 self._try_wal(db)
                 if _version(db) != FORMAT_VERSION:

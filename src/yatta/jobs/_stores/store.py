@@ -26,7 +26,7 @@ UPDATE yatta_jobs SET state = 'done', host = NULL, ended_at = :now,
     {", ".join(f"{name} = new.{name}" for name in _SUCCEEDED[2:])}
 FROM new WHERE yatta_jobs.id = new.id AND yatta_jobs.claims = new.claims
     AND state || '' = 'running' AND coalesce(unique_key, limit_name, ordered_in) IS NULL
-    AND parent_id IS NULL AND {IS_FREE}"""
+    AND {IS_FREE}"""
 _EXPIRED = (
     f"FROM yatta_jobs INDEXED BY yatta_jobs_expiring WHERE {MAY_EXPIRE} AND expires_at <= :now"
 )
@@ -119,6 +119,7 @@ class Store(Claims):
         if successes := [each for each in reports if each.verdict is Verdict.SUCCEEDED]:
             new = [each[:2] + each[3:9] for each in successes]
             self.changes.ended += (each.id for each in successes)
+            self.changes.workflows.update(each.parent_id for each in successes if each.parent_id)
             if self._execute(_SUCCEED, (_SUCCEEDED, new), now=self.time) < len(new):
                 others += successes
         rows = self._lock({each.id for each in others})

@@ -7,8 +7,9 @@ then locked, and a new statement looks for the steps that it still awaits. Nothi
 from __future__ import annotations
 
 import json
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping
 from functools import partial
+from typing import Any
 
 from yatta.jobs import _rules as rules
 from yatta.jobs._history import MAX_WAITS, History, Parking, WaitsFor, in_next_generation
@@ -21,6 +22,7 @@ _MAX_RESULT_BYTES = 32 << 20  # of all a workflow's steps, since each run is sen
 _MAX_EVENT_BYTES = 16 << 20
 _SMALL_BYTES = 256  # results are read in one statement only if it could hold that many of them
 
+HISTORY_COLUMNS = "id", "waits_for", "priority", "group_key", "context"
 _STEPS = "FROM yatta_jobs INDEXED BY yatta_jobs_steps WHERE step_key IS NOT NULL AND parent_id"
 _UNENDED = f"FROM yatta_jobs INDEXED BY yatta_jobs_unended WHERE {UNENDED_STEP} AND parent_id"
 _RESULT_BYTES = "coalesce(octet_length(result), 0) + coalesce(octet_length(result_types), 0)"
@@ -45,7 +47,7 @@ class Workflows(Holds):
         for row in self._rows("id = :id FOR NO KEY UPDATE", id=job_id):
             if row.ended_at is not None:
                 raise ValueError(f"Job {job_id} is {row.state}, so it can receive no event.")
-            waits = self._time_out(row)
+            waits = self._time_out(job_id, row.waits_for)
             columns = "count(CASE WHEN name = :name THEN 1 END)", "sum(octet_length(value))"
             rest = "FROM yatta_job_events WHERE job_id = :id"
             [(count, size)] = self._select(columns, rest, id=job_id, name=name)
@@ -83,18 +85,15 @@ class Workflows(Holds):
 
     # A run, from its claim to its parking.
 
-    def _histories(self, ids: Sequence[int]) -> dict[int, History]:
-        """For workflows that this transaction has locked."""
-        return {row.id: self._history(row) for row in self._rows("id IN :ids", ids=list(ids))}
-
-    def _history(self, row: Row) -> History:
-        history = History([], [], [], row.waits_for, (row.priority, row.group_key, row.context))
-        if row.waits_for is None:
+    def _history(self, job_id: int, waits_for: str | None, *inherited: Any) -> History:
+        """From the `HISTORY_COLUMNS` of a workflow that this transaction has locked."""
+        history = History([], [], [], waits_for, inherited)
+        if waits_for is None:
             return history
-        if self._time_out(row).has_events:
+        if self._time_out(job_id, waits_for).has_events:
             rest = "FROM yatta_job_events WHERE job_id = :id"
-            history.events.extend(self._select(("name", "number", "value"), rest, id=row.id))
-        steps = self._select(_STEP_COLUMNS, f"{_STEPS} = :id", id=row.id)
+            history.events.extend(self._select(("name", "number", "value"), rest, id=job_id))
+        steps = self._select(_STEP_COLUMNS, f"{_STEPS} = :id", id=job_id)
         if large := [each[1] for each in steps if each[2] == "large"]:
             rest = "FROM yatta_jobs WHERE id IN :ids"
             [(size,)] = self._select((f"sum({_RESULT_BYTES})",), rest, ids=large)
@@ -116,12 +115,12 @@ class Workflows(Holds):
             history.failures.extend(map(tuple, rows))
         return history._replace(steps=steps)
 
-    def _time_out(self, row: Row) -> WaitsFor:
+    def _time_out(self, job_id: int, waits_for: str | None) -> WaitsFor:
         """A timeout takes the number of the event that did not come, so a late one is the next."""
-        waits = WaitsFor.of(row.waits_for)
+        waits = WaitsFor.of(waits_for)
         if waits.event and waits.until is not None and waits.until <= self.time:
             name, number = waits.event
-            self._execute(_ADD_EVENT, id=row.id, name=name, number=number, value=None)
+            self._execute(_ADD_EVENT, id=job_id, name=name, number=number, value=None)
         return waits
 
     def _park(self, rows: Iterable[Row], parkings: Mapping[int, Parking]) -> dict[int, WaitsFor]:

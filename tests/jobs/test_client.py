@@ -230,11 +230,11 @@ async def test_a_newer_format_is_refused_untouched(client, database):
 
 async def test_the_summary(client):
     client.schedule("yearly", ECHO, cron="0 0 1 1 *")
-    assert (await queue_control_of(client).summary()).oldest_wait_ms is None
+    assert (await queue_control_of(client).summary()).handlers == ()
     await client.cancel((await client.enqueue_many(ECHO, range(3)))[0].id)
     summary = await queue_control_of(client).summary()
     assert summary.counts == {"waiting": 2, "running": 0, "done": 0, "failed": 0, "cancelled": 1}
-    assert summary.oldest_wait_ms >= 0
+    assert summary.handlers[0].oldest_wait_ms >= 0
     assert [(s.name, s.next_tick.month, s.next_tick.day) for s in summary.schedules] == [
         ("yearly", 1, 1)
     ]

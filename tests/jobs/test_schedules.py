@@ -13,6 +13,7 @@ from jobs.tools import ECHO
 from yatta.jobs import JobQueue
 from yatta.jobs import _rules as rules
 from yatta.jobs._control import queue_control_of
+from yatta.jobs._filter import Filter
 from yatta.jobs._options import JobOptions
 from yatta.jobs._rows import SECOND
 from yatta.jobs._schedules import Schedule
@@ -227,4 +228,4 @@ def test_a_tick_is_made_up_unless_it_passed_while_a_host_had_only_its_subsystem(
         deploy([], subsystems, began, 201)
         deploy(weekly, {"work"}, 202)
         with store.transaction(writes=False):
-            assert store.count("waiting", 10) == made
+            assert store.count(Filter(("waiting",))) == made

@@ -14,16 +14,18 @@ from yatta._admin.report import Data
 from yatta._admin.timeline import Timeline
 
 # Between two readings: at least this long, and many times what the last one took, up to a bound.
-# A reading counts rows, on the thread that also claims jobs.
+# A reading counts rows.
 MIN_GAP_S, _GAP_FACTOR, _MAX_GAP_S = 2.0, 20, 10.0
 UNANSWERED_S = 5.0  # a reading that has taken this long counts as failed
 
+_HANDLER_FIELDS = "name", "due", "scheduled", "running", "failed", "oldest_wait_ms", "held"
 _UNREAD: Data = {
     "read_at": None,
     "counts": {},
     "count_limit": None,
     "oldest_wait_ms": None,
     "unhandled": None,
+    "handlers": [],
     "failures": [],
     "schedules": [],
 }
@@ -65,11 +67,13 @@ class QueueReader:
 
 
 def _described(summary: Data) -> Data:
+    handlers = [{"name": f"{h['graph_id']}.{h['handler']}", **h} for h in summary["handlers"]]
     return {
         "read_at": time(),
         "counts": summary["counts"],
-        "oldest_wait_ms": summary["oldest_wait_ms"],
-        "unhandled": summary["unhandled"],
+        "oldest_wait_ms": max((h["oldest_wait_ms"] for h in handlers if h["due"]), default=None),
+        "unhandled": next((h["name"] for h in handlers if h["held"] == "no host"), None),
+        "handlers": [{field: each[field] for field in _HANDLER_FIELDS} for each in handlers],
         "failures": [
             {
                 "id": each["id"],

@@ -9,7 +9,11 @@ The client:
     _job.py         `Job`, the snapshot; _errors.py, the exceptions
     _waiting.py     `wait`, which in a handler also looks for a deadlock
     _control.py     what those share, and the interface for the server and the admin port
-    _status.py      a summary of the queue, for the admin port
+    _status.py      counts, for `counts` and the admin port
+
+For an operator:
+    _filter.py      which jobs are meant; _operations.py changes many at once
+    _dashboard/     the web page
 
 Workflows:
     _flow.py        `@workflow` and `Flow`; _replay.py is one run, in a worker

@@ -4,13 +4,15 @@ from __future__ import annotations
 
 import builtins
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any, ParamSpec, TypeVar, overload
+from typing import Any, ParamSpec, TypeVar, Unpack, overload
 
 from yatta.jobs import _calls as calls
 from yatta.jobs._control import QueueControl
 from yatta.jobs._job import Job
+from yatta.jobs._operations import Filters, HandlerName, change_all
 from yatta.jobs._options import JobOptions
 from yatta.jobs._rows import NewJob
+from yatta.jobs._status import HandlerCounts, count_handlers
 from yatta.jobs._stores.enqueue import run_at_once
 from yatta.jobs._stores.store import Store
 from yatta.jobs._view import WithJobOptions
@@ -82,7 +84,32 @@ class BlockingJobQueue(BlockingEnqueuer):
         return self._call(calls.send(job_id, name, value))
 
     def list(
-        self, *, state: str | None = None, limit: int = 50, after: str | None = None
+        self, *, limit: int = 50, after: str | None = None, **filters: Unpack[Filters]
     ) -> builtins.list[Job]:
         """Jobs, newest first. For the next page, give the last one's id as `after`."""
-        return self._call(calls.newest(state, limit, after))
+        return self._call(calls.newest(self._shared.filter("list", filters), limit, after))
+
+    def retry_all(self, **filters: Unpack[Filters]) -> int:
+        """Like the next two, it needs a filter, and returns how many jobs it has changed."""
+        return self._change_all("retry", filters)
+
+    def cancel_all(self, **filters: Unpack[Filters]) -> int:
+        return self._change_all("cancel", filters)
+
+    def delete_all(self, **filters: Unpack[Filters]) -> int:
+        return self._change_all("delete", filters)
+
+    def pause(self, handler: HandlerName, /) -> None:
+        """No host begins its jobs, or a whole subsystem's, until `resume`. Running ones go on."""
+        self._call(self._shared.pause(handler, Store.pause))
+
+    def resume(self, handler: HandlerName, /) -> None:
+        self._call(self._shared.pause(handler, Store.resume))
+
+    def counts(self) -> dict[str, HandlerCounts]:
+        """By handler, as "mail.send"."""
+        return block_for(self._shared.reader.submit(calls.run(count_handlers, writes=False)))
+
+    def _change_all(self, action: str, filters: Filters) -> int:
+        which = self._shared.filter(f"{action}_all", filters)
+        return run_at_once(change_all(self._shared.block_for, action, which))

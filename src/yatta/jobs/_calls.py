@@ -19,9 +19,10 @@ from yatta import _checks as check
 from yatta._errors import PayloadError
 from yatta._wire.json_values import arguments_to_json
 from yatta.jobs._errors import JobNotFoundError, not_found
+from yatta.jobs._filter import Filter
 from yatta.jobs._job import Job, parse_id
 from yatta.jobs._options import check_name
-from yatta.jobs._rows import RUNNING, STATES, NewJob, Row, statements
+from yatta.jobs._rows import RUNNING, NewJob, Row, statements
 from yatta.jobs._rules import BEHIND_KEY
 from yatta.jobs._stores.enqueue import Inserted
 from yatta.jobs._stores.store import Store
@@ -129,12 +130,10 @@ def send(job_id: str, name: str, value: object) -> DatabaseCall[Job]:
     return change(lambda store, number: store.send(number, name, text), job_id)
 
 
-def newest(state: str | None, limit: int, after: str | None) -> DatabaseCall[list[Job]]:
-    if state is not None:
-        check.choice("state", state, STATES)
+def newest(which: Filter, limit: int, after: str | None) -> DatabaseCall[list[Job]]:
     check.count("limit", limit, 1, MAX_LIST)
     before_id = 2**62 if after is None else parse_id(after)
-    return run(lambda store: list(map(Job, store.newest(state, before_id, limit))), writes=False)
+    return run(lambda store: list(map(Job, store.newest(which, before_id, limit))), writes=False)
 
 
 def tree(job_id: str) -> DatabaseCall[dict[str, list[Job]]]:

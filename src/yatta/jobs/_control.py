@@ -18,14 +18,17 @@ from yatta._errors import HandlerNotFoundError, RuntimeClosedError
 from yatta.jobs import _calls as calls
 from yatta.jobs import _rules as rules
 from yatta.jobs._context import store_context
+from yatta.jobs._filter import Filter
 from yatta.jobs._host import HostSettings, JobHost
 from yatta.jobs._job import Job, awaited_by, stored_result
+from yatta.jobs._operations import Filters, change_all, checked_filter, handler_text, preview
 from yatta.jobs._options import JobOptions
 from yatta.jobs._policies import stored_name
 from yatta.jobs._rows import NewJob
 from yatta.jobs._schedules import Schedule
 from yatta.jobs._status import COUNT_LIMIT, QueueSummary, summarise
 from yatta.jobs._stores import location
+from yatta.jobs._stores.enqueue import run_at_once
 from yatta.jobs._stores.scratch import ScratchStore
 from yatta.jobs._stores.store import Store
 from yatta.jobs._thread import DatabaseThread
@@ -69,6 +72,7 @@ class QueueControl:
     ) -> None:
         self.runtime, self.defaults = runtime, defaults
         self._own_thread = DatabaseThread(location.store_maker(database))
+        self._own_reader = DatabaseThread(location.store_maker(database))
         self._django_tests_thread = DatabaseThread(ScratchStore)
         self._scratch_thread: DatabaseThread | None = None
         self._is_manual = False
@@ -80,7 +84,7 @@ class QueueControl:
         self._host: JobHost | None = None
         self._host_pid = 0
         self._logged: set[str] = set()
-        for thread in self._own_thread, self._django_tests_thread:
+        for thread in self._own_thread, self._own_reader, self._django_tests_thread:
             weakref.finalize(self, thread.close)
 
     @property
@@ -94,6 +98,15 @@ class QueueControl:
         if runner and runner.needs_scratch_store(self):
             return self._django_tests_thread
         return self._own_thread
+
+    @property
+    def reader(self) -> DatabaseThread:
+        """For counts and searches, which would hold up claims if they shared their connection."""
+        return self._own_reader if (thread := self.thread) is self._own_thread else thread
+
+    @property
+    def schedules(self) -> tuple[Schedule, ...]:
+        return self._schedules
 
     # For tests.
 
@@ -227,11 +240,17 @@ class QueueControl:
     async def summary(self) -> QueueSummary:
         """On any loop, whether or not the queue is entered. It raises if the database is away."""
         schedules = self._schedules
-        return await self.thread.call(calls.run(lambda s: summarise(s, schedules), writes=False))
+        return await self.reader.call(calls.run(lambda s: summarise(s, schedules), writes=False))
 
     def tree(self, job_id: str) -> dict[str, list[Job]]:
         """The steps of a workflow and of those below it, by their parent's id. It blocks."""
         return block_for(self.thread.submit(calls.tree(job_id)))
+
+    def preview(self, action: str, filters: Filters) -> tuple[int, Callable[[], int]]:
+        """How many jobs a bulk action would touch, and what applies it to no newer. Both block."""
+        which = self.filter(f"{action}_all", filters)
+        count, before_id = run_at_once(preview(self.block_for, action, which))
+        return count, lambda: run_at_once(change_all(self.block_for, action, which, before_id))
 
     # For `JobQueue` and its views.
 
@@ -262,6 +281,15 @@ class QueueControl:
         self._refs[function] = ref = self.ref_of(job_runner_of(self.runtime).ref_of(function))
         return ref
 
+    def filter(self, method: str, filters: Filters) -> Filter:
+        return checked_filter(method, filters, self.ref_of)
+
+    def pause(
+        self, handler: object, verb: Callable[[Store, str], None]
+    ) -> calls.DatabaseCall[None]:
+        name = handler_text(handler, self.ref_of)
+        return calls.run(lambda store: verb(store, name), writes=True)
+
     def context(self) -> str | None:
         """What a job that is enqueued now should know of its enqueuer."""
         return store_context(job_runner_of(self.runtime).settings.context if self.runtime else ())
@@ -275,7 +303,7 @@ class QueueControl:
         self, jobs: Sequence[NewJob], connection: object, *, may_suspend: bool
     ) -> list[Job]:
         """Without `may_suspend` it blocks instead, and needs no loop."""
-        call = self.thread.call if may_suspend else self._block_for
+        call = self.thread.call if may_suspend else self.block_for
         if connection is None or self.is_scratch():  # no connection reaches a scratch store
             return await call(calls.enqueue(jobs))
         chars = sum(len(job.arguments) for job in jobs)
@@ -292,7 +320,7 @@ class QueueControl:
             self.thread.keep_running()  # the store is watching for that transaction's end
         return calls.snapshots(made)
 
-    async def _block_for(self, call: calls.DatabaseCall[T]) -> T:
+    async def block_for(self, call: calls.DatabaseCall[T]) -> T:
         return block_for(self.thread.submit(call))
 
     def is_hosted_on_this_loop(self) -> bool:

@@ -18,6 +18,7 @@ from yatta.jobs import _attempts as attempts
 from yatta.jobs import _calls as calls
 from yatta.jobs._attempts import CANCELLED, LAPSED, SHUT_DOWN
 from yatta.jobs._context import load_context
+from yatta.jobs._filter import is_paused
 from yatta.jobs._lease import Lease, LeaseKeeper
 from yatta.jobs._loop import HostWork
 from yatta.jobs._planner import patience_s
@@ -307,6 +308,9 @@ class JobHost:
         self._keeper.publish({name: is_full or each.is_blocked for name, each in offered.items()})
         if running and self._keeper.lease.is_at_risk(now):
             self._check_lease()
+        for claim in running if (pauses := self._producer.pauses) else ():
+            if is_paused(claim.name, pauses):
+                claim.run.withdraw()
         for claim in [each for each in running if each.claimed_at < now - _TICK_S]:
             if claim.is_ahead:  # if it has still not begun, another host may have a place for it
                 claim.is_ahead = False

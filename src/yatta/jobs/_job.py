@@ -11,7 +11,7 @@ from yatta._errors import PayloadError, WorkerTraceback, YattaError
 from yatta._wire.json_values import arguments_from_json, from_json
 from yatta.jobs._errors import not_found
 from yatta.jobs._history import WaitsFor
-from yatta.jobs._rows import CANCELLED, DONE, WAITING, Row, attempts_of, parsed
+from yatta.jobs._rows import CANCELLED, DONE, NEVER, WAITING, Row, attempts_of, parsed
 from yatta.jobs._rules import EXPIRED, IN_WORKFLOW
 
 _EPOCH = datetime.fromtimestamp(0, UTC)
@@ -134,7 +134,8 @@ class Job:
     @property
     def run_at(self) -> datetime:
         """When its next attempt is due, or when its last one was."""
-        return to_datetime(self._row.run_at)
+        row = self._row  # a workflow that waits with no time limit has no such time
+        return to_datetime(row.enqueued_at if row.run_at == NEVER else row.run_at)
 
     @property
     def ended_at(self) -> datetime | None:

@@ -18,7 +18,7 @@ class LimitUse:
         self, limit: Limit, running: Counter[str | None], starts: str | None, now: int
     ) -> None:
         self.limit = limit
-        self._running, self._now = running, now
+        self.running, self._now = running, now
         self._span = ceil((limit.per_ms or 0) * MILLISECOND)
         self.starts: list[list[int]] = []  # each a time and a count, oldest first
         for each in found if type(found := parsed(starts)) is list else ():
@@ -27,17 +27,17 @@ class LimitUse:
                     self.starts.append([time, count])
 
     def room(self) -> float:
-        return min((self.limit.running or inf) - self._running.total(), self._room_in_rate())
+        return min((self.limit.running or inf) - self.running.total(), self._room_in_rate())
 
     def room_in(self, group: str | None) -> float:
-        return (1 if self.limit.ordered else self.limit.per_group or inf) - self._running[group]
+        return (1 if self.limit.ordered else self.limit.per_group or inf) - self.running[group]
 
     def opens_at(self) -> int:
         """When time alone will make room."""
         return self.starts[0][0] + self._span if self._room_in_rate() <= 0 else NEVER
 
     def begin(self, group: str | None) -> None:
-        self._running[group] += 1
+        self.running[group] += 1
         if self.limit.rate:
             step = ceil(self._span / _SLICES)
             time = -(-self._now // step) * step

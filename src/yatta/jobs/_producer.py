@@ -15,6 +15,7 @@ from operator import attrgetter
 from typing import Any
 
 from yatta._wire.job_policy import JobPolicy
+from yatta.jobs._filter import is_paused
 from yatta.jobs._lease import Lease
 from yatta.jobs._planner import QUICK, Capacity, ClaimPlanner
 from yatta.jobs._rows import RUNNING, SECOND, AttemptReport, ClaimedJob, Head, Name, Verdict
@@ -50,7 +51,8 @@ class Claim:
 
 
 class Producer:
-    """It runs in the database loop. Any thread may read `held`, add to `reports`, and `offer`."""
+    """It runs in the database loop. Any thread may read `held` and `pauses`,
+    add to `reports`, and `offer`."""
 
     def __init__(
         self,
@@ -65,6 +67,7 @@ class Producer:
         self.held: dict[ClaimKey, Claim] = {}
         self.reports: deque[AttemptReport] = deque()
         self.planner = ClaimPlanner(max_running)
+        self.pauses: list[str] = []
         self._lease, self._clock, self._jitter = lease, clock, jitter
         self._is_taking_work = is_taking_work
         self._on_claimed, self._on_unwanted = on_claimed, on_unwanted
@@ -72,7 +75,7 @@ class Producer:
         self._unwritten: dict[ClaimKey, AttemptReport] = {}
         self._locked: dict[ClaimKey, AttemptReport] = {}  # also unwritten, until the next try
         self._retry_locked_at = self._recheck_claims_until = -inf
-        self._has_cancellations = self._has_polled = False
+        self._needs_poll = self._has_polled = False
         self._published: dict[Name, JobPolicy] = {}
         self._republish_at = -inf
         self._follow_hints_at, self._hint_retry_s = inf, _MIN_HINT_RETRY_S
@@ -90,12 +93,13 @@ class Producer:
 
     def needs_poll(self) -> bool:
         """Whether this process's own writes have left something to find out."""
-        return self.planner.needs_heads or self._has_cancellations
+        return self.planner.needs_heads or self._needs_poll
 
     def poll(self, store: Store) -> None:
         """Find out what other processes have enqueued, cancelled or taken over."""
         self.planner.set_heads(store.heads())
         self._has_polled = True  # until then, a job made here could overtake older ones
+        self.pauses = store.pauses()
         if store.has_hints():
             self._follow_hints_at = -inf
         if self.held or self._clock() < self._recheck_claims_until:
@@ -106,11 +110,11 @@ class Producer:
                 self._on_unwanted(unwanted)
             for key in states.keys() - self.held.keys() - self._locked.keys():
                 self._unwritten.setdefault(key, AttemptReport(*key, Verdict.NOT_BEGUN))
-        self._has_cancellations = False
+        self._needs_poll = False
 
     def note_changes(self, changes: Changes) -> None:
         self.planner.note_claimable(changes.claimable)
-        self._has_cancellations |= changes.has_cancelled
+        self._needs_poll |= changes.needs_poll
         self.planner.needs_heads |= changes.has_parked  # other fronts may follow that one
         if changes.may_unblock:
             self.planner.unblock()
@@ -199,6 +203,10 @@ class Producer:
         (capacities, until), now = self._offer, self._clock()
         is_offered = self._has_polled and now < until
         may_claim = is_offered and self._is_taking_work() and not self._lease().is_at_risk(now)
+        if self.pauses:
+            capacities = {
+                n: each for n, each in capacities.items() if not is_paused(n, self.pauses)
+            }
         return capacities if may_claim else {}, lambda: Counter(map(_name, self.held.values()))
 
     def _unpublished(self, capacities: Mapping[Name, Capacity]) -> dict[Name, JobPolicy]:

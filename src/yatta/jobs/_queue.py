@@ -9,7 +9,7 @@ import time
 from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
 from datetime import tzinfo
 from itertools import islice
-from typing import Any, ParamSpec, Self, TypeVar, overload
+from typing import Any, ParamSpec, Self, TypeVar, Unpack, overload
 
 from yatta import _checks as check
 from yatta.jobs import _calls as calls
@@ -17,9 +17,11 @@ from yatta.jobs._blocking import BlockingJobQueue
 from yatta.jobs._control import QueueControl
 from yatta.jobs._host import HostSettings
 from yatta.jobs._job import Job
+from yatta.jobs._operations import Filters, HandlerName, change_all
 from yatta.jobs._options import Group, JobOptions, check_name
 from yatta.jobs._rows import NewJob
 from yatta.jobs._schedules import Schedule, as_cron, zone_name
+from yatta.jobs._status import HandlerCounts, count_handlers
 from yatta.jobs._stores.store import Store
 from yatta.jobs._view import WithJobOptions
 from yatta.jobs._waiting import await_job
@@ -169,7 +171,34 @@ class JobQueue(Enqueuer):
         return await self._shared.thread.call(calls.send(job_id, name, value))
 
     async def list(
-        self, *, state: str | None = None, limit: int = 50, after: str | None = None
+        self, *, limit: int = 50, after: str | None = None, **filters: Unpack[Filters]
     ) -> builtins.list[Job]:
         """Jobs, newest first. For the next page, give the last one's id as `after`."""
-        return await self._shared.thread.call(calls.newest(state, limit, after))
+        return await self._shared.thread.call(
+            calls.newest(self._shared.filter("list", filters), limit, after)
+        )
+
+    async def retry_all(self, **filters: Unpack[Filters]) -> int:
+        """Like the next two, it needs a filter, and returns how many jobs it has changed."""
+        return await self._change_all("retry", filters)
+
+    async def cancel_all(self, **filters: Unpack[Filters]) -> int:
+        return await self._change_all("cancel", filters)
+
+    async def delete_all(self, **filters: Unpack[Filters]) -> int:
+        return await self._change_all("delete", filters)
+
+    async def pause(self, handler: HandlerName, /) -> None:
+        """No host begins its jobs, or a whole subsystem's, until `resume`. Running ones go on."""
+        await self._shared.thread.call(self._shared.pause(handler, Store.pause))
+
+    async def resume(self, handler: HandlerName, /) -> None:
+        await self._shared.thread.call(self._shared.pause(handler, Store.resume))
+
+    async def counts(self) -> dict[str, HandlerCounts]:
+        """By handler, as "mail.send"."""
+        return await self._shared.reader.call(calls.run(count_handlers, writes=False))
+
+    async def _change_all(self, action: str, filters: Filters) -> int:
+        which = self._shared.filter(f"{action}_all", filters)
+        return await change_all(self._shared.thread.call, action, which)

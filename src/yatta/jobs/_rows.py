@@ -88,6 +88,7 @@ class Row(NamedTuple):
     stopped_at: int | None
     worker_id: str | None
     error: str | None
+    error_type: str | None
     progress: str | None
     result: str | None
     result_types: str | None  # or, if the result could not be stored, the reason
@@ -204,6 +205,11 @@ def error_json(type_name: str, message: str, traceback: str = "") -> str:
             "traceback": traceback[-_MAX_TRACEBACK_CHARS:],
         }
     )
+
+
+def error_type_of(error: str | None) -> str | None:
+    """As it stands in the JSON, which the migration from format 1 can also find."""
+    return error and (error.partition('{"type_name": "')[2].partition('"')[0][:200] or None)
 
 
 def parsed(text: str | None) -> object:

@@ -35,6 +35,7 @@ from yatta.jobs._rows import (
     Row,
     Verdict,
     error_json,
+    error_type_of,
 )
 
 # What a job's `hold` can be. It waits for another with its key; for those ahead of it in its group;
@@ -61,14 +62,19 @@ def enqueue(new: NewJob, job_id: int, now: int, hold: str | None = None) -> Row:
     return Row._make((
         job_id, WAITING, None, 0, 0, attempts, run_at, None, hold or (group and BEHIND_GROUP),
         None, None, None, None, new.expires_in and run_at + new.expires_in,
-        None, new.step_key, new.generation, None, None, None, None, None, None, None,
+        None, new.step_key, new.generation, None, None, None, None, None, None, None, None,
         graph_id, handler, priority, attempts, backoff_ms, timeout_ms, key, now,
         group, new.failed_id, new.parent_id, new.context, None, args,
     ))  # fmt: skip
 
 
-def with_hold(row: Row) -> Row:
-    """Follows every other rule. A job that has come back to wait is behind its group's front."""
+def completed(row: Row) -> Row:
+    """Follows every other rule, and sets what depends on the rest.
+
+    A job that has come back to wait is behind its group's front.
+    """
+    if (error_type := error_type_of(row.error)) != row.error_type:
+        row = row._replace(error_type=error_type)
     if row.state != WAITING:
         ordered_in = row.ordered_in if row.ended_at is None else None
         return row._replace(hold=None, turn_at=None, ordered_in=ordered_in)
@@ -174,13 +180,13 @@ def park(row: Row, waits_for: str, until: int | None) -> Row:
         expires_at=None,
         waits_for=waits_for,
         hold=IN_WORKFLOW if until is None else None,
-        run_at=row.run_at if until is None else until,
+        run_at=NEVER if until is None else until,
     )
 
 
 def wake(row: Row, now: int) -> Row:
     """What a parked workflow waits for has come."""
-    is_parked = row.hold == IN_WORKFLOW or (row.run_at > now and row.began_at is None)
+    is_parked = row.run_at > now and row.began_at is None
     if row.state != WAITING or row.host is not None or not is_parked:
         return row
     return row._replace(hold=None, turn_at=None, run_at=now)

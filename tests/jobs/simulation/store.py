@@ -4,6 +4,7 @@ from contextlib import contextmanager
 
 from jobs.tools import is_postgres
 from yatta.db import DatabaseError
+from yatta.jobs._filter import Filter
 from yatta.jobs._stores.sqlite import SqliteStore
 from yatta.jobs._stores.table import StoreLockedError
 
@@ -23,7 +24,7 @@ class Database:
 
     def note_commit(self):
         with self._observer.transaction(writes=False):
-            jobs = {row.id: row for row in self._observer.newest(None, 2**62, 10**6)}
+            jobs = {row.id: row for row in self._observer.newest(Filter(), 2**62, 10**6)}
         before, self.jobs = self.jobs, jobs
         self._on_commit(before, jobs)
 

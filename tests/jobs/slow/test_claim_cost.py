@@ -8,6 +8,7 @@ from contextlib import closing, contextmanager
 import pytest
 
 from jobs.tools import ECHO, connect, is_postgres, sql
+from yatta.jobs._filter import Filter
 from yatta.jobs._options import JobOptions
 from yatta.jobs._rows import AttemptReport, Verdict, head_of
 from yatta.jobs._stores.location import store_maker
@@ -94,7 +95,7 @@ def costs_of_a_round(store, database):
             store.admit_by_key()
         assert (behind.hold, store.get([behind.id])[behind.id].hold) == ("unique", None)
         with counted(store, database, costs, "list"):
-            assert store.newest("cancelled", 2**62, 50) == []
+            assert store.newest(Filter(("cancelled",)), 2**62, 50) == []
     return costs
 
 

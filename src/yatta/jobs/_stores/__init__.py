@@ -1,6 +1,7 @@
 """The two stores. Each offers the same verbs, and leaves the decisions to `_rules`.
 
 store.py       `Store`: the verbs, in the SQL that both databases understand. It is built on:
+searches.py    finds and counts jobs, for an operator
 claims.py      claims, under limits
 workflows.py   parks and wakes workflows
 holds.py       writes jobs, and releases those that wait behind a key or in a group

@@ -9,6 +9,7 @@ import json
 from abc import abstractmethod
 from collections import Counter
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import asdict
 from itertools import chain
 from typing import Any, NamedTuple
@@ -77,7 +78,8 @@ _ATTEMPTS_LEFT = f"""CASE WHEN {_TAKES_ATTEMPTS} AND max_attempts BETWEEN 1 AND 
 _SIZE = "octet_length(arguments) + coalesce(octet_length(earlier_attempts), 0)"
 _CLAIM = f"""
 state = 'running', host = :host, began_at = :now, stopped_at = NULL, worker_id = NULL,
-error = NULL, progress = NULL, turn_at = NULL, {_plus("claims", 1)}, {_plus("attempt", 1)},
+error = NULL, error_type = NULL, progress = NULL, turn_at = NULL,
+{_plus("claims", 1)}, {_plus("attempt", 1)},
 {_plus("attempts_left", -1, _ATTEMPTS_LEFT)},
 max_attempts = CASE WHEN {_TAKES_ATTEMPTS} THEN :attempts ELSE max_attempts END,
 backoff_ms = CASE WHEN defaulted & {DEFAULT_BACKOFF} > 0 AND :backoff >= 0
@@ -121,6 +123,33 @@ class Claims(Workflows):
                     name=limit_name, definition=definition,
                 )  # fmt: skip
 
+    def limits(self) -> list[LimitUse]:
+        """For an operator: those that some handler has, as hosts have stored them."""
+        used, found = {row.limit_name for row in self._stored_handlers().values()}, []
+        rest = "FROM yatta_job_limits ORDER BY name"
+        for name, definition, starts in self._select(("name", "definition", "starts"), rest):
+            with suppress(TypeError, ValueError):  # it is corrupt
+                limit = Limit(**json.loads(definition))
+                found += [LimitUse(limit, self._running(name), starts, self.time)] * (name in used)
+        return found
+
+    def handlers_at_limits(self) -> set[Name]:
+        """Those whose due jobs, if they have any, a limit is holding back."""
+        if not (limits := self.limits()):
+            return set()
+        due = [head for head in self.heads() if head.run_at <= self.time]
+        return {
+            name
+            for use in limits
+            for name in self.handlers_under(use.limit)
+            if use.room() <= 0
+            or not any(
+                head.is_grouped or (use.room_in(None) > 0 and not use.limit.ordered)
+                for head in due
+                if head[:2] == name
+            )
+        }
+
     @abstractmethod
     def heads(self) -> list[Head]:
         """It costs one search of an index for each head, however many jobs wait behind it."""
@@ -137,7 +166,7 @@ class Claims(Workflows):
         locked_out = head._replace(blocked_until=self.time + _LOCKED_RETRY)
         if not (starts := self._lock_limits([limit.name])):
             return [], locked_out
-        running = Counter(g for (g,) in self._select(("group_key",), _RUNNING, name=limit.name))
+        running = self._running(limit.name)
         # A job that the count saw to have ended may have left its key to the next in order.
         if limit.ordered and not self.admit_by_key():
             return [], locked_out
@@ -228,7 +257,7 @@ class Claims(Workflows):
         columns = "hold", "group_key", *ADMISSION_COLUMNS
         waiting = chain.from_iterable(
             self._select(columns, _FIRST_IN_GROUP, graph_id=graph_id, handler=handler, keys=groups)
-            for graph_id, handler in self._handlers_under(limit)
+            for graph_id, handler in self.handlers_under(limit)
         )
         firsts = {each[1]: each for each in sorted(waiting, key=lambda r: r[5:7], reverse=True)}
         rest = f"{_WITH_TURN} AND group_key IN :keys"
@@ -241,7 +270,7 @@ class Claims(Workflows):
         self, head: Head, host: str, policy: JobPolicy, use: LimitUse
     ) -> tuple[list[ClaimedJob], Head | None]:
         """For jobs with no group. They are not parked: their whole line waits."""
-        names = self._handlers_under(use.limit)
+        names = self.handlers_under(use.limit)
         heads = [each for each in self.heads() if each[:2] in names and not each.is_grouped]
         if not (own := next((each for each in heads if each[:4] == head[:4]), None)):
             return [], None
@@ -253,8 +282,13 @@ class Claims(Workflows):
         until = first.run_at if first.run_at > self.time else NEVER
         return self._take(taken, host, policy), own._replace(blocked_until=until)
 
-    def _handlers_under(self, limit: Limit) -> list[Name]:
+    def handlers_under(self, limit: Limit) -> list[Name]:
         return [name for name, row in self._handlers().items() if row.limit_name == limit.name]
+
+    def _running(self, limit_name: str) -> Counter[str | None]:
+        return Counter(
+            group for (group,) in self._select(("group_key",), _RUNNING, name=limit_name)
+        )
 
     def _due(self, head: Head, count: int, policy: JobPolicy) -> list[Due]:
         time = LINE_INDEXES[head.is_grouped].time

@@ -97,7 +97,7 @@ async def _keep_waiting(db: Inserter, found: Row, new: NewJob, now: int) -> Row 
     )
     if await db.change(sql, **changes, **which):
         hold = found.hold if found.hold == rules.BEHIND_KEY else None
-        return rules.with_hold(found._replace(**changes, hold=hold, turn_at=None))
+        return rules.completed(found._replace(**changes, hold=hold, turn_at=None))
     return None
 
 

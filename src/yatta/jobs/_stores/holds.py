@@ -65,7 +65,7 @@ class Holds(Table):
 
     def _apply(self, rows: Iterable[Row], rule: Callable[[Row], Row]) -> list[Row]:
         """Write the rows that the rule changes, and see to all that follows. Returns them."""
-        pairs = [(row, rules.with_hold(new)) for row in rows if (new := rule(row)) is not row]
+        pairs = [(row, rules.completed(new)) for row in rows if (new := rule(row)) is not row]
         if not pairs:
             return []
         saved, changes = [new for _, new in pairs], self.changes
@@ -74,7 +74,7 @@ class Holds(Table):
         ended = [row for row in saved if row.ended_at is not None]
         changes.claimable += map(head_of, filter(rules.is_claimable, saved))
         changes.ended += (row.id for row in ended)
-        changes.has_cancelled |= any(row.state == CANCELLED and row.host for row in ended)
+        changes.needs_poll |= any(row.state == CANCELLED and row.host for row in ended)
         changes.may_unblock |= any(not row.host for row in saved)
         if keys := [row.unique_key for row in ended if row.unique_key and not row.host]:
             changes.has_key_hints |= self._hint_keys(keys)

@@ -100,12 +100,8 @@ def _format_1(is_sqlite: bool) -> Iterator[str]:
         "arguments TEXT NOT NULL, result TEXT",
         "" if is_sqlite else " WITH (autovacuum_vacuum_scale_factor = 0.02)",
     )  # fmt: skip
-    # Format 1 also had three indexes that the next step replaces.
-    for name, on in (
-        ("held", "(host) WHERE host IS NOT NULL"),
-        ("by_state", "(state, id)"),
-    ):
-        yield f"CREATE INDEX IF NOT EXISTS yatta_jobs_{name} ON yatta_jobs {on}"
+    # Format 1 also had four indexes that the next step replaces.
+    yield "CREATE INDEX IF NOT EXISTS yatta_jobs_held ON yatta_jobs (host) WHERE host IS NOT NULL"
     rest = columns("definition text NOT NULL", "settled_until bigint NOT NULL", "job_id bigint")
     yield f"CREATE TABLE IF NOT EXISTS yatta_job_schedules (name TEXT NOT NULL PRIMARY KEY, {rest})"
     if not is_sqlite:
@@ -125,6 +121,7 @@ def _format_2(is_sqlite: bool) -> Iterator[str]:
             "defaulted integer", f"group_key {key}", "turn_at bigint", f"limit_name {key}",
             f"ordered_in {key}", "expires_at bigint", "failed_id bigint", "context text",
             "parent_id bigint", f"step_key {key}", "generation bigint", "waits_for text",
+            f"error_type {key}",
         ),
         "yatta_job_schedules": (
             "job_definition text", "graph_id text", "cron text", "timezone text",
@@ -143,6 +140,13 @@ def _format_2(is_sqlite: bool) -> Iterator[str]:
         f"UPDATE yatta_jobs SET host = NULL, error = '{HOST_LOST}', stopped_at = ended_at "
         "WHERE host IS NOT NULL AND unique_key IS NOT NULL AND ended_at IS NOT NULL"
     )
+    # An error's JSON begins {"type_name": ", in 15 characters.
+    length = "instr(substr(error, 16), '\"')" if is_sqlite else "strpos(substr(error, 16), '\"')"
+    yield (
+        f"UPDATE yatta_jobs SET error_type = substr(substr(error, 16, {length} - 1), 1, 200) "
+        f'WHERE substr(error, 1, 15) = \'{{"type_name": "\' AND {length} > 1'
+    )
+    section = "state, graph_id, handler"
     line, is_behind = "graph_id, handler, priority", f"(coalesce(hold, '') = '{BEHIND_KEY}')"
     for kind, name, on in (
         ("INDEX", "claimable", f"({line}, run_at, id) WHERE {CLAIMABLE}"),
@@ -154,6 +158,9 @@ def _format_2(is_sqlite: bool) -> Iterator[str]:
         ("INDEX", "ordered", "(ordered_in, group_key) WHERE ordered_in IS NOT NULL"),
         ("INDEX", "expiring", f"(expires_at) WHERE {MAY_EXPIRE}"),
         ("INDEX", "ended", f"(state, ended_at) WHERE {ENDED_ROOT}"),
+        ("INDEX", "by_state", f"({section}, id, run_at)"),
+        ("INDEX", "by_error", f"({section}, error_type, id, run_at) WHERE error_type IS NOT NULL"),
+        ("INDEX", "by_group", "(group_key) WHERE group_key IS NOT NULL"),
         ("INDEX", "unended", f"(parent_id, id) WHERE {UNENDED_STEP}"),
         ("UNIQUE INDEX", "steps", "(parent_id, step_key) WHERE parent_id IS NOT NULL"),
     ):
@@ -174,10 +181,7 @@ def _format_2(is_sqlite: bool) -> Iterator[str]:
             f"job_id bigint NOT NULL, name {key} NOT NULL, number bigint NOT NULL, value text, "
             "PRIMARY KEY (job_id, name, number)"
         ),
-        "yatta_job_pauses": (
-            f"graph_id {key} NOT NULL, handler {key} NOT NULL, paused_at bigint NOT NULL, "
-            "PRIMARY KEY (graph_id, handler)"
-        ),
+        "yatta_job_pauses": f"name {key} PRIMARY KEY, paused_at bigint NOT NULL",
     }
     for table, declared in tables.items():
         yield f"CREATE TABLE {table} ({declared})"

@@ -56,7 +56,7 @@ _LOCAL_SETTINGS = {
     "idle_in_transaction_session_timeout": "5s",  # frees the rows that a frozen host has locked
     # A queue's statistics are always stale, and each statement here is written for one index.
     **dict.fromkeys(("enable_seqscan", "enable_bitmapscan", "enable_sort", "jit"), "off"),
-    **dict.fromkeys(("enable_hashjoin", "enable_mergejoin"), "off"),
+    **dict.fromkeys(("enable_hashjoin", "enable_mergejoin", "enable_incremental_sort"), "off"),
 }
 _BEGIN = "BEGIN ISOLATION LEVEL READ COMMITTED; SELECT {}, {}, {}; {}".format(
     NOW,
@@ -142,7 +142,8 @@ class PostgresStore(Store):
             except BaseException:
                 self._roll_back(connection)
                 raise
-            is_news = self.changes.claimable or self.changes.has_hints or self.changes.has_cancelled
+            changes = self.changes
+            is_news = changes.claimable or changes.has_hints or changes.needs_poll
             connection.execute(f"{self._notify() if is_news else ''}COMMIT".encode())
             return
         except psycopg.Error as error:
@@ -253,10 +254,6 @@ class PostgresStore(Store):
             return False
         self._execute("RELEASE releasing")
         return True
-
-    def _newest_in_state(self) -> str:
-        # Written as a range of states, so that the planner cannot walk the ids and filter them.
-        return "state >= :state AND (state, id) < (:state, :id) ORDER BY state DESC, id DESC"
 
     def _inserter(self) -> PostgresInserter:
         assert self._connection is not None

@@ -37,7 +37,7 @@ _CONFLICTS = errors.LockNotAvailable, errors.DeadlockDetected, errors.UniqueViol
 _TEXT_COLUMNS = {
     "state", "host", "hold", "worker_id", "error", "earlier_attempts", "progress", "result",
     "graph_id", "handler", "unique_key", "arguments", "on_duplicate", "result_types",
-    "group_key", "ordered_in", "context", "waits_for", "step_key",
+    "group_key", "ordered_in", "context", "waits_for", "step_key", "error_type",
 }  # fmt: skip
 _LISTEN_SLICE_S = 0.25
 _RELISTEN_S = 1.0

@@ -57,7 +57,7 @@ _CASTS = {
     **dict.fromkeys(("result_types", "group_key", "ordered_in", "context", "starts"), "TEXT"),
     **dict.fromkeys(("max_company", "requeues", "undeclared_until"), "INTEGER"),
     **dict.fromkeys(("turn_at", "expires_at", "failed_id", "parent_id", "generation"), "INTEGER"),
-    **dict.fromkeys(("waits_for", "step_key", "value"), "TEXT"),
+    **dict.fromkeys(("waits_for", "step_key", "value", "error_type"), "TEXT"),
 }
 
 # Ids rise with the clock. With AUTOINCREMENT, the id of a job that was rolled back, which its
@@ -225,9 +225,6 @@ class SqliteStore(Store):
                 )
                 found += self._select(columns, rest, **parameters, n=wanted)
         return found
-
-    def _newest_in_state(self) -> str:
-        return "state = :state AND id < :id ORDER BY id DESC"
 
     def _inserter(self) -> SqliteInserter:
         return SqliteInserter(self._connection())

@@ -4,16 +4,18 @@ from __future__ import annotations
 
 from abc import abstractmethod
 from collections.abc import Callable, Collection, Iterable, Sequence
+from contextlib import suppress
 from typing import Any
 
 from yatta.jobs import _rules as rules
+from yatta.jobs._filter import Filter
 from yatta.jobs._history import in_next_generation
-from yatta.jobs._rows import RUNNING, AttemptReport, NewJob, Row, ScheduleRow, Verdict
+from yatta.jobs._rows import RUNNING, STATES, AttemptReport, NewJob, Row, ScheduleRow, Verdict
 from yatta.jobs._schedules import Schedule
-from yatta.jobs._stores.claims import Claims
 from yatta.jobs._stores.enqueue import Inserted
 from yatta.jobs._stores.leases import Handlers
 from yatta.jobs._stores.migrations import ENDED_ROOT, HAS_KEY, MAY_EXPIRE
+from yatta.jobs._stores.searches import Searches
 from yatta.jobs._stores.table import IS_FREE, MAX_ROWS, SKIP_LOCKED, chunks
 
 # What `rules.settle` makes of a plain success, without reading the row first. The test of the state
@@ -32,7 +34,7 @@ _EXPIRED = (
 )
 
 
-class Store(Claims):
+class Store(Searches):
     # For clients.
 
     @abstractmethod
@@ -63,53 +65,85 @@ class Store(Claims):
                 found[row.id] = None if only_ended and row.ended_at is None else row
         return found
 
-    def newest(self, state: str | None, before_id: int, limit: int) -> list[Row]:
-        rows: list[Row] = []
-        while wanted := min(limit - len(rows), MAX_ROWS):
-            rest = "id < :id ORDER BY id DESC" if state is None else self._newest_in_state()
-            last_id = rows[-1].id if rows else before_id
-            page = self._rows(f"{rest} LIMIT :n", Row._fields, state=state, id=last_id, n=wanted)
-            rows += page
-            if len(page) < wanted:
-                break
-        return self._with_progress(rows)
-
-    def steps(self, parent_id: int, limit: int) -> list[Row]:
-        """In order. If there are too many, those that are not done come first."""
-        rest = "FROM yatta_jobs WHERE parent_id IS NOT NULL AND parent_id = :id"
-        found = self._select(
-            ("id",), f"{rest} ORDER BY state = 'done', id LIMIT :n", id=parent_id, n=limit
-        )
-        rows = self.get(job_id for (job_id,) in found).values()
-        return sorted(filter(None, rows), key=lambda row: row.id)
-
-    def count(self, state: str, limit: int) -> int:
-        rest = "FROM (SELECT 1 FROM yatta_jobs WHERE state = :state LIMIT :limit) AS counted"
-        return int(self._select(("count(*)",), rest, state=state, limit=limit)[0][0])
-
     def latest_failures(self, limit: int) -> list[Row]:
         rest = f"state = 'failed' AND {ENDED_ROOT} ORDER BY ended_at DESC LIMIT :limit"
         return self._rows(rest, limit=limit)
 
     def cancel(self, job_id: int) -> None:
-        rows = self._rows("id = :id FOR NO KEY UPDATE", id=job_id)
-        self._apply(rows, lambda row: rules.cancel(row, self.time))
-        self._follow_workflows()
+        self.cancel_all([job_id])
 
     def retry(self, job_id: int, accepts_changes: bool = False) -> None:
-        def retried(row: Row) -> Row:
-            if row.parent_id is not None:
-                raise ValueError(
-                    f"Job {job_id} is a step, and cannot be retried by itself. "
-                    f"Retry its workflow, job {row.parent_id}."
-                )
-            # The lock on a rival keeps it from ending without seeing that this job is behind it.
-            rest = f"unique_key = :key AND {HAS_KEY} AND id <> :id FOR SHARE"
-            rivals = self._rows(rest, key=row.unique_key, id=job_id) if row.unique_key else []
-            new = rules.retry(row, rivals, self.time)
-            return row if new is row else in_next_generation(new, accepts_changes)
+        self._apply(self._wait_for([job_id]), lambda row: self._retried(row, accepts_changes))
 
-        self._apply(self._rows("id = :id FOR NO KEY UPDATE", id=job_id), retried)
+    # For an operator. Each of the first three returns how many jobs it has changed.
+
+    def cancel_all(self, ids: list[int]) -> int:
+        cancelled = self._apply(self._wait_for(ids), lambda row: rules.cancel(row, self.time))
+        self._follow_workflows()
+        return len(cancelled)
+
+    def retry_all(self, ids: list[int]) -> int:
+        rows = self._wait_for(ids)
+        count = len(self._apply((row for row in rows if not row.unique_key), self._retried))
+        for row in (each for each in rows if each.unique_key):  # one may take another's key
+            with suppress(ValueError):
+                count += len(self._apply([row], self._retried))
+        return count
+
+    def delete_all(self, ids: list[int]) -> int:
+        return self._delete(ids, lambda state, _: state in STATES)
+
+    def lock_if_still(self, which: Filter, ids: list[int]) -> list[int]:
+        """Those that have not left the filter since they were found."""
+        rows = (row for row in self._wait_for(ids) if row.state in which.states)
+        return [row.id for row in rows if which.error in (None, row.error_type)]
+
+    def pauses(self) -> list[str]:
+        return [name for (name,) in self._select(("name",), "FROM yatta_job_pauses ORDER BY name")]
+
+    def pause(self, name: str) -> None:
+        sql = "INSERT INTO yatta_job_pauses (name, paused_at) VALUES (:name, :now)"
+        self._execute(f"{sql} ON CONFLICT DO NOTHING", name=name, now=self.time)
+        self.changes.needs_poll = True
+
+    def resume(self, name: str) -> None:
+        """To resume a subsystem resumes each of its handlers."""
+        pauses = self.pauses()
+        if whole := next((each for each in pauses if name.startswith(f"{each}.")), None):
+            raise ValueError(
+                f"All of {whole!r} is paused. Resume that, and pause what should wait."
+            )
+        ended = [each for each in pauses if f"{each}.".startswith(f"{name}.")]
+        self._execute("DELETE FROM yatta_job_pauses WHERE name IN :keys", keys=ended)
+        self.changes.needs_poll = True
+
+    def fire_now(self, schedule: Schedule) -> int:
+        """Make a job between two ticks. Returns its id."""
+        row = self._lock_schedule(schedule.name)
+        for last in self._rows("id = :id", id=row.job_id) if row and row.job_id else ():
+            if last.ended_at is None:
+                raise ValueError(
+                    f"The last job of this schedule, {last.id}, is still {last.state}."
+                )
+        job_id = self.insert([schedule.job]).rows[0].id
+        if row:
+            self._save_schedule(row._replace(job_id=job_id, job_definition=schedule.definition))
+        return job_id
+
+    def _wait_for(self, ids: list[int]) -> list[Row]:
+        return self._rows("id IN :ids FOR NO KEY UPDATE", ids=ids)
+
+    def _retried(self, row: Row, accepts_changes: bool = False) -> Row:
+        if row.parent_id is not None:
+            raise ValueError(
+                f"Job {row.id} is a step, and cannot be retried by itself. "
+                f"Retry its workflow, job {row.parent_id}."
+            )
+        # The lock on a rival keeps it from ending without seeing that this job is behind it.
+        rest = f"unique_key = :key AND {HAS_KEY} AND id <> :id FOR SHARE"
+        rivals = self._rows(rest, key=row.unique_key, id=row.id) if row.unique_key else []
+        new = rules.retry(row, rivals, self.time)
+        return row if new is row else in_next_generation(new, accepts_changes)
 
     # For a host's producer.
 
@@ -259,9 +293,6 @@ class Store(Claims):
         changes = ", ".join(f"{name} = :{name}" for name in row._fields[1:])
         sql = f"UPDATE yatta_job_schedules SET {changes} WHERE name = :name"
         self._execute(sql, **row._asdict())
-
-    @abstractmethod
-    def _newest_in_state(self) -> str: ...
 
     @abstractmethod
     def _forget_hosts(self, hosts: Collection[str]) -> None: ...

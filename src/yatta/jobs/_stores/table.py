@@ -55,7 +55,7 @@ class Changes:
 
     claimable: list[Head] = field(default_factory=list)
     ended: list[int] = field(default_factory=list)
-    has_cancelled: bool = False  # a job that is running
+    needs_poll: bool = False  # it has cancelled a job that is running, or changed a pause
     may_unblock: bool = False  # a line that is at its limit
     has_parked: bool = False  # a job, at its group's limit
     has_key_hints: bool = False  # for `admit_by_key`

@@ -142,7 +142,7 @@ bench-ray: $(VENV)/.has-test-ray
 
 # Needs `chromium` and `firefox` on PATH, or their paths in CHROMIUM and FIREFOX.
 test-page: $(VENV)/.has-page
-	$(BIN)/python -m pytest -q tests/page
+	$(BIN)/python tests/jobs/postgres.py -m pytest -q tests/page $(ARGS)
 
 # The long checks, at full size. Needs PostgreSQL's programs.
 # For one of them: make soak ARGS=tests/simulation
@@ -165,6 +165,7 @@ lint: $(VENV)/.has-dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	$(BIN)/mypy examples/ingest/*.py
 	PATH="$(abspath $(BIN)):$$PATH" cython-lint $(DECLARATIONS) $(CYTHON)
 	$(BIN)/python -m mypy.stubtest --concise --allowlist tests/stubtest_allowlist.txt \
 		$(subst /,.,$(CYTHON:src/%.pyx=%))
@@ -178,6 +179,7 @@ demo: $(VENV)/.has-demo
 	@$(BIN)/python examples/demo/demo.py $(if $(FOLDER),"$$FOLDER")
 	@$(BIN)/python examples/demo/service.py
 	@$(BIN)/python examples/demo/durable.py
+	@$(BIN)/python examples/demo/ingesting.py
 
 demo-models: $(VENV)/.has-demo-models
 	cd examples/models && $(abspath $(BIN))/yatta serve app:app --max-body-bytes 65536 $(ARGS)

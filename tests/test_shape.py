@@ -21,6 +21,7 @@ LEAVES = {
     "_cores",
     "_errors",
     "_options",
+    "_pages",
     "_platform",
     "_threads",
 }
@@ -61,6 +62,7 @@ MAY_IMPORT = {
     "_cores": set(),
     "_errors": set(),
     "_options": set(),
+    "_pages": set(),
     "_platform": set(),
     "_threads": set(),
 }

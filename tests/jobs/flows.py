@@ -169,6 +169,25 @@ def fragile(flow, folder):
     return os.getpid()
 
 
+def visit(ledger, number):
+    with open(f"{ledger}.steps", "a") as file:
+        file.write(f"{yatta.current_task().job_id}\n")
+    time.sleep(0.002)
+    return number
+
+
+@workflow
+def stormy(flow, ledger, depth):
+    """Its result is 21 if it is 2 deep, whatever is killed."""
+    steps = flow.options(max_attempts=1000, backoff_ms=1)
+    own = steps.start(visit, ledger, 1)
+    flow.sleep(5)
+    below = [steps.start(stormy, ledger, depth - 1) for _ in range(4 if depth else 0)]
+    with contextlib.suppress(JobFailedError):
+        steps.run(refuse, -1)
+    return own.result() + sum(each.result() for each in below)
+
+
 kept = []
 
 

@@ -1,6 +1,8 @@
 """Handlers that go wrong in the ways that an operator must be told of."""
 
+import os
 import threading
+import time
 
 import yatta
 from support import jobs
@@ -30,6 +32,16 @@ def hold(door):
 
 def hoard(secret):
     jobs.allocate_for_ever("itself")
+
+
+def sleep(secret):
+    time.sleep(600)
+
+
+def crash(how):
+    if how == "abort":
+        os.abort()
+    jobs.segfault()
 
 
 def segfault(secret):

@@ -17,6 +17,7 @@ runtime = yatta.create_runtime(
     subsystems=[
         yatta.define_subsystem("payments", "observability.payments", max_queue=100),
         yatta.define_subsystem("mail", "observability.payments", workload="io"),
+        yatta.define_subsystem("fax", "observability.payments", workload="io", max_concurrency=1),
     ],
     cpu_workers=2,
     io_workers=1,

@@ -22,7 +22,9 @@ def task(handler, age_s, remaining_s=None):
     }
 
 
-def queue_reading(now, failures=(), oldest_wait_s=0, error=None, unhandled=None, **counts):
+def queue_reading(now, failures=(), oldest_wait_s=0, error=None, held=None, **counts):
+    due = counts.get("waiting", 1 if oldest_wait_s else 0)
+    backlog = {"name": "shop.old", "due": due, "scheduled": 0, "running": 0, "held": held}
     return {
         "name": "jobs",
         "read_at": now,
@@ -30,7 +32,8 @@ def queue_reading(now, failures=(), oldest_wait_s=0, error=None, unhandled=None,
         "counts": {"waiting": 0, "running": 0, "failed": len(failures)} | counts,
         "count_limit": 100_000,
         "oldest_wait_ms": oldest_wait_s * 1000,
-        "unhandled": unhandled,
+        "due": due,
+        "handlers": [backlog | {"oldest_wait_ms": oldest_wait_s * 1000}],
         "failures": [
             {"id": "7", "name": "shop.mail", "type": "OSError", "time": t} for t in failures
         ],
@@ -42,7 +45,7 @@ class Member:
     def __init__(self, pid):
         self.pid, self.state, self.silent_s, self.unready = pid, "serving", None, None
         self.tasks, self.idle_s, self.restarts = [[], []], None, 0  # two workers
-        self.queued, self.waited_s, self.outage = 0, 0, False
+        self.queued, self.waited_s, self.outage, self.limit = 0, 0, False, None
         self.incidents, self.jobs, self.cut_short = [], [], {}
         self._handlers = defaultdict(lambda: defaultdict(Counter))
 
@@ -68,6 +71,8 @@ class Member:
     def report(self):
         pool = {"name": "cpu-pool", "role": "cpu-pool", "subsystems": ["shop"], "places": 2}
         pool |= {"queued": self.queued, "oldest_queued_ms": self.waited_s * 1000}
+        backlog = {"subsystem": "shop", "limit": self.limit, **pool}
+        pool["backlogs"] = [backlog] if self.queued else []
         return {
             "active": 0,
             "stack": None,

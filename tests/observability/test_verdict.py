@@ -216,13 +216,62 @@ def test_a_queue_is_judged_once_however_many_members_read_it(service):
 
 
 @pytest.mark.parametrize(
-    ("unhandled", "cause"),
-    [(None, "behind, with 3 running"), ("shop.old", "No host has the handler shop.old")],
+    ("held", "wait_s", "cause"),
+    [
+        (None, 90, "shop.old is behind, with 3 running"),
+        ("no host", 11, "No host has the handler shop.old"),
+        ("limit", 90, "shop.old is at its limit"),
+        ("paused", 1, "shop.old is paused"),
+    ],
 )
-def test_late_jobs_are_explained_while_others_run(service, unhandled, cause):
-    reading = queue_reading(service.now, oldest_wait_s=90, unhandled=unhandled, running=3)
-    service.member.jobs = [reading]
-    assert cause in finding(service.after(1), "jobs_behind")["text"]
+def test_late_jobs_are_explained_while_others_run(service, held, wait_s, cause):
+    service.member.jobs = [queue_reading(service.now, oldest_wait_s=wait_s, held=held, running=3)]
+    [found] = service.after(1)["verdict"]["findings"]
+    assert found["text"].startswith(cause)
+
+
+def test_due_jobs_have_a_trend_and_count_in_the_depth(service):
+    for waiting in 198, 228, 258:
+        service.member.jobs = [queue_reading(service.now, waiting=waiting)]
+        status = service.after(10)
+    assert (status["jobs"][0]["handlers"][0]["trend"], status["history"][-1]["jobs_due"]) == (
+        180,
+        258,
+    )
+    text = table.render(status)
+    assert "258 jobs due" in text
+    assert "+180/min" in text
+    assert "yatta jobs dashboard" in text
+
+
+def test_a_subsystem_at_its_limit_is_not_a_stalled_pool(service):
+    service.member.tasks, service.member.limit = [[task("mail", 6)]], 1
+    service.member.queued, service.member.waited_s = 3, 4
+    status = service.after(1)
+    assert findings(status) == [("critical", "at_limit", "shop")]
+    assert "max_concurrency of 1, with 3 calls waiting" in finding(status, "at_limit")["text"]
+    service.member.tasks, service.member.waited_s = [[task("mail", 0.1)]], 6
+    assert findings(service.after(1)) == [("warning", "at_limit", "shop")]
+
+
+@pytest.mark.parametrize("calls", [1, 50])
+def test_a_stray_error_is_not_when_the_failing_began(service, calls):
+    service.member.end("pay", "error", raised="KeyError")
+    for _ in range(15):
+        service.after(3)
+        service.member.end("pay", times=calls)
+    began = service.after(1)["time"] + 1
+    for _ in range(20):
+        service.member.end("pay", times=calls)
+        service.member.end("pay", "error", calls, raised="KeyError")
+        status = service.after(1)
+    assert finding(status, "failing")["since"] == began
+
+
+def test_a_slow_task_names_its_member(service):
+    service.members.append(other := Member(200))
+    other.tasks = [[task("pay", 70)], []]
+    assert "on cpu-0 of member 200" in finding(service.after(1), "slow_task")["text"]
 
 
 def test_failed_jobs_are_counted_beyond_those_that_are_listed(service):

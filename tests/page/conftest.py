@@ -21,5 +21,5 @@ async def page(request, admin, tmp_path_factory):
         await page.shows("#summary", "^All is well$")
         yield page
     assert page.faults == []
-    fetched = {each.removeprefix(admin.url) for each in page.fetched}
+    fetched = {each.removeprefix(admin.url).partition("#")[0] for each in page.fetched}
     assert {"status"} <= fetched <= {"", "status", "status?stacks=1", "data:,"}

@@ -2,29 +2,14 @@
 
 import re
 import signal
-from pathlib import Path
 
 import pytest
 
 from observability.watched import FAILING, MARKUP, PAYLOAD, watched
+from page.checks import CLIPPED, CONTRAST, FOCUSED, TOO_SMALL, tab_to
 
-CONTRAST = Path(__file__).with_name("contrast.js").read_text()
 NAMES = [f"payments.reconcile_accounts_with_the_{each}" for each in ("bank", "ledger", "warehouse")]
-# Whatever reaches past the side of the window, or has more text than its box shows.
-CLIPPED = """[...document.querySelectorAll("body, body *:not(svg, svg *)")]
-    .filter((node) => node.getBoundingClientRect().right > innerWidth
-        || (node.clientWidth > 1 && node.scrollWidth > node.clientWidth + 1))
-    .map((node) => node.outerHTML.slice(0, 100))"""
-FOCUSED = "document.activeElement.ariaLabel"
 CLOCK = r"\d\d:\d\d:\d\d"
-
-
-async def tab_to(page, label):
-    for _ in range(30):
-        await page.press("Tab")
-        if await page.evaluate(FOCUSED) == label:
-            return
-    pytest.fail(f"The Tab key never reached {label!r}.")
 
 
 async def test_a_stall_is_named_and_the_keyboard_opens_its_live_stack(admin, page, door):
@@ -94,6 +79,8 @@ async def test_all_that_has_happened_is_there_on_opening_and_is_legible(admin, p
     await page.shows("#jobs", f"1 failed.*{FAILING}.*KeyError.*leap-day.*Feb")
     assert PAYLOAD not in await page.evaluate("document.body.outerHTML")
 
+    await page.resize(390, 800)
+    assert await page.evaluate(TOO_SMALL) == []
     for width in (390, 700, 1280):
         await page.resize(width, 800)
         assert await page.evaluate("innerWidth") == width
@@ -102,6 +89,10 @@ async def test_all_that_has_happened_is_there_on_opening_and_is_legible(admin, p
 
     await page.press("Tab")
     await page.press("ArrowRight")
+    await page.shows("#handlers-period", "since the start")
+    address = await page.evaluate("location.href")
+    await page.goto("about:blank")
+    await page.goto(address)
     await page.shows("#handlers-period", "since the start")
 
     await page.click("#timeline button")
@@ -113,6 +104,20 @@ async def test_all_that_has_happened_is_there_on_opening_and_is_legible(admin, p
         assert ratio >= 4.5, (scheme, text)
         lowest.add(ratio)
     assert len(lowest) == 2  # so the colours did change
+
+
+async def test_an_entry_that_still_repeats_stays_on_top_and_due_jobs_are_shown(admin, page):
+    await admin.call(FAILING)
+    await page.shows("#timeline li", "raised KeyError")
+    await admin.call(FAILING)
+    await page.shows("#timeline li", "^error.2")
+    await admin.call("payments.segfault")
+    await page.shows("#timeline li:nth-child(2)", "^crash")
+    await page.shows("#timeline li:first-child", "raised KeyError")
+
+    await admin.server.request("/enqueue/payments.misspelt")
+    await page.shows("#plots", "1 jobs due")
+    await page.shows("#jobs", "1 due0 not yet due.*misspeltno host has it1.*yatta jobs dashboard")
 
 
 async def test_it_tells_of_restarts_and_of_lost_contact(admin, page, tmp_path):

@@ -57,6 +57,15 @@ def test_the_jobs_demo_finishes_what_a_killed_host_had_begun():
         assert expected in result.stdout
 
 
+def test_an_upload_finishes_though_a_worker_and_its_host_are_killed():
+    command = [sys.executable, DEMO.with_name("ingesting.py")]
+    result = subprocess.run(command, capture_output=True, text=True, check=False)
+
+    assert (result.returncode, result.stderr) == (0, "")
+    for expected in ('"cancelled"', "host gets SIGKILL", "documents.announce", "429, 204, 204"):
+        assert expected in result.stdout
+
+
 @pytest.mark.parametrize(
     ("name", "cause"),
     [("missing", "No such file"), ("file", "Not a directory"), ("empty", "no files")],

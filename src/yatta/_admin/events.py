@@ -24,6 +24,8 @@ _RESTARTS: dict[str, tuple[Level, str]] = {
 }
 # The cause of a failed mount goes on, after this, with the exception's message.
 _UP_TO_THE_TYPE = re.compile(r".*? could not be mounted: \w+")
+_ENDING = re.compile(r"killed by \w+|exited with code \d+")
+_SIGNATURE_FRAMES = 4
 _FRAME = re.compile(r'^ *File ".*", line \d+, in .*\n', re.MULTILINE)
 
 
@@ -35,12 +37,19 @@ def of_incident(incident: Data, pool: str) -> TimelineEvent:
         found = _UP_TO_THE_TYPE.match(text)
         text = f"{found[0] if found else 'A subsystem could not be mounted'}. See the log."
         stack = "".join(reversed(_FRAME.findall(stack or ""))) or None
+    variant = _crash_signature(text, stack or "") if kind == "crash" else None
     if incident["handler"] is None or kind not in _BLAMES:
-        return TimelineEvent(kind, "pool", pool, text, "critical", stack)
+        return TimelineEvent(kind, "pool", pool, text, "critical", stack, variant)
     name = name_of(incident)
     return TimelineEvent(
-        kind, "handler", name, f"{name} {_BLAMES[kind]}. {text}", "critical", stack
+        kind, "handler", name, f"{name} {_BLAMES[kind]}. {text}", "critical", stack, variant
     )
+
+
+def _crash_signature(cause: str, stack: str) -> tuple[object, ...]:
+    """Two crashes are alike if the worker ended in the same way, at the same place."""
+    crashed_thread = stack.partition("Current thread")[2].partition("\n\n")[0]
+    return *_ENDING.findall(cause)[:1], *crashed_thread.split("\n")[1:_SIGNATURE_FRAMES]
 
 
 def of_unlisted_incidents(kind: str) -> TimelineEvent:

@@ -35,7 +35,13 @@ class LastHour:
         self._depth = {"queued": 0, "running": 0}
 
     def record(
-        self, uptime_s: float, handlers: Iterable[Data], *, queued: int, running: int
+        self,
+        uptime_s: float,
+        handlers: Iterable[Data],
+        *,
+        queued: int,
+        running: int,
+        jobs_due: int | None = None,
     ) -> dict[str, Counts]:
         """Take a sample of each handler's totals. Returns what is new since the last one."""
         changes = {}
@@ -53,10 +59,11 @@ class LastHour:
         step.most_running = max(step.most_running, running)
         for name, change in changes.items():
             step.handlers[name] = Counts.total([step.handlers.get(name, Counts.total()), change])
-        self._depth = {"queued": queued, "running": running}
+        jobs = {} if jobs_due is None else {"jobs_due": jobs_due}
+        self._depth = {"queued": queued, "running": running} | jobs
         if uptime_s - step.began_s >= STEP_S:
             depth = {"queued": step.most_queued, "running": step.most_running}
-            self._points.append((uptime_s, _rates([step]) | depth))
+            self._points.append((uptime_s, _rates([step]) | depth | jobs))
             self._steps.append(_Step(uptime_s, uptime_s))
 
         while self._steps[0].ended_s <= uptime_s - RECENT_S:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+from collections import defaultdict
 from collections.abc import Awaitable, Callable, Iterable
 from dataclasses import asdict
 from math import inf
@@ -12,19 +13,21 @@ from typing import Any
 from yatta._admin import events
 from yatta._admin.report import Data
 from yatta._admin.timeline import Timeline
+from yatta._pages.trend import Trends
 
 # Between two readings: at least this long, and many times what the last one took, up to a bound.
 # A reading counts rows.
 MIN_GAP_S, _GAP_FACTOR, _MAX_GAP_S = 2.0, 20, 10.0
 UNANSWERED_S = 5.0  # a reading that has taken this long counts as failed
 
-_HANDLER_FIELDS = "name", "due", "scheduled", "running", "failed", "oldest_wait_ms", "held"
+_HANDLER_FIELDS = "name", "due", "scheduled", "running", "oldest_wait_ms", "held"
 _UNREAD: Data = {
     "read_at": None,
     "counts": {},
     "count_limit": None,
     "oldest_wait_ms": None,
     "unhandled": None,
+    "due": 0,
     "handlers": [],
     "failures": [],
     "schedules": [],
@@ -73,7 +76,12 @@ def _described(summary: Data) -> Data:
         "counts": summary["counts"],
         "oldest_wait_ms": max((h["oldest_wait_ms"] for h in handlers if h["due"]), default=None),
         "unhandled": next((h["name"] for h in handlers if h["held"] == "no host"), None),
-        "handlers": [{field: each[field] for field in _HANDLER_FIELDS} for each in handlers],
+        "due": sum(each["due"] for each in handlers),
+        "handlers": [
+            {field: each[field] for field in _HANDLER_FIELDS}
+            for each in handlers
+            if each["due"] or each["scheduled"] or each["running"] or each["held"]
+        ],
         "failures": [
             {
                 "id": each["id"],
@@ -97,6 +105,7 @@ class Queues:
         self._began = now
         self._latest: dict[str, Data] = {}
         self._noted_until: dict[str, float] = {}
+        self._trends = defaultdict[str, Trends](Trends)
 
     def combine(self, members: Iterable[Data]) -> list[Data]:
         """Take each queue's newest reading, and put its new failures in the timeline."""
@@ -108,11 +117,16 @@ class Queues:
                 self._noted_until.setdefault(name, self._began)
                 if (queue["read_at"] or 0) > (self._latest[name]["read_at"] or 0):
                     self._note_failures(queue)
-                    self._latest[name] = queue
+                    self._latest[name] = self._with_trends(queue)
                 # A blocked loop also leaves a reading unanswered, and one that drains makes none.
                 is_reading = member["state"] == "serving" and not member["stale"]
                 errors[name] = errors.get(name) or (queue["error"] if is_reading else None)
         return [self._latest[name] | {"name": name, "error": errors[name]} for name in errors]
+
+    def _with_trends(self, queue: Data) -> Data:
+        due = {each["name"]: each["due"] for each in queue["handlers"]}
+        trends = self._trends[queue["name"]].note(queue["read_at"], due)
+        return queue | {"handlers": [h | {"trend": trends[h["name"]]} for h in queue["handlers"]]}
 
     def _note_failures(self, queue: Data) -> None:
         name, failed = queue["name"], queue["counts"]["failed"]

@@ -11,6 +11,7 @@ from yatta._admin.counts import Counts
 from yatta._admin.history import LastHour
 from yatta._admin.jobs import Queues
 from yatta._admin.ledger import Ledger
+from yatta._admin.onsets import Onsets
 from yatta._admin.report import Data, combine_pools, name_of
 from yatta._admin.timeline import Scope, TimelineEvent
 from yatta._admin.verdict import Finding
@@ -19,7 +20,7 @@ from yatta.runtime._control import BOUNDS_MS
 # These findings leave no other trace when they clear, so they go in the timeline too.
 _CONDITIONS = {
     *("down", "not_answering", "not_ready", "outage", "stalled", "behind", "slow_task"),
-    *("database_away", "jobs_behind"),
+    *("at_limit", "database_away", "jobs_behind", "jobs_paused"),
 }
 
 
@@ -31,7 +32,7 @@ class Monitor:
         self.ledger = Ledger(clock)
         self._names = {"app": app, "url": url}
         self._timeline = self.ledger.timeline
-        self._history = LastHour()
+        self._history, self._onsets = LastHour(), Onsets()
         self._queues = Queues(self._timeline, now)
         self._findings: list[Finding] = []
         self._restart: Data | None = None
@@ -51,7 +52,11 @@ class Monitor:
         totals = self.ledger.totals()
         queued = sum(member["queued"] for member in members)
         running = sum(worker["running"] for member in members for worker in member["workers"])
-        changes = self._history.record(uptime_s, totals["handlers"], queued=queued, running=running)
+        queues = self._queues.combine(members)
+        jobs_due = sum(each["due"] for each in queues) if queues else None
+        changes = self._history.record(
+            uptime_s, totals["handlers"], queued=queued, running=running, jobs_due=jobs_due
+        )
         self._note_failures(totals["handlers"], changes, now)
         status = {
             **self._names,
@@ -63,10 +68,13 @@ class Monitor:
             "queued": queued,
             "members": [{k: v for k, v in each.items() if k != "jobs"} for each in members],
             "pools": combine_pools(members, self.ledger.restarts),
-            "jobs": self._queues.combine(members),
+            "jobs": queues,
             "bounds_ms": BOUNDS_MS[:-1],  # JSON has no infinity: `count` stands for it
             **totals,
-            "handlers": [self._history.entry(name_of(each)) for each in totals["handlers"]],
+            "handlers": [
+                self._history.entry(name) | {"onsets": self._onsets.of(name)}
+                for name in map(name_of, totals["handlers"])
+            ],
             "memory_kills": self.ledger.memory_kills,
             "history": self._history.points(now - uptime_s),
             "timeline": self._timeline.entries(),
@@ -81,6 +89,7 @@ class Monitor:
         for handler in handlers:
             name, timeout = name_of(handler), handler["last_timeout"]
             if name in changes:
+                self._onsets.note(name, changes[name], now)
                 for event, times in events.of_calls(name, changes[name]):
                     self._timeline.note(now, event, times)
             if timeout:  # its stack can come in a later report than its count
@@ -90,7 +99,7 @@ class Monitor:
         for each in self._findings:
             if each.code in _CONDITIONS:
                 about = each.code, each.scope, each.subject
-                event = TimelineEvent(*about, each.text, each.level, each.stack)
+                event = TimelineEvent(*about, each.text, each.level, each.stack, each.variant)
                 self._timeline.note_condition(each.since, now, event)
 
     def _verdicts(self, status: Data) -> Data:

@@ -19,6 +19,8 @@ def render(status: Data) -> str:
         f"{status['app']} is {status['state']}{where}, "
         f"up {duration(status['uptime_ms'])}: {status['active']} active, {status['queued']} queued"
     )
+    if status["jobs"]:
+        headline += f", {plural(sum(each['due'] for each in status['jobs']), 'job')} due"
     sections = [
         [headline, *_verdict(status["verdict"])],
         _table([_member_row(each) for each in members]),
@@ -101,13 +103,30 @@ def _handler_row(handler: Data) -> Data:
 
 
 def _queue(queue: Data) -> Iterator[list[str]]:
-    row = {"job queue": queue["name"], "verdict": queue["level"]}
-    for state, count in queue["counts"].items():
+    counts = queue["counts"].copy()
+    row = {"job queue": queue["name"], "verdict": queue["level"], "due": queue["due"]}
+    row["not yet due"] = counts.pop("waiting", 0) - queue["due"]
+    for state, count in counts.items():
         row[state] = f"{count}+" if count == queue["count_limit"] else count
     row["longest wait"] = _duration(queue["oldest_wait_ms"])
     yield _table([row | {"as of": queue["read_at"] and _date(queue["read_at"])}])
+    yield _table([_backlog_row(each) for each in queue["handlers"]])
     yield _table([_failure_row(each) for each in queue["failures"]])
     yield _table([_schedule_row(each) for each in queue["schedules"]])
+    yield ["For every job, and its error, run `yatta jobs list` or `yatta jobs dashboard`."]
+
+
+def _backlog_row(handler: Data) -> Data:
+    trend = handler["trend"] if handler["due"] else None
+    return {
+        "jobs of": handler["name"],
+        "due": handler["due"],
+        "trend": None if trend is None else f"{trend:+,.0f}/min",
+        "longest wait": _duration(handler["oldest_wait_ms"]),
+        "not yet due": handler["scheduled"],
+        "running": handler["running"],
+        "held": handler["held"],
+    }
 
 
 def _failure_row(job: Data) -> Data:

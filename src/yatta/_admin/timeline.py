@@ -10,7 +10,7 @@ from typing import Literal
 from yatta._admin.report import Data
 
 Level = Literal["info", "ok", "warning", "critical"]
-Scope = Literal["service", "member", "pool", "handler", "jobs"]  # what kind of thing a subject is
+Scope = Literal["service", "member", "pool", "subsystem", "handler", "jobs"]  # of a subject
 
 MAX_ENTRIES = 200
 GAP_S = 90  # after this long without a repeat, the next one begins a new entry

@@ -12,6 +12,7 @@ from dataclasses import dataclass, replace
 
 from yatta._admin.events import SERVICE
 from yatta._admin.history import RECENT_S
+from yatta._admin.onsets import WARNING_SHARE
 from yatta._admin.report import Data, name_of
 from yatta._admin.text import duration, listing, plural
 from yatta._admin.timeline import Level, Scope
@@ -27,9 +28,8 @@ SLOW_SHARE_OF_DEADLINE = 0.25
 SLOW_WITHOUT_DEADLINE_MS = 60_000
 LONG_WAIT_MS = 5000
 LONG_JOB_WAIT_MS = 60_000
-# The shares of a handler's recent calls at which failing or shedding is a warning, and critical.
-WARNING_SHARE = 0.05
-CRITICAL_SHARE = 0.25
+MISSING_HANDLER_MS = 10_000  # longer than a deploy takes to bring one
+CRITICAL_SHARE = 0.25  # of a handler's recent calls, for failing or shedding
 CRITICAL_COUNT = 3  # fewer failures or incidents than this are never critical
 
 _INCIDENTS = {
@@ -46,23 +46,28 @@ _MOST_NAMED = 3  # subjects, in the summary
 @dataclass(frozen=True)
 class Finding:
     level: Level
-    code: str  # with `subject`, it identifies the finding from one status to the next
+    code: str  # with `subject` and `variant`, it identifies it from one status to the next
     scope: Scope
     subject: str
     text: str
     since: float
     task: Data | None = None  # whose live stack would explain it
     stack: str | None = None
+    variant: object = None
 
 
 def judge(status: Data, earlier: Iterable[Finding] = ()) -> list[Finding]:
     """All that is wrong, the worst first. What was among the `earlier` findings keeps its date."""
     rules = _of_service, _of_members, _of_pools, _of_tasks, _of_incidents, _of_handlers, _of_jobs
-    dates = {(each.code, each.subject): each.since for each in earlier}
-    alike = defaultdict[tuple[str, str], list[Finding]](list)
+    dates = {
+        (each.code, each.subject, each.variant): each.since
+        for each in earlier
+        if each.code not in ("failing", "shedding")  # their onsets can move on
+    }
+    alike = defaultdict[tuple[str, str, object], list[Finding]](list)
     for rule in rules:
         for finding in rule(status):
-            alike[finding.code, finding.subject].append(finding)
+            alike[finding.code, finding.subject, finding.variant].append(finding)
     findings = [_merge(group, dates.get(key)) for key, group in alike.items()]
     return sorted(findings, key=lambda each: (-LEVELS.index(each.level), each.since))
 
@@ -122,15 +127,21 @@ def _of_pools(status: Data) -> Iterator[Finding]:
     medians = _medians(status)
     for member in _answering(status):
         for pool in member["pools"]:
-            name, waited_ms = pool["name"], pool["oldest_queued_ms"] or 0
-            where = f"{name} in member {member['pid']}"
-            waiting = f"{plural(pool['queued'], 'call')} waiting, the oldest for "
-            waiting += duration(waited_ms)
-            workers = [each for each in member["workers"] if each["pool"] == name]
+            name, workers = (
+                pool["name"],
+                [w for w in member["workers"] if w["pool"] == pool["name"]],
+            )
+            # Those that wait for their own subsystem's limit are not waiting for the pool.
+            backlogs = [each for each in pool["backlogs"] if not each["limit"]]
+            for each in (each for each in pool["backlogs"] if each["limit"]):
+                yield from _of_subsystem_at_limit(status, member, workers, each, medians)
+            queued = sum(each["queued"] for each in backlogs)
+            waited_ms = max((each["oldest_queued_ms"] for each in backlogs), default=0)
+            where, waiting = f"{name} in member {member['pid']}", _waiting(queued, waited_ms)
             if pool["outage"]:
                 text = f"{where} cannot start a worker. See the log."
                 yield Finding("critical", "outage", "pool", name, text, status["time"])
-            elif pool["queued"] and _are_stuck(workers, medians):
+            elif queued and _are_stuck(workers, medians):
                 tasks = [_located(member, each, each["tasks"][0]) for each in workers]
                 names = listing(Counter(each["name"] for each in tasks))
                 stuck_ms = min(each["age_ms"] for each in tasks)
@@ -143,6 +154,30 @@ def _of_pools(status: Data) -> Iterator[Finding]:
                 yield Finding("warning", "behind", "pool", name, text, _ago(status, waited_ms))
 
 
+def _of_subsystem_at_limit(
+    status: Data, member: Data, workers: list[Data], backlog: Data, medians: dict[str, float | None]
+) -> Iterator[Finding]:
+    name, waited_ms = backlog["subsystem"], backlog["oldest_queued_ms"]
+    own = [(worker, t) for worker in workers for t in worker["tasks"] if t["subsystem"] == name]
+    is_blocked = bool(own) and all(_is_overdue(task, STALLED_MS, medians) for _, task in own)
+    if is_blocked or waited_ms >= LONG_WAIT_MS:
+        tasks = [_located(member, *each) for each in own]
+        text = f"{name} in member {member['pid']} is at its max_concurrency of {backlog['limit']}, "
+        text += f"with {_waiting(backlog['queued'], waited_ms)}."
+        finding = Finding("warning", "at_limit", "subsystem", name, text, _ago(status, waited_ms))
+        if is_blocked:
+            held = duration(min(each["age_ms"] for each in tasks))
+            text += (
+                f" It has been held for {held}, by {listing(Counter(t['name'] for t in tasks))}."
+            )
+            finding = replace(finding, level="critical", text=text, task=tasks[0])
+        yield finding
+
+
+def _waiting(count: int, longest_ms: float) -> str:
+    return f"{plural(count, 'call')} waiting, the oldest for {duration(longest_ms)}"
+
+
 def _of_tasks(status: Data) -> Iterator[Finding]:
     medians = _medians(status)
     for member in _answering(status):
@@ -151,6 +186,7 @@ def _of_tasks(status: Data) -> Iterator[Finding]:
                 if _is_slow(task, medians):
                     name, since = name_of(task), _ago(status, task["age_ms"])
                     text = f"{name} has run for {duration(task['age_ms'])} on {worker['id']}"
+                    text += f" of member {member['pid']}"
                     usual_ms = medians.get(name)
                     text += f", and usually takes {duration(usual_ms)}." if usual_ms else "."
                     located = _located(member, worker, task)
@@ -158,25 +194,27 @@ def _of_tasks(status: Data) -> Iterator[Finding]:
 
 
 def _of_incidents(status: Data) -> Iterator[Finding]:
-    for entry in _recent_entries(status):
+    entries = [each for each in _recent_entries(status) if each["kind"] in _INCIDENTS]
+    totals = Counter[tuple[str, str]]()
+    for entry in entries:
+        totals[entry["kind"], entry["subject"]] += entry["count"]
+    for entry in entries:
         kind, scope, subject = entry["kind"], entry["scope"], entry["subject"]
-        if kind in _INCIDENTS:
-            noun, happened = _INCIDENTS[kind]
-            where = {"handler": f" because of {subject}", "pool": f" in {subject}"}.get(scope, "")
-            text = f"{plural(entry['count'], noun)} {happened}{where}."
-            level: Level = "critical" if entry["count"] >= CRITICAL_COUNT else "warning"
-            yield Finding(level, kind, scope, subject, text, entry["first"], stack=entry["stack"])
+        noun, happened = _INCIDENTS[kind]
+        where = {"handler": f" because of {subject}", "pool": f" in {subject}"}.get(scope, "")
+        text = f"{plural(entry['count'], noun)} {happened}{where}."
+        if totals[kind, subject] > entry["count"]:  # then others had another cause
+            text += f" {entry['text'].removeprefix(f'{subject} crashed its worker. ')}"
+        level: Level = "critical" if totals[kind, subject] >= CRITICAL_COUNT else "warning"
+        finding = Finding(level, kind, scope, subject, text, entry["first"])
+        yield replace(finding, stack=entry["stack"], variant=entry["id"])
 
 
 def _of_handlers(status: Data) -> Iterator[Finding]:
     """Calls that were lost with a worker count against whoever killed it, and so not here."""
-    began = defaultdict[tuple[str, bool], float](lambda: status["time"])
-    for entry in _recent_entries(status):
-        if entry["kind"] in ("error", "timeout", "shed"):
-            key = entry["subject"], entry["kind"] == "shed"
-            began[key] = min(began[key], entry["first"])
     for handler in status["handlers"]:
         name, recent = name_of(handler), handler["recent"]
+        began = dict.fromkeys(("failing", "shedding"), status["time"]) | handler["onsets"]
         failed = recent["raised"] + recent["timed_out"] + recent["refused"]
         calls = recent["ok"] + recent["lost"] + recent["shed"] + failed
         of_all = f"of {plural(calls, 'call')} in the last minute"
@@ -185,28 +223,21 @@ def _of_handlers(status: Data) -> Iterator[Finding]:
             ways |= recent["exceptions"] or {"raised": recent["raised"]}
             text = f"{name} failed {failed:,} {of_all}: {listing(+Counter(ways))}."
             timeout = handler["last_timeout"] if recent["timed_out"] else None
-            finding = Finding(level, "failing", "handler", name, text, began[name, False])
+            finding = Finding(level, "failing", "handler", name, text, began["failing"])
             yield replace(finding, stack=timeout and timeout["stack"])
         if level := _level_of_share(recent["shed"], calls):
             text = f"{name} is overloaded: {recent['shed']:,} {of_all} never began."
-            yield Finding(level, "shedding", "handler", name, text, began[name, True])
+            yield Finding(level, "shedding", "handler", name, text, began["shedding"])
 
 
 def _of_jobs(status: Data) -> Iterator[Finding]:
     for queue in status["jobs"]:
-        name, waited_ms = queue["name"], queue["oldest_wait_ms"] or 0
+        name = queue["name"]
         if queue["error"]:
             text = f"The job queue cannot read its database ({queue['error']}). See the log."
             yield Finding("critical", "database_away", "jobs", name, text, status["time"])
-        elif waited_ms >= LONG_JOB_WAIT_MS:
-            text = f"A job that fell due {duration(waited_ms)} ago has not begun. "
-            if queue["unhandled"]:
-                text += f"No host has the handler {queue['unhandled']}, for which a job waits."
-            elif running := queue["counts"]["running"]:
-                text += f"The queue is behind, with {running:,} running."
-            else:
-                text += "None is running: check that the hosts are not paused."
-            yield Finding("warning", "jobs_behind", "jobs", name, text, _ago(status, waited_ms))
+        else:
+            yield from _of_backlogs(status, queue)
         failures = [each for each in _recent_entries(status) if each["kind"] == "job_failed"]
         if failures := [each for each in failures if each["subject"] == name]:
             text = f"{plural(sum(each['count'] for each in failures), 'job')} failed for good"
@@ -214,6 +245,28 @@ def _of_jobs(status: Data) -> Iterator[Finding]:
                 job = queue["failures"][0]
                 text += f", most recently {job['name']} with {job['type'] or 'no recorded error'}"
             yield Finding("warning", "jobs_failing", "jobs", name, f"{text}.", failures[0]["first"])
+
+
+def _of_backlogs(status: Data, queue: Data) -> Iterator[Finding]:
+    for handler in (each for each in queue["handlers"] if each["due"]):
+        name, held, waited_ms = handler["name"], handler["held"], handler["oldest_wait_ms"]
+        if held == "paused":
+            cause = f"{name} is paused."
+        elif held == "no host" and waited_ms >= MISSING_HANDLER_MS:
+            cause = f"No host has the handler {name}."
+        elif waited_ms < LONG_JOB_WAIT_MS:
+            continue
+        elif held == "limit":
+            cause = f"{name} is at its limit."
+        elif running := queue["counts"]["running"]:
+            cause = f"{name} is behind, with {running:,} running in the queue."
+        else:
+            cause = f"{name} is behind. None is running: check that the hosts are not paused."
+        due = plural(handler["due"], "job")
+        text = f"{cause} It has {due} due, the oldest for {duration(waited_ms)}."
+        code = "jobs_paused" if held == "paused" else "jobs_behind"
+        since = _ago(status, waited_ms)
+        yield Finding("warning", code, "jobs", queue["name"], text, since, variant=name)
 
 
 def _level_of_share(count: int, calls: int) -> Level | None:

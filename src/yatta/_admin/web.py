@@ -4,10 +4,8 @@ from __future__ import annotations
 
 import json
 import re
-from base64 import b64encode
 from collections.abc import Iterable
 from dataclasses import dataclass
-from hashlib import sha256
 from ipaddress import ip_address
 from pathlib import Path
 from typing import Protocol
@@ -21,9 +19,9 @@ from starlette.types import Receive, Scope, Send
 
 from yatta._admin import families
 from yatta._admin.report import Data
+from yatta._pages import WebPage
 
-_PAGE = Path(__file__).with_name("page")
-_SCRIPTS = ("format.js", "dom.js", "stacks.js", "plots.js", "tables.js", "jobs.js", "page.js")
+_SCRIPTS = ("stacks.js", "plots.js", "tables.js", "jobs.js", "page.js")
 _HOST = re.compile(r"(?:\[([^\]]+)\]|([^:]+))(?::\d*)?")
 
 
@@ -38,24 +36,11 @@ class AdminApp:
     def __init__(self, get_status: GetStatus, *, loopback: bool) -> None:
         self._get_status = get_status
         self._loopback = loopback
-        html, style, *scripts = (
-            (_PAGE / name).read_text("utf-8") for name in ("page.html", "page.css", *_SCRIPTS)
-        )
-        script = "\n".join(scripts)
-        self._page = html.replace("/*style*/", style).replace("/*script*/", script)
-        self._headers = {
-            "cache-control": "no-store",
-            "x-content-type-options": "nosniff",
-            "content-security-policy": (
-                f"default-src 'none'; script-src {_hash(script)}; style-src {_hash(style)}; "
-                "connect-src 'self'; img-src data:; base-uri 'none'; form-action 'none'; "
-                "frame-ancestors 'none'; require-trusted-types-for 'script'"
-            ),
-        }
+        self._page = WebPage(Path(__file__).with_name("page"), *_SCRIPTS)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         response = await self._answer(Request(scope))
-        response.headers.update(self._headers)
+        response.headers.update(self._page.headers)
         await response(scope, receive, send)
 
     async def _answer(self, request: Request) -> Response:
@@ -67,7 +52,7 @@ class AdminApp:
             return PlainTextResponse("This port is read-only.\n", 405, {"allow": "GET, HEAD"})
         match request.scope["path"]:
             case "/":
-                return HTMLResponse(self._page)
+                return HTMLResponse(self._page.html)
             case "/status":
                 stacks = request.query_params.get("stacks", "0")
                 if stacks not in ("0", "1"):
@@ -104,8 +89,3 @@ def is_loopback(address: str) -> bool:
         return ip_address(address.removeprefix("::ffff:")).is_loopback
     except ValueError:
         return False
-
-
-def _hash(source: str) -> str:
-    """The Content-Security-Policy source that allows exactly this inline script or style."""
-    return f"'sha256-{b64encode(sha256(source.encode()).digest()).decode()}'"

@@ -7,9 +7,9 @@ import sys
 from collections.abc import Iterable, Iterator
 from dataclasses import asdict
 from datetime import datetime
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
-from yatta._admin.text import printable, quoted
+from yatta._admin.text import duration, printable, quoted
 from yatta._wire.json_values import to_json
 
 if TYPE_CHECKING:
@@ -54,6 +54,19 @@ def table(jobs: Iterable[Job]) -> str:
         count, due = str(len(job.attempts)), _time(job.run_at)
         cells = job.id, job.state, _name(job), count, due, _last_error(job)
         rows.append(list(map(_cell, cells)))
+    return _aligned(rows)
+
+
+def counts(found: dict[str, dict[str, Any]]) -> str:
+    numbers = "due", "scheduled", "running", "done", "failed", "cancelled"
+    rows = [["HANDLER", *map(str.upper, numbers), "LONGEST WAIT", "HELD"]]
+    for name, each in found.items():
+        wait = "" if each["oldest_wait_ms"] is None else duration(each["oldest_wait_ms"])
+        rows.append([printable(name), *(str(each[n]) for n in numbers), wait, each["held"] or ""])
+    return _aligned(rows) if found else ""
+
+
+def _aligned(rows: list[list[str]]) -> str:
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
 

@@ -7,17 +7,21 @@ import sys
 import traceback
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, redirect_stdout
-from typing import TYPE_CHECKING
+from dataclasses import asdict
+from typing import TYPE_CHECKING, Any, TypeVar, cast
 
 import click
 
-from yatta._admin.text import printable
+from yatta._admin.text import plural, printable
 from yatta._cli import job_views
 from yatta._errors import YattaError
 from yatta._server.config import ServeError
 
 if TYPE_CHECKING:
     from yatta.jobs import Job, JobQueue
+    from yatta.jobs._control import Filters
+
+F = TypeVar("F", bound=Callable[..., Any])
 
 _app = click.option(
     "--app", default="main:jobs", metavar="MODULE:NAME", help="Where the JobQueue is."
@@ -26,21 +30,37 @@ _json = click.option("--json", "as_json", is_flag=True, help="Print every field,
 _id = click.argument("job_id", metavar="ID")
 
 
+def _filters(command: F) -> F:
+    for option in (
+        click.option(
+            "--error", metavar="TYPE", help="That of its latest attempt, such as KeyError."
+        ),
+        click.option("--parent", metavar="ID", help="The workflow of which it is a step."),
+        click.option("--group", metavar="NAME"),
+        click.option("--handler", metavar="NAME", help="Such as mail.send, or mail for them all."),
+        click.option(
+            "--state", type=click.Choice(["waiting", "running", "done", "failed", "cancelled"])
+        ),
+    ):
+        command = option(command)
+    return command
+
+
 @click.group(context_settings={"show_default": True})
 def jobs() -> None:
-    """List, show, retry and cancel durable jobs, and migrate their tables."""
+    """Look at durable jobs, change them, and migrate their tables."""
 
 
 @jobs.command("list")
-@click.option("--state", type=click.Choice(["waiting", "running", "done", "failed", "cancelled"]))
+@_filters
 @click.option("--limit", default=50, type=click.IntRange(1, 1000), metavar="N")
 @click.option("--after", metavar="ID", help="The last id of the page before.")
 @_app
 @_json
-def list_jobs(state: str | None, limit: int, after: str | None, app: str, as_json: bool) -> None:
+def list_jobs(limit: int, after: str | None, app: str, as_json: bool, **filters: Any) -> None:
     """List jobs, newest first."""
     with _opened(app) as queue:
-        found = queue.blocking.list(state=state, limit=limit, after=after)
+        found = queue.blocking.list(limit=limit, after=after, **filters)
     if as_json:
         click.echo(json.dumps(list(map(job_views.as_data, found)), indent=2))
     else:
@@ -90,6 +110,88 @@ def cancel(job_id: str, app: str, as_json: bool) -> None:
     if job.state != "cancelled":
         raise _error(f"Job {job_id} had already ended: its state is {job.state}.")
     _print(job, as_json, job_views.sentence)
+
+
+def _add_bulk_command(action: str, done: str, summary: str) -> None:
+    @jobs.command(f"{action}-all", help=f"{summary} It needs a filter.")
+    @_filters
+    @click.option("--yes", is_flag=True, help="Do not ask first.")
+    @_app
+    def command(yes: bool, app: str, **filters: Any) -> None:
+        from yatta.jobs._control import queue_control_of
+
+        if not any(filters.values()):
+            raise click.UsageError("Give --state, --handler, --group, --parent or --error.")
+        with _opened(app) as queue:
+            count, apply = queue_control_of(queue).preview(action, cast("Filters", filters))
+            click.echo(f"This would {action} {plural(count, 'job')}.")
+            if count and (yes or click.confirm("Go on?", abort=True)):
+                click.echo(f"{done} {plural(apply(), 'job')}.")
+
+
+_add_bulk_command("retry", "Retried", "Give failed and cancelled jobs fresh attempts.")
+_add_bulk_command("cancel", "Cancelled", "Cancel jobs that wait or run.")
+_add_bulk_command("delete", "Deleted", "Delete jobs that have ended, with their steps.")
+
+
+@jobs.command()
+@_app
+@_json
+def counts(app: str, as_json: bool) -> None:
+    """Count each handler's jobs, and say why any are held."""
+    with _opened(app) as queue:
+        found = {name: asdict(each) for name, each in queue.blocking.counts().items()}
+    click.echo(json.dumps(found, indent=2) if as_json else job_views.counts(found) or "No jobs.")
+
+
+@jobs.command()
+@click.argument("handler")
+@_app
+def pause(handler: str, app: str) -> None:
+    """Have no host begin the jobs of a handler, or of a subsystem. Running ones go on."""
+    with _opened(app) as queue:
+        queue.blocking.pause(handler)
+        is_known = any(f"{name}.".startswith(f"{handler}.") for name in queue.blocking.counts())
+    doubt = "" if is_known else " No job or host has that name: check its spelling."
+    click.echo(f"Paused {handler}.{doubt}")
+
+
+@jobs.command()
+@click.argument("handler")
+@_app
+def resume(handler: str, app: str) -> None:
+    """Undo a pause."""
+    with _opened(app) as queue:
+        queue.blocking.resume(handler)
+        paused = [name for name, each in queue.blocking.counts().items() if each.held == "paused"]
+    click.echo(printable(f"Still paused: {', '.join(paused)}." if paused else "Nothing is paused."))
+
+
+@jobs.command(context_settings={"ignore_unknown_options": True})  # a value may be -1
+@_id
+@click.argument("name")
+@click.argument("value", default="null")
+@_app
+def send(job_id: str, name: str, value: str, app: str) -> None:
+    """Give a workflow the event NAME. VALUE is JSON."""
+    from yatta.jobs._control import event_value
+
+    with _opened(app) as queue:
+        queue.blocking.send(job_id, name, event_value(value))
+    click.echo(f"Sent {name} to job {job_id}.")
+
+
+@jobs.command()
+@click.option("--port", default=0, type=click.IntRange(0, 65535), help="0 takes any that is free.")
+@click.option("--read-only", is_flag=True, help="Allow no action.")
+@_app
+def dashboard(port: int, read_only: bool, app: str) -> None:
+    """Serve the dashboard on this machine alone, at an address with a random token."""
+    from yatta._cli.dashboard import serve
+
+    with _opened(app) as queue:
+        queue.blocking.list(limit=1)  # so that a database that cannot be used is an error here
+    serve(queue, port, read_only)
 
 
 # Extra arguments are refused below, since click would quote them, and one may be a URL.

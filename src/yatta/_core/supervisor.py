@@ -97,7 +97,8 @@ class WorkerSupervisor:
         if exit.memory:
             worker.kill = Kill(messages.over_hard_limit(exit.memory))
         cause = messages.describe_exit(worker, exit, running)
-        if running or not asked_to_stop or exit.code != 0:
+        # At a shutdown, a worker exits with any thread that was cut short and would not stop.
+        if (running and not pool.closed) or not asked_to_stop or exit.code != 0:
             kind: Literal["kill", "crash"] = "kill" if worker.kill else "crash"
             incident = WorkerIncident(kind, worker.id, cause, exit.stack)
             if route := blame.at_fault(worker, running, exit):

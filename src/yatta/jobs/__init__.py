@@ -38,6 +38,7 @@ While a queue is entered:
 """
 
 from yatta._wire.job_policy import Later, Limit
+from yatta.jobs._dashboard import dashboard
 from yatta.jobs._errors import GiveUp, JobNotFoundError
 from yatta.jobs._flow import Flow, Step, workflow
 from yatta.jobs._job import Job, JobCancelledError, JobFailedError
@@ -55,6 +56,7 @@ __all__ = [
     "Later",
     "Limit",
     "Step",
+    "dashboard",
     "job",
     "workflow",
 ]

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import asyncio
 import concurrent.futures
-from collections import defaultdict, deque
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -33,7 +33,6 @@ AnyFuture = asyncio.Future[Any] | concurrent.futures.Future[Any]
 Operation = Callable[[Store, list[Any]], Iterable[object]]
 
 MAX_LIST = 1_000
-_MAX_TREE_ROWS, _MAX_TREE_WIDTH = 200, 50
 PENDING = object()  # the outcome of a call that must be made again when its job has ended
 
 
@@ -137,17 +136,9 @@ def newest(which: Filter, limit: int, after: str | None) -> DatabaseCall[list[Jo
 
 
 def tree(job_id: str) -> DatabaseCall[dict[str, list[Job]]]:
-    """The nearest steps, up to `_MAX_TREE_ROWS`."""
-
     def work(store: Store) -> dict[str, list[Job]]:
-        found: dict[str, list[Job]] = {}
-        parents, room = deque([parse_id(job_id)]), _MAX_TREE_ROWS
-        while parents and room:
-            parent_id = parents.popleft()
-            rows = store.steps(parent_id, min(room, _MAX_TREE_WIDTH))
-            found[str(parent_id)], room = list(map(Job, rows)), room - len(rows)
-            parents += (row.id for row in rows if row.waits_for is not None)
-        return found
+        found = store.tree(parse_id(job_id), store.wholes)
+        return {str(parent_id): list(map(Job, rows)) for parent_id, rows in found.items()}
 
     return run(work, writes=False)
 

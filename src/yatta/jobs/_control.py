@@ -21,7 +21,14 @@ from yatta.jobs._context import store_context
 from yatta.jobs._filter import Filter
 from yatta.jobs._host import HostSettings, JobHost
 from yatta.jobs._job import Job, awaited_by, stored_result
-from yatta.jobs._operations import Filters, change_all, checked_filter, handler_text, preview
+from yatta.jobs._operations import (
+    Filters,
+    change_all,
+    checked_filter,
+    event_value,
+    handler_text,
+    preview,
+)
 from yatta.jobs._options import JobOptions
 from yatta.jobs._policies import stored_name
 from yatta.jobs._rows import NewJob
@@ -38,9 +45,11 @@ from yatta.runtime._control import JobRunner, Ref, job_runner_of
 
 __all__ = [
     "COUNT_LIMIT",
+    "Filters",
     "QueueControl",
     "QueueSummary",
     "awaited_by",
+    "event_value",
     "queue_control_of",
     "stored_result",
 ]

@@ -16,7 +16,7 @@ from yatta._task_context import current_task
 from yatta._wire.annotations import Rebuild, parameters_of, result_rebuilder
 from yatta._wire.handlers import as_batched
 from yatta._wire.specs import Entrypoint
-from yatta.jobs._history import SLEEP, History
+from yatta.jobs._history import SLEEP, RunHistory
 from yatta.jobs._options import Group, JobOptions, check_name
 from yatta.jobs._policies import check_workflow_policy, stored_name
 from yatta.jobs._replay import Replay, StepState
@@ -54,16 +54,16 @@ class Step(Generic[R]):
     """A step that has been started."""
 
     def __init__(self, replay: Replay, state: StepState, rebuild: Rebuild | None) -> None:
-        self._replay, self._state, self._rebuild = replay, state, rebuild
+        self._replay, self._record, self._rebuild = replay, state, rebuild
 
     def result(self) -> R:
         """Wait for it. Raises `JobFailedError` or `JobCancelledError` if it has no result."""
         self._replay.check_is_running()
-        self._replay.join([self._state])
-        return self._outcome()
+        self._replay.join([self._record])
+        return self._value()
 
-    def _outcome(self) -> R:
-        result: R = self._replay.result_of(self._state)
+    def _value(self) -> R:
+        result: R = self._replay.result_of(self._record)
         return self._rebuild(result) if self._rebuild else result
 
 
@@ -106,8 +106,8 @@ class Steps:
     def run(self, function: Any, /, *args: Any, **kwargs: Any) -> Any:
         """Run a handler as a job, and return its result."""
         step = self._start(function, args, kwargs, self._name)
-        self._replay.join([step._state])
-        return step._outcome()
+        self._replay.join([step._record])
+        return step._value()
 
     @overload
     def start(self, function: Ref, /, *args: Any, **kwargs: Any) -> Step[Any]: ...
@@ -160,11 +160,11 @@ class Steps:
             self._start(function, [item], {}, self._name and f"{self._name}\t{place}")
             for place, item in enumerate(items)
         ]
-        self._replay.join([each._state for each in steps])
+        self._replay.join([each._record for each in steps])
         outcomes: list[Any] = []
         for step in steps:
             try:
-                outcomes.append(step._outcome())
+                outcomes.append(step._value())
             except Exception as error:
                 outcomes.append(error)
         first = next((each for each in outcomes if isinstance(each, Exception)), None)
@@ -204,7 +204,7 @@ class WorkflowRun:
     """The worker's side: see `_wire.job_policy.Workflow`."""
 
     def __init__(self, history: tuple[Any, ...], entrypoints: tuple[Entrypoint, ...]) -> None:
-        self.replay = Replay(History(*history))
+        self.replay = Replay(RunHistory(*history))
         self.flow = Flow(self, self.replay.options)
         self._entrypoints = entrypoints
         self._handlers: dict[object, tuple[Ref, Rebuild | None]] = {}
@@ -215,7 +215,7 @@ class WorkflowRun:
 
     def finish(self, error: BaseException | None) -> dict[str, Any] | None:
         parking = self.replay.finish(error)
-        return None if parking is None else parking._asdict()
+        return None if parking is None else dict(zip(parking._fields, parking, strict=True))
 
     def look_up(self, function: object) -> tuple[Ref, Rebuild | None]:
         try:

@@ -16,7 +16,7 @@ MAX_WAITS = 10_000
 SLEEP = ""  # the name of the event for which a sleep waits, in vain
 
 
-class History(NamedTuple):
+class RunHistory(NamedTuple):
     # Each step's key, its id, its state if it has ended and stopped, and its result's columns.
     steps: list[Any]
     failures: list[tuple[Any, ...]]  # the rows of the steps that failed or were cancelled

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 from collections.abc import Awaitable, Callable
 from functools import partial
 from typing import Any, NamedTuple, TypedDict
@@ -13,7 +14,7 @@ from yatta.jobs._job import parse_id
 from yatta.jobs._options import MAX_NAME_CHARS, Group, group_key
 from yatta.jobs._rows import CANCELLED, DONE, FAILED, NEVER, RUNNING, STATES, WAITING
 from yatta.jobs._stores.store import Store
-from yatta.jobs._stores.table import MAX_ROWS
+from yatta.jobs._stores.table import chunks
 from yatta.runtime._control import Ref
 
 Ask = Callable[[calls.DatabaseCall[Any]], Awaitable[Any]]
@@ -95,12 +96,27 @@ async def change_all(ask: Ask, action: str, which: Filter, before_id: int = NEVE
         find = partial(Store.find, which=reach, before_id=before_id, limit=_FOUND_AT_ONCE)
         if not (ids := await ask(calls.run(find, writes=False))):
             break
-        for start in range(0, len(ids), MAX_ROWS):
-            work = partial(_apply, ACTIONS[action], reach, ids[start : start + MAX_ROWS])
-            changed += await ask(calls.run(work, writes=True))
+        changed += await change_these(ask, action, ids, reach)
         before_id = ids[-1]
+    return changed
+
+
+async def change_these(ask: Ask, action: str, ids: list[int], which: Filter | None = None) -> int:
+    """Those that are still in the filter, or else that the action can change."""
+    chosen, changed = ACTIONS[action], 0
+    which = which or Filter(chosen.states, is_root=chosen.is_for_roots)
+    for some in chunks(ids):
+        changed += await ask(calls.run(partial(_apply, chosen, which, list(some)), writes=True))
     return changed
 
 
 def _apply(action: Action, which: Filter, ids: list[int], store: Store) -> int:
     return action.apply(store, store.lock_if_still(which, ids))
+
+
+def event_value(text: str) -> object:
+    """As an operator has typed it."""
+    try:
+        return json.loads(text or "null")
+    except (ValueError, RecursionError):
+        raise ValueError('The value must be JSON, such as "ada", 7 or {"ok": true}.') from None

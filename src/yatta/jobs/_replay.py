@@ -15,7 +15,7 @@ from yatta._errors import PayloadError, YattaError
 from yatta._task_context import raise_if_interrupted
 from yatta._wire.json_values import arguments_from_json, fingerprint, from_json
 from yatta.jobs._errors import WorkflowChanged
-from yatta.jobs._history import MAX_STEPS, MAX_WAITS, History, Parking, WaitsFor
+from yatta.jobs._history import MAX_STEPS, MAX_WAITS, Parking, RunHistory, WaitsFor
 from yatta.jobs._job import error_of
 from yatta.jobs._options import JobOptions, unstorable_arguments
 from yatta.jobs._rows import DONE, Row, parsed
@@ -40,7 +40,7 @@ class StepState:
 
 
 class Replay:
-    def __init__(self, history: History) -> None:
+    def __init__(self, history: RunHistory) -> None:
         if history.problem:
             raise PayloadError(history.problem)
         self._recorded = {each[0]: each for each in history.steps}

@@ -17,7 +17,8 @@ TESTS = Path(__file__).parents[2]
 
 
 class Host:
-    def __init__(self, process, log):
+    def __init__(self, process, log, expects_failures):
+        self.expects_failures = expects_failures  # of jobs, which are logged with their tracebacks
         self.process, self._log = process, log
 
     async def order(self, line):
@@ -55,7 +56,7 @@ async def spawn(tmp_path):
     """Starts a host in a process of its own. In the end, none may have logged a traceback."""
     hosts = []
 
-    async def spawn(database, *, may_die=False, **options):
+    async def spawn(database, *, may_die=False, expects_failures=False, **options):
         log = tmp_path / f"host-{len(hosts)}.log"
         with log.open("w") as stderr:
             process = await asyncio.create_subprocess_exec(
@@ -66,7 +67,7 @@ async def spawn(tmp_path):
                 stderr=stderr,
                 cwd=TESTS,
             )
-        hosts.append(host := Host(process, log))
+        hosts.append(host := Host(process, log, expects_failures))
         assert await host.answer() == "ready" or may_die, host.log()
         return host
 
@@ -75,7 +76,7 @@ async def spawn(tmp_path):
         if host.process.returncode is None:
             await host.kill()
     for host in hosts:
-        assert "Traceback" not in host.log()
+        assert "Traceback" not in host.log() or host.expects_failures
 
 
 @pytest.fixture

@@ -1,6 +1,8 @@
 """Real failures in a real service, as `/status`, `/metrics` and `yatta status` tell of them."""
 
+import os
 import re
+import signal
 import sqlite3
 from contextlib import closing
 from time import time
@@ -146,6 +148,41 @@ async def test_a_drain_that_cuts_a_request_names_its_task_too(tmp_path, door):
         status = await admin.status(lambda status: entries(status, "drain_timeout"))
     assert entries(status, "drain_timeout")[0]["text"].endswith("cut short mail.hold (2).")
     assert "Forcing. Cut short: 'mail.hold' (2)." in admin.server.log
+
+
+async def test_a_drain_that_cuts_a_sleeping_thread_is_no_crash(tmp_path):
+    def is_sleeping(status):
+        serving = [each for each in status["members"] if each["state"] == "serving"]
+        return any(worker["tasks"] for each in serving for worker in each["workers"])
+
+    async with shop(tmp_path, "--drain-timeout-ms", 50) as admin:
+        for times in 1, 2, 3:
+            await admin.server.request("/enqueue/mail.sleep")
+            os.kill((await admin.status(is_sleeping))["members"][-1]["pid"], signal.SIGTERM)
+            status = await admin.status(lambda s, n=times: len(entries(s, "drain_timeout")) == n)
+    assert {each["kind"] for each in status["timeline"]} <= {
+        "start", "drain_timeout", "job_failed", "not_answering", "member_exit",
+    }  # fmt: skip
+    assert "crash" not in status["incident_counts"]
+
+
+async def test_two_ways_to_crash_are_told_apart(tmp_path):
+    async with shop(tmp_path) as admin:
+        for how in "segfault", "abort", "segfault":
+            await admin.call("payments.crash", door=how)
+        status = await admin.status(lambda status: status["incident_counts"].get("crash") == 3)
+    for one, other in entries(status, "crash"), status["verdict"]["findings"]:
+        assert ("SIGSEGV" in one["text"], "in segfault" in one["stack"]) == (True, True)
+        assert ("SIGABRT" in other["text"], "in segfault" in other["stack"]) == (True, False)
+
+
+async def test_a_blocked_subsystem_is_at_its_limit_and_its_pool_is_well(tmp_path, door):
+    async with shop(tmp_path, "--drain-timeout-ms", 1) as admin:
+        await admin.call("fax.hold", times=3, door=door.path, wait="no")
+        status = await admin.status(lambda status: status["verdict"]["level"] == "critical")
+    assert status["verdict"]["summary"].startswith("Critical: fax")
+    assert "max_concurrency of 1, with 2 calls waiting" in finding(status, "at_limit")["text"]
+    assert named(status, "pools", "io-pool")["level"] == "ok"
 
 
 async def test_jobs_are_shown_and_so_is_the_loss_of_their_database(tmp_path):

@@ -1,6 +1,16 @@
-// A card for each job queue: its counts, its latest failures and its schedules.
+// A card for each job queue: its backlog, its latest failures and its schedules.
 
 const MOST_FAILURES = 5;
+
+const BACKLOG_COLUMNS = [
+  { heading: "handler", cell: (each) => code(each.name) },
+  { heading: "held", cell: heldBadge },
+  { heading: "due", cell: (each) => count(each.due, "busy") },
+  { heading: "trend", cell: trendOf },
+  { heading: "longest wait", cell: (each) => optional(each.oldest_wait_ms, duration) },
+  { heading: "not yet due", cell: (each) => count(each.scheduled) },
+  { heading: "running", cell: (each) => count(each.running) },
+];
 
 const FAILURE_COLUMNS = [
   { heading: "latest failures", cell: (job) => code(job.name) },
@@ -15,15 +25,21 @@ const SCHEDULE_COLUMNS = [
   { heading: "next tick", cell: (each) => clock(each.next_tick) },
 ];
 
-function queueFigures({ counts, count_limit: limit, oldest_wait_ms: waitMs }) {
-  const figure = (value, label) => el("span", "", el("b", "", value), dim(` ${label}`));
+function queueFigures({ counts, due, count_limit: limit, oldest_wait_ms: waitMs }) {
+  const { waiting = 0, ...others } = counts;
   const counted = ([state, number]) => figure(amount(number) + (number < limit ? "" : "+"), state);
-  const wait = waitMs != null && figure(duration(waitMs), "longest wait");
-  return el("div", "figures", ...Object.entries(counts).map(counted), wait);
+  return el(
+    "div",
+    "figures",
+    figure(amount(due), "due"),
+    figure(amount(waiting - due), "not yet due"),
+    ...Object.entries(others).map(counted),
+    waitMs != null && figure(duration(waitMs), "longest wait"),
+  );
 }
 
 function queueCard(queue) {
-  const { name, level, read_at: readAt, failures, schedules } = queue;
+  const { name, level, read_at: readAt, handlers, failures, schedules } = queue;
   const heading = el(
     "div",
     "heading",
@@ -36,8 +52,10 @@ function queueCard(queue) {
     "",
     heading,
     queueFigures(queue),
+    handlers.length > 0 && table(BACKLOG_COLUMNS, handlers, (each) => each.name),
     failures.length > 0 && table(FAILURE_COLUMNS, failures.slice(0, MOST_FAILURES), (j) => j.id),
     schedules.length > 0 && table(SCHEDULE_COLUMNS, schedules, (each) => each.name),
+    note("For every job, with its error and a way to retry it, run ", code("yatta jobs dashboard"), "."),
   );
   return keyed(name, card);
 }

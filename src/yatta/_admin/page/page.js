@@ -1,8 +1,9 @@
-// Polls /status, and shows it. `web.py` joins the scripts into one module, with this one last.
+// Polls /status, and shows it. `WebPage` joins the scripts into one module, with this one last.
 
 const POLL_MS = 1000;
 const FETCH_TIMEOUT_MS = 5000;
 const MOST_FINDINGS = 12;
+const REPEATING_S = 15;
 
 let latest = null; // the last status that arrived
 
@@ -55,7 +56,10 @@ function showTimeline({ timeline, incident_counts: counts, memory_kills: memoryK
   const kills = memoryKills ? `, with ${plural(memoryKills, "memory kill")}` : "";
   const total = `${plural(incidents, "incident")} since the start${kills}`;
   show(byId("incident-count"), incidents > 0 && total);
-  show(byId("timeline"), ...timeline.toReversed().map((event) => eventItem(event, time)));
+  // Those that are still repeating keep their order, or they would change places at each update.
+  const rank = ({ first, last }) => (last > first && time - last < REPEATING_S ? time + first : last);
+  const events = timeline.toReversed().sort((one, other) => rank(other) - rank(one));
+  show(byId("timeline"), ...events.map((event) => eventItem(event, time)));
 }
 
 function showService({ app, url, uptime_ms: uptimeMs, restart }) {
@@ -97,5 +101,9 @@ async function poll() {
   showStatus(status);
 }
 
-byId("period").onchange = () => latest && showFigures(latest);
+byId("period").onchange = ({ target }) => {
+  history.replaceState(null, "", `#${target.value}`);
+  if (latest) showFigures(latest);
+};
+if (location.hash === "#overall") byId("period").querySelector("[value=overall]").checked = true;
 poll();

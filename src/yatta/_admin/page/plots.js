@@ -19,6 +19,7 @@ const PLOTS = [
     lines: [
       { key: "running", label: "running", tone: "busy" },
       { key: "queued", label: "waiting", tone: "warning" },
+      { key: "jobs_due", label: "jobs due", tone: "quiet", isOptional: true },
     ],
   },
   {
@@ -58,7 +59,8 @@ function shapesOf({ key, tone }, points, top) {
   });
 }
 
-function plot({ title, format, lines }, points, start) {
+function plot({ title, format, lines: all }, points, start) {
+  const lines = all.filter(({ key, isOptional }) => !isOptional || points.at(-1)[key] != null);
   const peakOf = ({ key }) => Math.max(0, ...points.map((point) => point[key] ?? 0));
   const top = roundUp(Math.max(1, ...lines.map(peakOf)));
   const reading = ({ key, label, tone }) =>

@@ -5,14 +5,6 @@ const SETTLED_MS = 1000; // a worker's other tasks are listed once they have run
 
 const stateBadge = (state) => badge(STATE_TONES[state] ?? "warning", state);
 const levelColumn = { heading: "verdict", cell: ({ level }) => badge(level, level) };
-const orElse = (items, text, render) => (items.length ? render() : el("p", "dim", text));
-
-// A count that is zero is dim, and a narrow table leaves it out.
-function count(number, tone) {
-  return el("span", number ? tone && `toned ${tone}` : "zero", amount(number ?? 0));
-}
-
-const optional = (value, format) => el("span", value == null ? "zero" : "", format(value));
 
 const POOL_COLUMNS = [
   {

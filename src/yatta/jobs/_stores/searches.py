@@ -6,8 +6,8 @@ and reads only the end of each, so its cost follows the number of handlers and n
 
 from __future__ import annotations
 
-from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections import Counter, deque
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 from yatta.jobs._filter import Filter, is_named
@@ -16,6 +16,14 @@ from yatta.jobs._stores.claims import Claims
 from yatta.jobs._stores.table import chunks
 
 _SMALL_GROUP = 20_000  # the jobs of a larger one are sought among all, where they are common
+_MAX_TREE_ROWS, _MAX_TREE_WIDTH = 200, 50
+_ABRIDGED = {
+    "arguments": "substr(CAST(arguments AS text), 1, 200)",
+    "result": "NULL",
+    "result_types": "NULL",
+    "earlier_attempts": "NULL",
+}
+_BRIEF_COLUMNS = tuple(_ABRIDGED.get(name, name) for name in Row._fields)
 _BY_STATE = "FROM yatta_jobs INDEXED BY yatta_jobs_by_state WHERE true"
 _BY_ERROR = "FROM yatta_jobs INDEXED BY yatta_jobs_by_error WHERE error_type IS NOT NULL"
 _BY_GROUP = "FROM yatta_jobs INDEXED BY yatta_jobs_by_group WHERE group_key IS NOT NULL"
@@ -31,9 +39,16 @@ Search = tuple[str, str, dict[str, object]]  # where to look, the order, and the
 
 class Searches(Claims):
     def newest(self, which: Filter, before_id: int, limit: int) -> list[Row]:
-        ids = self.find(which, before_id, limit)
-        rows = [r for some in chunks(ids) for r in self._rows("id IN :ids", Row._fields, ids=some)]
-        return self._with_progress(sorted(rows, key=lambda row: -row.id))
+        return self.wholes(self.find(which, before_id, limit))[::-1]
+
+    def wholes(self, ids: list[int], columns: tuple[str, ...] = Row._fields) -> list[Row]:
+        """Oldest first."""
+        rows = [row for some in chunks(ids) for row in self._rows("id IN :ids", columns, ids=some)]
+        return self._with_progress(sorted(rows))
+
+    def briefs(self, ids: list[int]) -> list[Row]:
+        """The same, without what may be large. Of its arguments, each has only the beginning."""
+        return self.wholes(ids, _BRIEF_COLUMNS)
 
     def find(self, which: Filter, before_id: int, limit: int) -> list[int]:
         """The ids of the newest."""
@@ -102,12 +117,19 @@ class Searches(Claims):
         rest = "FROM yatta_jobs WHERE host IS NOT NULL GROUP BY host"
         return Counter(dict(self._select(("host", "count(*)"), rest)))
 
-    def steps(self, parent_id: int, limit: int) -> list[Row]:
-        """In order. If there are too many, those that an operator looks for are chosen."""
+    def tree(self, job_id: int, read: Callable[[list[int]], list[Row]]) -> dict[int, list[Row]]:
+        """The nearest steps of a workflow, and of those below it, by their parent's id."""
+        # If there are too many, those that an operator looks for are chosen.
         rank = "CASE state WHEN 'failed' THEN 0 WHEN 'running' THEN 1 WHEN 'done' THEN 3 ELSE 2 END"
-        rest = f"{_BY_PARENT} AND parent_id = :id ORDER BY {rank}, id LIMIT :n"
-        ids = [job_id for (job_id,) in self._select(("id",), rest, id=parent_id, n=limit)]
-        return self._with_progress(sorted(self._rows("id IN :ids", Row._fields, ids=ids)))
+        steps = f"{_BY_PARENT} AND parent_id = :id AND step_key IS NOT NULL"
+        rest = f"{steps} ORDER BY {rank}, id LIMIT :n"
+        found, parents, room = {}, deque([job_id]), _MAX_TREE_ROWS
+        while parents and room:
+            parent_id = parents.popleft()
+            ids = self._select(("id",), rest, id=parent_id, n=min(room, _MAX_TREE_WIDTH))
+            found[parent_id], room = read([step_id for (step_id,) in ids]), room - len(ids)
+            parents += (row.id for row in found[parent_id] if row.waits_for is not None)
+        return found
 
     def _searches(self, which: Filter) -> Iterator[Search]:
         tests = {"group_key": which.group, "parent_id": which.parent, "error_type": which.error}

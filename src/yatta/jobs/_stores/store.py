@@ -96,6 +96,7 @@ class Store(Searches):
     def lock_if_still(self, which: Filter, ids: list[int]) -> list[int]:
         """Those that have not left the filter since they were found."""
         rows = (row for row in self._wait_for(ids) if row.state in which.states)
+        rows = (row for row in rows if not (which.is_root and row.parent_id))
         return [row.id for row in rows if which.error in (None, row.error_type)]
 
     def pauses(self) -> list[str]:

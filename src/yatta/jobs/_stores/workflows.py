@@ -12,7 +12,7 @@ from functools import partial
 from typing import Any
 
 from yatta.jobs import _rules as rules
-from yatta.jobs._history import MAX_WAITS, History, Parking, WaitsFor, in_next_generation
+from yatta.jobs._history import MAX_WAITS, Parking, RunHistory, WaitsFor, in_next_generation
 from yatta.jobs._rows import CANCELLED, FAILED, WAITING, NewJob, Row, error_json, parsed, statements
 from yatta.jobs._stores.holds import Holds
 from yatta.jobs._stores.migrations import UNENDED_STEP
@@ -85,9 +85,9 @@ class Workflows(Holds):
 
     # A run, from its claim to its parking.
 
-    def _history(self, job_id: int, waits_for: str | None, *inherited: Any) -> History:
+    def _history(self, job_id: int, waits_for: str | None, *inherited: Any) -> RunHistory:
         """From the `HISTORY_COLUMNS` of a workflow that this transaction has locked."""
-        history = History([], [], [], waits_for, inherited)
+        history = RunHistory([], [], [], waits_for, inherited)
         if waits_for is None:
             return history
         if self._time_out(job_id, waits_for).has_events:

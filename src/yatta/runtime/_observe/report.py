@@ -14,7 +14,7 @@ from math import inf, sqrt
 from typing import Any
 
 from yatta._clock import monotonic
-from yatta._core.model import Pool, Worker
+from yatta._core.model import Pool, SubsystemState, Worker
 from yatta._core.stats import BOUNDS_S, Distribution, HandlerStats, StatsTable
 from yatta.runtime._observe.snapshots import in_slot_order
 
@@ -153,18 +153,29 @@ def _of_worker(worker: Worker, now: float) -> Data:
 
 def _of_pool(pool: Pool, now: float) -> Data:
     subsystems = list(pool.subsystems)
-    queues = [queue for each in subsystems for queue in list(each.queues.values())]
-    oldest_at = min(
-        filter(None, (queue.order.oldest_accepted_at() for queue in queues)), default=None
-    )
+    places = len(pool.slots) * pool.concurrency
+    backlogs = list(filter(None, (_backlog_of(each, places, now) for each in subsystems)))
     return {
         "name": _name_of(pool),
         "role": pool.role,
         "subsystems": [each.name for each in subsystems if each.name != pool.role],
-        "places": len(pool.slots) * pool.concurrency,
+        "places": places,
         "queued": pool.waiting,
-        "oldest_queued_ms": oldest_at and max(now - oldest_at, 0.0) * 1000,
+        "oldest_queued_ms": max((each["oldest_queued_ms"] for each in backlogs), default=None),
+        "backlogs": backlogs,
         "outage": pool.outage is not None,
+    }
+
+
+def _backlog_of(subsystem: SubsystemState, places: int, now: float) -> Data | None:
+    queues, limit = list(subsystem.queues.values()), subsystem.policy.max_concurrency
+    if not (times := list(filter(None, (queue.order.oldest_accepted_at() for queue in queues)))):
+        return None
+    return {
+        "subsystem": subsystem.name,
+        "queued": subsystem.waiting,
+        "oldest_queued_ms": max(now - min(times), 0.0) * 1000,
+        "limit": limit if subsystem.capacity <= 0 and limit < places else None,  # if it is at that
     }
 
 

@@ -34,6 +34,32 @@ function button(content, label, onClick) {
   return node;
 }
 
+const orElse = (items, text, render) => (items.length ? render() : el("p", "dim", text));
+
+// A count that is zero is dim, and a narrow table leaves it out.
+function count(number, tone) {
+  return el("span", number ? tone && `toned ${tone}` : "zero", amount(number ?? 0));
+}
+
+const optional = (value, format) => el("span", value == null ? "zero" : "", format(value));
+
+const figure = (value, label) => el("span", "", el("b", "", value), dim(` ${label}`));
+
+const HELD = { paused: "paused", "no host": "no host has it", limit: "at its limit" };
+
+// Why a handler's jobs do not begin.
+function heldBadge({ held }) {
+  return held ? badge(held === "limit" ? "busy" : "warning", HELD[held]) : optional(null, amount);
+}
+
+// How the number of its due jobs is changing.
+function trendOf({ due, trend }) {
+  if (!due || trend == null) return optional(null, amount);
+  if (Math.abs(trend) < 1) return dim("steady");
+  const [tone, word] = trend > 0 ? ["warning", "growing"] : ["ok", "shrinking"];
+  return el("span", `toned ${tone}`, `${word} by ${amount(Math.abs(trend))}/min`);
+}
+
 // `show` matches a node that has a key with the one that had it before, wherever that was.
 function keyed(key, node) {
   node.dataset.key = key;
@@ -87,5 +113,6 @@ function update(old, node) {
     if (old.getAttribute(name) !== value) old.setAttribute(name, value);
   }
   old.onclick = node.onclick;
+  if (old.type === "checkbox") old.checked = node.checked;
   show(old, ...node.childNodes);
 }

@@ -148,7 +148,7 @@ def is_private(node):
 
 
 def is_on_self(attribute):
-    return getattr(attribute.value, "id", None) == "self"
+    return ast.unparse(attribute.value) in ("self", "super()")
 
 
 ASKS_ABOUT_THE_PLATFORM = re.compile(

@@ -14,7 +14,7 @@ import pytest
 import yatta
 from jobs import declared, flows, handlers
 from jobs.postgres import VARIABLE
-from jobs.tools import DECLARED, ECHO, WORK, sql, until_job
+from jobs.tools import DECLARED, ECHO, WORK, Ledger, sql, until_job
 from observability.watched import MARKUP
 from page import browsers
 from page.checks import CLIPPED, CONTRAST, FOCUSED, TOO_SMALL, tab_to
@@ -83,7 +83,7 @@ async def page(setting, tmp_path_factory):
 
 @asynccontextmanager
 async def mounted(folder, page, app, variables):
-    async with serving(folder, app, env=variables) as server:
+    async with serving(folder, app, **variables) as server:
         page.base = f"http://{server.host}:{server.port}/ops/jobs/"
         await page.goto(page.base)
         await page.shows("body", "You may not see this page")
@@ -196,7 +196,8 @@ async def test_a_backlog_is_paused_and_a_selection_outlives_updates(jobs, server
     await jobs.wait(made[1].id)
 
 
-async def test_a_workflow_is_a_tree_that_says_what_it_waits_for(jobs, server, page, ledger):
+async def test_a_workflow_is_a_tree_that_says_what_it_waits_for(jobs, server, page, tmp_path):
+    ledger = Ledger(tmp_path / "ledger")
     approval = await jobs.enqueue(flows.approval, 0)
     await page.goto(f"{page.base}?view=job&id={approval.id}")
     await page.shows("dl", "for the event 'approved'")

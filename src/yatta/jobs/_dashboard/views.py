@@ -113,7 +113,7 @@ def _job(job_id: int, store: Store) -> Data:
     if (row := store.get([job_id]).get(job_id)) is None:
         raise not_found(job_id)
     job, tree, stored = Job(row), store.tree(job_id, store.briefs), parsed(row.arguments)
-    args, kwargs, *_ = [*(stored if isinstance(stored, list) else ()), None, None]
+    args, kwargs = stored[:2] if isinstance(stored, list) and len(stored) > 1 else (None, None)
     event = WaitsFor.of(row.waits_for).event
 
     def steps_of(parent: Row) -> list[Data]:

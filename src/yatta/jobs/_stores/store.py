@@ -120,15 +120,16 @@ class Store(Searches):
 
     def fire_now(self, schedule: Schedule) -> int:
         """Make a job between two ticks. Returns its id."""
-        row = self._lock_schedule(schedule.name)
-        for last in self._rows("id = :id", id=row.job_id) if row and row.job_id else ():
+        self._add_schedule(schedule)
+        if (row := self._lock_schedule(schedule.name)) is None:
+            raise ValueError("This schedule is making a job right now.")
+        for last in self._rows("id = :id", id=row.job_id) if row.job_id else ():
             if last.ended_at is None:
                 raise ValueError(
                     f"The last job of this schedule, {last.id}, is still {last.state}."
                 )
         job_id = self.insert([schedule.job]).rows[0].id
-        if row:
-            self._save_schedule(row._replace(job_id=job_id, job_definition=schedule.definition))
+        self._save_schedule(row._replace(job_id=job_id, job_definition=schedule.definition))
         return job_id
 
     def _wait_for(self, ids: list[int]) -> list[Row]:
@@ -260,14 +261,7 @@ class Store(Searches):
 
     def fire(self, schedule: Schedule, *, declares: bool) -> int | None:
         """Make a job if a tick is due. Returns the next tick, or None if the row was locked."""
-        self._execute(
-            "INSERT INTO yatta_job_schedules (name, definition, settled_until) "
-            "SELECT :name, :definition, :now WHERE NOT EXISTS "
-            "(SELECT 1 FROM yatta_job_schedules WHERE name = :name) ON CONFLICT DO NOTHING",
-            name=schedule.name,
-            definition=schedule.definition,
-            now=self.time,
-        )
+        self._add_schedule(schedule)
         if (stored := self._lock_schedule(schedule.name)) is None:
             return None
         row = schedule.declare(stored, self.time) if declares else stored
@@ -283,6 +277,16 @@ class Store(Searches):
         """Note that a tick has passed here, where the schedule is not declared."""
         if row := self._lock_schedule(name):
             self._save_schedule(row._replace(undeclared_until=self.time))
+
+    def _add_schedule(self, schedule: Schedule) -> None:
+        self._execute(
+            "INSERT INTO yatta_job_schedules (name, definition, settled_until) "
+            "SELECT :name, :definition, :now WHERE NOT EXISTS "
+            "(SELECT 1 FROM yatta_job_schedules WHERE name = :name) ON CONFLICT DO NOTHING",
+            name=schedule.name,
+            definition=schedule.definition,
+            now=self.time,
+        )
 
     def _lock_schedule(self, name: str) -> ScheduleRow | None:
         rest = f"FROM yatta_job_schedules WHERE name = :name {SKIP_LOCKED}"

@@ -26,6 +26,7 @@ class Queue(Protocol):
     async def fill(self, count: int) -> None: ...
     def client(self) -> AbstractAsyncContextManager[Enqueue]: ...
     def work(self) -> None: ...
+    async def look(self) -> None: ...
     def workflows(self) -> AbstractAsyncContextManager[RunWorkflow]: ...
 
 
@@ -67,6 +68,8 @@ def main(name: str, action: str, count: str = "0") -> None:
     queue = cast(Queue, import_module(f"benchmarks.jobs.on_{name}"))
     if action == "work":
         queue.work()
+    elif action == "look":
+        uvloop.run(queue.look())
     elif action == "fill":
         uvloop.run(queue.fill(int(count)))
     else:

@@ -9,6 +9,7 @@ from contextlib import asynccontextmanager
 import uvloop
 
 import yatta
+from benchmarks.jobs import dashboard
 from benchmarks.jobs.handlers import NAPS_AT_ONCE
 from benchmarks.jobs.host import DATABASE, Enqueue, RunWorkflow, enqueue_now_and_then
 
@@ -62,11 +63,17 @@ async def workflows() -> AsyncIterator[RunWorkflow]:
         yield run
 
 
+async def look() -> None:
+    await dashboard.time_views(jobs)
+
+
 def work() -> None:
     async def serve() -> None:
         async with runtime, jobs:
             if count := int(os.environ.get("BENCHMARK_OWN_JOBS", "0")):
                 await enqueue_now_and_then(sys.modules[__name__], count)
+            if "BENCHMARK_PAGE_IS_OPEN" in os.environ:
+                await dashboard.keep_open(jobs)
             await asyncio.Event().wait()
 
     uvloop.run(serve())

@@ -98,6 +98,41 @@ def claim(others: int, state: str, trial: Trial, scale: float) -> float:
     return 1000 / _rate(trial, count)
 
 
+def _fill_with_history(trial: Trial, scale: float) -> None:
+    """Ten handlers' jobs, of which half are done, a tenth failed and the rest not yet run."""
+    trial.run("fill", ceil(900_000 * scale))
+    trial.execute(
+        "UPDATE yatta_jobs SET handler = 'h' || (id / 10 % 10), "
+        "state = CASE WHEN id % 10 < 5 THEN 'done' WHEN id % 10 = 5 THEN 'failed' ELSE state END, "
+        "ended_at = CASE WHEN id % 10 <= 5 THEN run_at END, "
+        "error_type = CASE WHEN id % 10 = 5 THEN 'Error' || (id / 100 % 3) END, "
+        "group_key = CASE WHEN id % 10 > 5 THEN NULL WHEN id % 3 = 0 THEN 'large' "
+        "ELSE 'tenant-' || (id % 997) END"
+    )
+    trial.run("fill", 1, handler="flows.fan")
+    trial.run("fill", ceil(100_000 * scale), handler="work.step")
+    trial.execute(
+        "UPDATE yatta_jobs SET parent_id = (SELECT id FROM yatta_jobs WHERE handler = 'fan'), "
+        "step_key = '=' || id, state = 'done', ended_at = run_at WHERE handler = 'step'"
+    )
+    trial.execute("UPDATE yatta_jobs SET hold = 'workflow', waits_for = '{}' WHERE handler = 'fan'")
+    if trial.store == "PostgreSQL":
+        trial.execute("VACUUM ANALYZE yatta_jobs")  # as the server would soon do by itself
+
+
+def slowest_view(trial: Trial, scale: float) -> float:
+    _fill_with_history(trial, scale)
+    trial.run("look", 0)
+    return 1000 * max(trial.times("view"))
+
+
+def beside_history(is_open: bool, trial: Trial, scale: float) -> float:
+    _fill_with_history(trial, scale)
+    trial.run("fill", count := _scaled(3 * _JOBS["Yatta"], scale))
+    trial.start_host(**({"page_is_open": 1} if is_open else {}))
+    return _rate(trial, count)
+
+
 def idle(trial: Trial, scale: float, sleepers: int = 0) -> float:
     if sleepers:
         trial.run("fill", ceil(sleepers * scale), handler="flows.sleeper")
@@ -162,6 +197,9 @@ JOB_ROWS = {
     "few": Row(_CLAIM.format("thousand waiting"), partial(claim, 0, "waiting")),
     "waiting": Row(_CLAIM.format("million waiting"), partial(claim, 10**6, "waiting")),
     "ended": Row(_CLAIM.format("million ended"), partial(claim, 10**6, "done")),
+    "views": Row("the dashboard's slowest view, on a million rows, ms", slowest_view),
+    "closed": Row("trivial jobs beside those rows, jobs/s", partial(beside_history, False)),
+    "open": Row("the same, with the dashboard open in the host", partial(beside_history, True)),
     "idle": Row("an idle host and its connections, % of a core", idle, EVERY_QUEUE),
     **{
         f"hosts-{hosts}": Row(_HOSTS.format(hosts, 100 * hosts), partial(many_hosts, hosts))

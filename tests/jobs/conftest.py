@@ -14,12 +14,16 @@ NO_SERVER = f"{VARIABLE} names no PostgreSQL server; tests/jobs/postgres.py star
 needs_server = pytest.mark.skipif(not os.environ.get(VARIABLE), reason=NO_SERVER)
 
 
-@pytest.fixture(autouse=True)
-def close_idle_connections(leak_check):
+def close_connections():
     """A queue keeps its connection for ten idle seconds, and pytest keeps a fixture's queue."""
-    yield
     for thread in list(_thread._threads):
         thread.close()
+
+
+@pytest.fixture(autouse=True)
+def close_idle_connections(leak_check):
+    yield
+    close_connections()
 
 
 @pytest.fixture
@@ -30,6 +34,7 @@ def postgres():
     schema = f"test_{secrets.token_hex(8)}"
     sql(url, f"CREATE SCHEMA {schema}")
     yield f"{url}{'&' if '?' in url else '?'}options=-csearch_path%3D{schema}"
+    close_connections()  # a queue may still be watching for a caller's commit
     sql(url, f"DROP SCHEMA {schema} CASCADE")
 
 

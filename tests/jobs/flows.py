@@ -188,6 +188,50 @@ def stormy(flow, ledger, depth):
     return own.result() + sum(each.result() for each in below)
 
 
+def letters():
+    return {"all": set("zyxwvu")}
+
+
+@workflow
+def spelling(flow, given):
+    return [list(given), flow.options(name="each").map(double, flow.run(letters)["all"])]
+
+
+@workflow
+def patient(flow, path):
+    try:
+        flow.run(needs, path)
+    except JobFailedError:
+        flow.sleep(1000)
+        raise
+    flow.sleep(DAY)
+
+
+def stubborn(ledger):
+    with contextlib.suppress(BaseException):
+        handlers.hold(ledger)
+    time.sleep(0.3)
+    handlers._note(ledger, "stopped")
+
+
+@workflow
+def doomed(flow, ledger):
+    flow.start(stubborn, ledger)
+    flow.receive("fail")
+    raise KeyError
+
+
+@workflow
+def compensating(flow, ledger):
+    with contextlib.suppress(JobFailedError):
+        flow.run(doomed, ledger)
+    return flow.run(events, ledger)
+
+
+def events(ledger):
+    return [line.split()[0] for line in Path(ledger).read_text().splitlines()]
+
+
 kept = []
 
 

@@ -9,6 +9,7 @@ from subprocess import PIPE
 import httpx
 import pytest
 from django.http import HttpResponseRedirect
+from starlette.authentication import UnauthenticatedUser
 from starlette.responses import RedirectResponse
 
 import yatta
@@ -35,6 +36,7 @@ async def test_a_visitor_who_is_not_allowed_sees_and_changes_nothing(client):
         (lambda request: refuse(request), 403),  # noqa: PLW0108
         (lambda _: RedirectResponse("/login"), 307),
         (lambda _: django_s_way, 403),
+        (lambda _: UnauthenticatedUser(), 403),
     ]:
         async with browser(client, authorize) as visitor:
             assert (await visitor.get("")).status_code == status
@@ -79,7 +81,7 @@ async def test_a_bulk_action_touches_no_more_than_it_counted_and_is_logged(clien
         query = "?view=count&action=cancel&handler=work&json=1"
         counted = (await visitor.get(query, headers=OWN)).json()
         newer = await client.enqueue(ECHO)
-        order = {"action": "cancel", "filters": {"handler": "work"}, "before": counted["before"]}
+        order = {"action": "cancel", "filters": {"handler": "work"}, "agreed": counted["agreed"]}
         answer = await visitor.post("", json=order, headers=OWN)
     assert (counted["count"], answer.json()["message"]) == (3, "Cancelled 3.")
     assert await client.list(state="waiting") == [newer]
@@ -91,7 +93,7 @@ async def test_a_bad_request_is_told_why(client):
         for body, why in [
             (b"[]", "JSON object"),
             (b'{"action": "drop"}', "no such action"),
-            (b'{"action": "delete", "filters": {}, "before": "9"}', "needs a filter"),
+            (b'{"action": "delete", "filters": {}, "agreed": [1,0,9,9]}', "needs a filter"),
             (b'{"action": "delete", "ids": [7]}', "id is a string"),
             (b'{"action": "run", "schedule": "\\ud800"}', "declares no schedule"),
             (b'{"action": "send", "id": "7", "name": "go", "value": "{"}', "must be JSON"),

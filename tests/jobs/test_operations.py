@@ -83,6 +83,35 @@ async def test_only_whole_trees_are_retried_or_deleted(jobs, database):
     assert len(sql(database, "SELECT 1 FROM yatta_jobs")) == 2
 
 
+async def test_a_workflow_is_cancelled_before_it_can_see_that_its_steps_were(jobs, client):
+    await jobs.pause(flows.refuse)
+    made = [await jobs.options(group="a").enqueue(flows.mapped, [1] * 150, True) for _ in range(4)]
+    for each in made:
+        await until_job(jobs, each, lambda job: job.progress)
+    assert await client.cancel_all(group="a") == 604
+    assert {(await jobs.get(each.id)).state for each in made} == {"cancelled"}
+
+
+def test_a_bulk_action_touches_none_that_has_ended_since_it_was_counted(client):
+    older, newer = client.blocking.enqueue_many(ECHO, range(2))
+    client.blocking.cancel(newer.id)
+    seen, apply = client._shared.preview("delete", {"state": "cancelled"})
+    client.blocking.cancel(older.id)
+    assert (seen.jobs, apply(), [each.id for each in client.blocking.list()]) == (1, 1, [older.id])
+
+
+async def test_a_failed_step_is_among_the_latest_failures(jobs):
+    await ended(jobs, jobs.enqueue(flows.mapped, [-1], True))
+    assert [each.handler for each in (await jobs._shared.summary()).failures] == ["refuse"]
+
+
+async def test_a_job_behind_its_key_is_not_blamed_on_the_workers(jobs, ledger):
+    await jobs.options(unique="k").enqueue(handlers.hold, ledger.path)
+    await ledger.until("began")
+    await jobs.options(unique="k").enqueue(handlers.hold, ledger.path)
+    assert (await jobs.counts())["work.hold"].held == "unique"
+
+
 async def test_a_pause_holds_on_every_host_and_after_a_restart(jobs, client, host, ledger):
     running = await jobs.enqueue(handlers.hold, ledger.path)
     await ledger.until("began")
@@ -154,7 +183,7 @@ def test_the_commands(tmp_path):
     assert "check its spelling" in run("pause", "wrok")
     assert run("pause", "work") == "Paused work.\n"
     assert json.loads(run("counts", "--json"))["work.echo"]["held"] == "paused"
-    assert "Nothing is paused" in run("resume", "work")
+    assert run("resume", "work") == "Resumed work. Paused now: wrok.\n"
     assert run("counts").split("\n")[1].split()[:3] == ["work.echo", "3", "0"]
     assert "Give --state" in run("cancel-all", "--yes", code=2)
     assert "This would cancel 3 jobs." in run("cancel-all", "--group", "acme", typed="n\n", code=1)

@@ -3,6 +3,7 @@
 import json
 import subprocess
 import sys
+from contextlib import closing
 from pathlib import Path
 from uuid import uuid4
 
@@ -13,6 +14,9 @@ from jobs import declared, flows
 from jobs.flows import DAY
 from jobs.tools import DECLARED, WORK, errors, sql, until, until_job
 from yatta.jobs import JobCancelledError, JobFailedError, JobQueue, Limit, job, workflow
+from yatta.jobs._filter import Filter
+from yatta.jobs._rows import head_of
+from yatta.jobs._stores.location import store_maker
 
 FLOWS = yatta.define_subsystem("flows", flows)
 SUBSYSTEMS = FLOWS, WORK, DECLARED
@@ -230,7 +234,57 @@ def test_a_changed_argument_starts_nothing_until_it_is_fixed_or_accepted(manual,
         plan.write_text("double:1 wait double:3")
     jobs.retry(ended.id, accept_changes=accepts)
     assert queue.run()[-1].result == ([4, 6] if accepts else [2, 6])
-    assert jobs.get(ended.id).progress == (2, 2)
+
+
+def test_accepting_a_change_once_is_enough_and_runs_nothing_again(manual, tmp_path):
+    jobs, queue = manual
+    before, after = "double:1 double:2 same:3 wait", "double:9 double:1 double:2 same:4 wait"
+    ended, _ = deploy(manual, tmp_path / "plan", before, after)
+    jobs.retry(ended.id, accept_changes=True)
+    assert [each.result for each in queue.run()] == [18, 4, [18, 2, 4, 4]]
+
+
+def test_a_set_that_it_is_given_has_the_same_order_in_every_process(manual):
+    jobs, queue = manual
+    jobs.enqueue(flows.spelling, frozenset("fedcba"))
+    assert queue.run()[-1].result == [list("abcdef"), [2 * each for each in "uvwxyz"]]
+
+
+def test_after_a_retry_no_sleep_of_the_failure_stands_for_another(manual, tmp_path):
+    jobs, queue = manual
+    made = jobs.enqueue(flows.patient, str(tmp_path / "file"))
+    for ms in 0, 1001:
+        queue.advance(ms)
+        queue.run()
+    (tmp_path / "file").touch()
+    assert jobs.retry(made.id).state == "waiting"
+    assert [each.handler for each in queue.run()] == ["needs"]
+
+
+async def test_an_ended_workflow_holds_up_its_parent_and_its_key_until_its_steps_stop(
+    host, start, ledger
+):
+    jobs = await host(await start(*SUBSYSTEMS, cpu_workers=2))
+    made = await jobs.enqueue(flows.compensating, ledger.path)
+    await ledger.until("began")
+    await jobs.send((await steps_of(jobs, made))[0].id, "fail")
+    assert (await jobs.wait(made.id))[-1] == "stopped"
+
+    unique = jobs.options(unique="k")
+    made = await unique.enqueue(flows.doomed, ledger.path)
+    await ledger.until("began", 2)
+    await jobs.cancel(made.id)
+    assert (await jobs.wait((await unique.enqueue(flows.events, ledger.path)).id))[-1] == "stopped"
+
+
+def test_a_job_that_fell_due_since_it_was_read_gets_no_later_turn(database):
+    view = JobQueue(database).blocking.options(group="a", delay_ms=DAY)
+    view.enqueue(yatta.ref("flows", "approval"))
+    with closing(store_maker(database)()) as store, store.transaction(writes=True):
+        [row] = store.newest(Filter(), 2**62, 1)
+        store._execute("UPDATE yatta_jobs SET run_at = :now", now=store.time)  # as `send` would
+        store._admit([("a", head_of(row))])
+        assert [head.run_at for head in store.heads()] == [store.time]
 
 
 def test_chance_in_an_argument_runs_its_step_once_and_is_reported(manual, tmp_path):

@@ -140,7 +140,7 @@ async def test_failures_are_grouped_read_and_retried_in_bulk(jobs, server, page,
 
     (tmp_path / "missing").touch()
     await press(page, "Retry all that match")
-    await page.shows("dialog", r"Retry 60 jobs\?")
+    await page.shows("dialog", r"Retry 60 jobs\?.*error FileNotFoundError")
     await page.press("Escape")
     assert len(await jobs.list(state="failed", limit=99)) == 61
     await press(page, "Retry all that match")

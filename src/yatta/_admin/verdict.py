@@ -241,8 +241,10 @@ def _of_jobs(status: Data) -> Iterator[Finding]:
         failures = [each for each in _recent_entries(status) if each["kind"] == "job_failed"]
         if failures := [each for each in failures if each["subject"] == name]:
             text = f"{plural(sum(each['count'] for each in failures), 'job')} failed for good"
-            if queue["failures"]:  # or else they have all been retried
-                job = queue["failures"][0]
+            # There is none if they have all been retried.
+            if job := next(
+                (j for j in queue["failures"] if j["time"] >= failures[0]["first"]), None
+            ):
                 text += f", most recently {job['name']} with {job['type'] or 'no recorded error'}"
             yield Finding("warning", "jobs_failing", "jobs", name, f"{text}.", failures[0]["first"])
 
@@ -256,6 +258,8 @@ def _of_backlogs(status: Data, queue: Data) -> Iterator[Finding]:
             cause = f"No host has the handler {name}."
         elif waited_ms < LONG_JOB_WAIT_MS:
             continue
+        elif held == "unique":
+            cause = f"{name} waits for jobs with the same unique keys."
         elif held == "limit":
             cause = f"{name} is at its limit."
         elif running := queue["counts"]["running"]:

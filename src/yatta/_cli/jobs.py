@@ -123,9 +123,11 @@ def _add_bulk_command(action: str, done: str, summary: str) -> None:
         if not any(filters.values()):
             raise click.UsageError("Give --state, --handler, --group, --parent or --error.")
         with _opened(app) as queue:
-            count, apply = queue_control_of(queue).preview(action, cast("Filters", filters))
-            click.echo(f"This would {action} {plural(count, 'job')}.")
-            if count and (yes or click.confirm("Go on?", abort=True)):
+            seen, apply = queue_control_of(queue).preview(action, cast("Filters", filters))
+            click.echo(f"This would {action} {plural(seen.jobs, 'job')}.")
+            if seen.steps:
+                click.echo(f"It passes over {plural(seen.steps, 'step')}: {action} the workflows.")
+            if seen.jobs and (yes or click.confirm("Go on?", abort=True)):
                 click.echo(f"{done} {plural(apply(), 'job')}.")
 
 
@@ -161,10 +163,14 @@ def pause(handler: str, app: str) -> None:
 @_app
 def resume(handler: str, app: str) -> None:
     """Undo a pause."""
+    from yatta.jobs._control import queue_control_of
+
     with _opened(app) as queue:
+        before = queue_control_of(queue).pauses()
         queue.blocking.resume(handler)
-        paused = [name for name, each in queue.blocking.counts().items() if each.held == "paused"]
-    click.echo(printable(f"Still paused: {', '.join(paused)}." if paused else "Nothing is paused."))
+        after = queue_control_of(queue).pauses()
+    outcome = f"{handler} was not paused." if after == before else f"Resumed {handler}."
+    click.echo(printable(f"{outcome} Paused now: {', '.join(after) or 'nothing'}."))
 
 
 @jobs.command(context_settings={"ignore_unknown_options": True})  # a value may be -1
@@ -174,11 +180,12 @@ def resume(handler: str, app: str) -> None:
 @_app
 def send(job_id: str, name: str, value: str, app: str) -> None:
     """Give a workflow the event NAME. VALUE is JSON."""
-    from yatta.jobs._control import event_value
+    from yatta.jobs._control import awaited_by, event_value
 
     with _opened(app) as queue:
-        queue.blocking.send(job_id, name, event_value(value))
-    click.echo(f"Sent {name} to job {job_id}.")
+        job = queue.blocking.send(job_id, name, event_value(value))
+    doubt = f" It still waits for {awaited}." if (awaited := awaited_by(job)) else ""
+    click.echo(printable(f"Sent {name} to job {job_id}.{doubt}"))
 
 
 @jobs.command()

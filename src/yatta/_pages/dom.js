@@ -45,11 +45,11 @@ const optional = (value, format) => el("span", value == null ? "zero" : "", form
 
 const figure = (value, label) => el("span", "", el("b", "", value), dim(` ${label}`));
 
-const HELD = { paused: "paused", "no host": "no host has it", limit: "at its limit" };
+const HELD = { paused: "paused", "no host": "no host has it", limit: "at its limit", unique: "behind its key" };
 
 // Why a handler's jobs do not begin.
 function heldBadge({ held }) {
-  return held ? badge(held === "limit" ? "busy" : "warning", HELD[held]) : optional(null, amount);
+  return held ? badge(held === "limit" || held === "unique" ? "busy" : "warning", HELD[held]) : optional(null, amount);
 }
 
 // How the number of its due jobs is changing.

@@ -10,7 +10,7 @@ from __future__ import annotations
 import json
 import sys
 from base64 import b64decode, b64encode
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import fields, is_dataclass
 from datetime import date, datetime, time, timedelta
@@ -85,6 +85,28 @@ def fingerprint(args: Sequence[Any], kwargs: object) -> str:
     return _encode_sorted(_flatten([args, kwargs], "", MAX_BYTES, False)[0])
 
 
+def with_sorted_sets(value: Any) -> Any:
+    """For a workflow, whose runs must agree. A plain set's order differs between processes."""
+    kind = type(value)
+    if kind is list:
+        return list(map(with_sorted_sets, value))
+    if kind is dict:
+        return {key: with_sorted_sets(item) for key, item in value.items()}
+    return (
+        SortedSet(value) if kind is set else SortedFrozenSet(value) if kind is frozenset else value
+    )
+
+
+class SortedSet(set[Any]):
+    def __iter__(self) -> Iterator[Any]:
+        return iter(sorted(super().__iter__(), key=repr))
+
+
+class SortedFrozenSet(frozenset[Any]):
+    def __iter__(self) -> Iterator[Any]:
+        return iter(sorted(super().__iter__(), key=repr))
+
+
 def arguments_from_json(text: str) -> tuple[list[Any], dict[str, Any]] | None:
     """The positional and the keyword arguments, or None if the text is corrupt."""
     try:
@@ -143,7 +165,7 @@ class _Flattener:
             return list(items.values()), types
         if isinstance(value, dict):
             return self._dict(value, depth)
-        if kind is set or kind is frozenset:
+        if isinstance(value, set | frozenset):
             return self._set(value, depth)
         if isinstance(value, UUID):  # asyncpg has a subclass
             return str(value), "UUID"
@@ -186,7 +208,10 @@ class _Flattener:
             raise _RefusedError("is a set of tuples, sets or objects. Use a list")
         order = sorted(data, key=lambda key: _encode(data[key]))
         types = types and {place: types[key] for place, key in enumerate(order) if key in types}
-        return [data[key] for key in order], [type(value).__name__, types]
+        return [data[key] for key in order], [
+            "set" if isinstance(value, set) else "frozenset",
+            types,
+        ]
 
     def _field(self, value: Any, depth: int) -> tuple[Any, Any]:
         """Of a model. What is not stored as it is, such as a URL, pydantic writes as JSON."""

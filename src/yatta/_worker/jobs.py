@@ -15,7 +15,13 @@ from yatta._wire.job_policy import (
     policy_of,
     workflow_of,
 )
-from yatta._wire.json_values import MAX_BYTES, BadArgumentsError, arguments_from_json, to_json
+from yatta._wire.json_values import (
+    MAX_BYTES,
+    BadArgumentsError,
+    arguments_from_json,
+    to_json,
+    with_sorted_sets,
+)
 from yatta._wire.specs import JobReply
 from yatta._wire.values import text_of
 
@@ -48,6 +54,8 @@ class JobCall:
         if self._workflow:
             self.args.insert(0, self._workflow.flow)
         rebuild_arguments(function, self.args, self.kwargs)
+        if self._workflow:
+            self.args, self.kwargs = with_sorted_sets([self.args, self.kwargs])
 
     def reply(self, result: object, error: BaseException | None, max_bytes: int) -> JobReply:
         """For what the handler returned or raised. It raises if the attempt has failed."""

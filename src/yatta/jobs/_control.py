@@ -23,6 +23,7 @@ from yatta.jobs._host import HostSettings, JobHost
 from yatta.jobs._job import Job, awaited_by, stored_result
 from yatta.jobs._operations import (
     Filters,
+    Preview,
     change_all,
     checked_filter,
     event_value,
@@ -255,11 +256,14 @@ class QueueControl:
         """The steps of a workflow and of those below it, by their parent's id. It blocks."""
         return block_for(self.thread.submit(calls.tree(job_id)))
 
-    def preview(self, action: str, filters: Filters) -> tuple[int, Callable[[], int]]:
-        """How many jobs a bulk action would touch, and what applies it to no newer. Both block."""
+    def pauses(self) -> list[str]:
+        return self._run(Store.pauses, writes=False)
+
+    def preview(self, action: str, filters: Filters) -> tuple[Preview, Callable[[], int]]:
+        """How many jobs a bulk action would touch, and what then applies it. Both block."""
         which = self.filter(f"{action}_all", filters)
-        count, before_id = run_at_once(preview(self.block_for, action, which))
-        return count, lambda: run_at_once(change_all(self.block_for, action, which, before_id))
+        seen = run_at_once(preview(self.block_for, action, which))
+        return seen, lambda: run_at_once(change_all(self.block_for, action, which, seen))
 
     # For `JobQueue` and its views.
 

@@ -17,6 +17,7 @@ class Filter(NamedTuple):
     parent: int | None = None
     error: str | None = None  # the type of the latest attempt's
     is_root: bool = False  # no step
+    ended_by: int | None = None
 
 
 def is_named(name: Name, text: str) -> bool:

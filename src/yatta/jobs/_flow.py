@@ -15,8 +15,9 @@ from yatta import _checks as check
 from yatta._task_context import current_task
 from yatta._wire.annotations import Rebuild, parameters_of, result_rebuilder
 from yatta._wire.handlers import as_batched
+from yatta._wire.json_values import with_sorted_sets
 from yatta._wire.specs import Entrypoint
-from yatta.jobs._history import SLEEP, RunHistory
+from yatta.jobs._history import RunHistory
 from yatta.jobs._options import Group, JobOptions, check_name
 from yatta.jobs._policies import check_workflow_policy, stored_name
 from yatta.jobs._replay import Replay, StepState
@@ -64,7 +65,8 @@ class Step(Generic[R]):
 
     def _value(self) -> R:
         result: R = self._replay.result_of(self._record)
-        return self._rebuild(result) if self._rebuild else result
+        result = self._rebuild(result) if self._rebuild else result
+        return with_sorted_sets(result) if self._record.result_types else result
 
 
 class Steps:
@@ -156,6 +158,8 @@ class Steps:
     ) -> list[Any]:
         """Run a job for each item. When all have ended, return their results in order."""
         self._replay.check_is_running()
+        if self._name and type(items) in (set, frozenset):
+            raise TypeError("Named steps are known by their places, and a set has none. Sort it.")
         steps = [
             self._start(function, [item], {}, self._name and f"{self._name}\t{place}")
             for place, item in enumerate(items)
@@ -188,7 +192,7 @@ class Flow(Steps):
     def sleep(self, ms: float, /) -> None:
         self._replay.check_is_running()
         check.duration("The time to sleep", ms)
-        self._replay.receive(SLEEP, ceil(ms * MILLISECOND))
+        self._replay.sleep(ceil(ms * MILLISECOND))
 
     def receive(self, name: str, /, timeout_ms: float = 0) -> Any:
         """The value of the next event of this name. A timeout of 0 is none."""
@@ -197,7 +201,7 @@ class Flow(Steps):
         check.duration("timeout_ms", timeout_ms)
         if not (values := self._replay.receive(name, ceil(timeout_ms * MILLISECOND) or None)):
             raise TimeoutError(f"The event {name!r} did not come within {timeout_ms:g} ms.")
-        return values[0]
+        return with_sorted_sets(values[0])
 
 
 class WorkflowRun:
@@ -210,7 +214,8 @@ class WorkflowRun:
         self._handlers: dict[object, tuple[Ref, Rebuild | None]] = {}
         _current.set(self.replay)
         loggers = logging.root, *logging.root.manager.loggerDict.copy().values()
-        for handler in (each for logger in loggers for each in getattr(logger, "handlers", ())):
+        handlers = (each for logger in loggers for each in getattr(logger, "handlers", ()))
+        for handler in filter(None, (*handlers, logging.lastResort)):
             handler.addFilter(_is_new_record)
 
     def finish(self, error: BaseException | None) -> dict[str, Any] | None:

@@ -13,7 +13,7 @@ from yatta.jobs._rows import Row, parsed
 
 MAX_STEPS = 100_000
 MAX_WAITS = 10_000
-SLEEP = ""  # the name of the event for which a sleep waits, in vain
+SLEEP = "\t"  # begins the name of the event for which a sleep waits, in vain
 
 
 class RunHistory(NamedTuple):
@@ -32,7 +32,6 @@ class Parking(NamedTuple):
     new: list[tuple[Any, ...]]  # each a `NewJob`
     revived: list[int]  # they had failed or been cancelled before the workflow was retried
     final: list[int]  # failures that it has acted on, and that no retry may undo
-    forgotten: list[int]
     steps: tuple[int, int] | None  # it waits for the steps from one to the other; or else for:
     event: tuple[str, int, int | None] | None  # a name, a number, and the longest wait
     position: int
@@ -47,7 +46,7 @@ class WaitsFor(NamedTuple):
     has_events: bool = False  # whether it has ever waited for one
     position: int = 0  # how many waits its last run had begun
     generation: int = 0  # how often it has been retried
-    accepts_changes: bool = False
+    accepted_id: int = 0  # it may pass over the steps up to this one
 
     @staticmethod
     @lru_cache(maxsize=1024)  # one commit asks several times
@@ -60,8 +59,8 @@ class WaitsFor(NamedTuple):
                 case (
                     ("steps", [int(), int()])
                     | ("event", [str(), int()])
-                    | ("until" | "position" | "generation", int())
-                    | ("has_events" | "accepts_changes", bool())
+                    | ("until" | "position" | "generation" | "accepted_id", int())
+                    | ("has_events", bool())
                 ):
                     fields[item[0]] = item[1]
         return WaitsFor(**fields)
@@ -70,10 +69,12 @@ class WaitsFor(NamedTuple):
         return json.dumps({name: value for name, value in self._asdict().items() if value})
 
 
-def in_next_generation(row: Row, accepts_changes: bool) -> Row:
+def in_next_generation(row: Row, accepted_id: int) -> Row:
     """For a workflow that has just been retried. Its next run revives the steps that it needs."""
     if row.waits_for is None:
         return row
     waits = WaitsFor.of(row.waits_for)
-    waits = waits._replace(generation=waits.generation + 1, accepts_changes=accepts_changes)
+    waits = waits._replace(
+        generation=waits.generation + 1, accepted_id=max(waits.accepted_id, accepted_id)
+    )
     return row._replace(waits_for=waits.stored())

@@ -10,7 +10,7 @@ from typing import Any
 from yatta._errors import PayloadError, WorkerTraceback, YattaError
 from yatta._wire.json_values import arguments_from_json, from_json
 from yatta.jobs._errors import not_found
-from yatta.jobs._history import WaitsFor
+from yatta.jobs._history import SLEEP, WaitsFor
 from yatta.jobs._rows import CANCELLED, DONE, NEVER, WAITING, Row, attempts_of, parsed
 from yatta.jobs._rules import EXPIRED, IN_WORKFLOW
 
@@ -208,7 +208,7 @@ def awaited_by(job: Job) -> str | None:
         return None
     if not waits.event:
         return "its steps"
-    return f"the event {waits.event[0]!r}" if waits.event[0] else "its sleep to end"
+    return "its sleep to end" if SLEEP in waits.event[0] else f"the event {waits.event[0]!r}"
 
 
 def error_of(row: Row) -> Exception:

@@ -78,34 +78,50 @@ def within_reach(action: str, which: Filter) -> Filter | None:
     return which._replace(states=states, is_root=is_root) if states else None
 
 
-async def preview(ask: Ask, action: str, which: Filter) -> tuple[int, int]:
-    """How many jobs it would touch, and a `before_id` that keeps it from touching any newer."""
+class Preview(NamedTuple):
+    """What an operator has agreed to: no more jobs, none newer, and none that has ended since."""
 
-    def work(which: Filter, store: Store) -> tuple[int, int]:
-        before_id = max(store.find(which, NEVER, 1), default=0) + 1
-        return store.count(which, before_id), before_id
-
-    reach = within_reach(action, which)
-    return await ask(calls.run(partial(work, reach), writes=False)) if reach else (0, 1)
+    jobs: int
+    steps: int  # that match, and that only their workflow can be asked about
+    before_id: int
+    time: int
 
 
-async def change_all(ask: Ask, action: str, which: Filter, before_id: int = NEVER) -> int:
-    """From the newest to the oldest, with a commit for each few, so that other work goes on."""
-    reach, changed = within_reach(action, which), 0
-    while reach:
-        find = partial(Store.find, which=reach, before_id=before_id, limit=_FOUND_AT_ONCE)
-        if not (ids := await ask(calls.run(find, writes=False))):
-            break
-        changed += await change_these(ask, action, ids, reach)
-        before_id = ids[-1]
-    return changed
+async def preview(ask: Ask, action: str, which: Filter) -> Preview:
+    def work(store: Store) -> Preview:
+        if (reach := within_reach(action, which)) is None:
+            return Preview(0, 0, 0, 0)
+        before_id = max(store.find(Filter(), NEVER, 1), default=0) + 1
+        count = store.count(reach, before_id)
+        matching = store.count(reach._replace(is_root=False), before_id) if reach.is_root else 0
+        return Preview(count, max(matching - count, 0), before_id, store.now())
+
+    seen: Preview = await ask(calls.run(work, writes=False))
+    return seen
+
+
+async def change_all(ask: Ask, action: str, which: Filter, agreed: Preview | None = None) -> int:
+    """Oldest first, so that a workflow is cancelled before it can see that its steps were."""
+    if (reach := within_reach(action, which)) is None:
+        return 0
+    if agreed and ACTIONS[action].is_for_roots:
+        reach = reach._replace(ended_by=agreed.time)
+    ids, before_id = list[int](), agreed.before_id if agreed else NEVER
+    while some := await ask(calls.run(partial(_find, reach, before_id), writes=False)):
+        ids += some
+        before_id = some[-1]
+    return await change_these(ask, action, sorted(ids)[: agreed.jobs if agreed else None], reach)
+
+
+def _find(which: Filter, before_id: int, store: Store) -> list[int]:
+    return store.find(which, before_id, _FOUND_AT_ONCE)
 
 
 async def change_these(ask: Ask, action: str, ids: list[int], which: Filter | None = None) -> int:
-    """Those that are still in the filter, or else that the action can change."""
+    """Those that are still in the filter. Each few have a commit, so that other work goes on."""
     chosen, changed = ACTIONS[action], 0
     which = which or Filter(chosen.states, is_root=chosen.is_for_roots)
-    for some in chunks(ids):
+    for some in chunks(sorted(ids)):
         changed += await ask(calls.run(partial(_apply, chosen, which, list(some)), writes=True))
     return changed
 

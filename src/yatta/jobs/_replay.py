@@ -15,7 +15,7 @@ from yatta._errors import PayloadError, YattaError
 from yatta._task_context import raise_if_interrupted
 from yatta._wire.json_values import arguments_from_json, fingerprint, from_json
 from yatta.jobs._errors import WorkflowChanged
-from yatta.jobs._history import MAX_STEPS, MAX_WAITS, Parking, RunHistory, WaitsFor
+from yatta.jobs._history import MAX_STEPS, MAX_WAITS, SLEEP, Parking, RunHistory, WaitsFor
 from yatta.jobs._job import error_of
 from yatta.jobs._options import JobOptions, unstorable_arguments
 from yatta.jobs._rows import DONE, Row, parsed
@@ -119,6 +119,10 @@ class Replay:
             problem = f"Step {step.id} is done, but its result could not be stored: {why}."
             raise PayloadError(problem) from None
 
+    def sleep(self, duration: int) -> None:
+        """One after a failure is counted apart, or after a retry it would stand for another."""
+        self.receive(f"{SLEEP}{len(self._seen)}", duration)
+
     def receive(self, name: str, timeout: int | None) -> list[Any]:
         """The event's value in a list, which is empty if the time ran out."""
         self._position += 1
@@ -147,11 +151,9 @@ class Replay:
                 "another meanwhile. Around a call of its flow, write `except Exception`, not "
                 "`except BaseException` or a bare `except`; and let no `finally` return or raise."
             ) from error
-        forgotten = self._passed_over()
-        unended = sorted(
-            {each[1] for each in self._recorded.values() if each[2] is None}.union(self._revived)
-            - set(forgotten)
-        )
+        self._check_unchanged()
+        running = {each[1] for each in self._recorded.values() if each[2] is None}
+        unended = sorted(running.union(self._revived))
         unended += (~place for place in range(len(self._new)))
         if self._awaited is None and not unended:
             for step in self._asked.values():
@@ -166,7 +168,7 @@ class Replay:
         ]
         position = self._position + (self._awaited is None)
         steps = _last_run(unended, awaited)
-        return Parking(self._new, self._revived, final, forgotten, steps, self._event, position)
+        return Parking(self._new, self._revived, final, steps, self._event, position)
 
     def _park(self, steps: Sequence[StepState]) -> NoReturn:
         self._awaited = steps
@@ -187,25 +189,24 @@ class Replay:
         generation = row.generation if (row := self._failures.get(step_id)) else None
         return generation is not None and generation < self._last.generation
 
-    def _passed_over(self) -> list[int]:
-        """The recorded steps that new ones of the same handler seem to have replaced."""
+    def _check_unchanged(self) -> None:
+        """Raise if a new step seems to have replaced a recorded one of the same handler."""
         if not self._new or len(self._asked) - len(self._new) == len(self._recorded):
-            return []
+            return
         new = {_handler_in(key): key for key, step in reversed(self._asked.items()) if step.id < 0}
         passed = sorted(
             (each[1], key)
             for key, each in self._recorded.items()
             if key not in self._asked and key[0] != "=" and _handler_in(key) in new
         )
-        if passed and not self._last.accepts_changes:
+        if passed := [each for each in passed if each[0] > self._last.accepted_id]:
             step_id, key = passed[0]
             raise WorkflowChanged(
                 f"The workflow asked for {_shown(new[_handler_in(key)])}, and passed over its "
-                f"step {step_id}, {_shown(key)}. It started nothing. If a clock or chance made "
-                "that argument, make it in a step, and retry. If the change is meant, retry "
-                "with accept_changes."
+                f"step {step_id}, {_shown(key)}. It started nothing. If a clock, chance or the "
+                "order of a set made that argument, make it in a step, and retry. If the change "
+                "is meant, retry with accept_changes."
             )
-        return [step_id for step_id, _ in passed]
 
 
 def _handler_in(key: str) -> str:

@@ -18,6 +18,9 @@ SECOND = 1_000_000
 MILLISECOND = 1_000
 NEVER = 2**62
 
+# In place of the host of a workflow that has ended, until its cancelled steps have stopped.
+ITS_STEPS = "steps"
+
 Name = tuple[str, str]  # a graph id and a handler
 
 # The bits of `defaulted`: the options that an enqueuer left for the handler's policy to decide.
@@ -80,7 +83,7 @@ class Row(NamedTuple):
     ordered_in: str | None  # the ordered limit under which it has its group's turn
     expires_at: int | None
     waits_for: str | None  # of a workflow
-    step_key: str | None  # what its workflow knows it by, unless that has forgotten it
+    step_key: str | None  # what its workflow knows it by
     generation: int | None  # its workflow's, when that started it; None if its failure is final
 
     # The latest attempt, if `began_at` is set. The next claim moves it to `earlier_attempts`.

@@ -26,6 +26,7 @@ from yatta.jobs._rows import (
     CANCELLED,
     DONE,
     FAILED,
+    ITS_STEPS,
     MILLISECOND,
     NEVER,
     RUNNING,
@@ -140,7 +141,7 @@ def is_free(verdict: Verdict, max_attempts: int) -> bool:
 
 def settle(row: Row, report: AttemptReport, now: int, jitter: float) -> Row:
     """Apply what a host says of its attempt. `jitter` is a random number from 0 to 1."""
-    is_late = row.host is None
+    is_late = row.host in (None, ITS_STEPS)
     if row.claims != report.claims or (is_late and row.error != HOST_LOST):
         return row
     if row.state == FAILED and row.parent_id is not None:
@@ -182,6 +183,13 @@ def park(row: Row, waits_for: str, until: int | None) -> Row:
         hold=IN_WORKFLOW if until is None else None,
         run_at=NEVER if until is None else until,
     )
+
+
+def stopping_with_steps(old: Row, new: Row) -> Row:
+    """Until its steps have stopped, a workflow keeps its key, and its parent waits."""
+    if new is old or new.waits_for is None or new.host not in (None, ITS_STEPS):
+        return new
+    return new._replace(host=ITS_STEPS if new.state in (FAILED, CANCELLED) else None)
 
 
 def wake(row: Row, now: int) -> Row:

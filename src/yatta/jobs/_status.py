@@ -29,7 +29,7 @@ class HandlerCounts:
     failed: int = 0
     cancelled: int = 0
     oldest_wait_ms: float | None = None  # since the first of those that are due fell due
-    held: Literal["paused", "no host", "limit"] | None = None
+    held: Literal["paused", "no host", "limit", "unique"] | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -70,11 +70,14 @@ def count_handlers(store: Store, limit: int | None = None) -> dict[str, HandlerC
             counts["due"], counts["scheduled"], first = store.count_waiting(section[1:])
             counts["oldest_wait_ms"] = None if first is None else (store.time - first) / 1000
     at_limits = store.handlers_at_limits() if any(c.get("due") for c in found.values()) else ()
+    followers = store.count_followers()
     for name, counts in found.items():
         if is_paused(name, pauses):
             counts["held"] = "paused"
         elif counts.get("due") and all(each is not None and name not in each for each in hosts):
             counts["held"] = "no host"
+        elif 0 < counts.get("due", 0) <= followers.get(name, 0):
+            counts["held"] = "unique"
         elif counts.get("due") and name in at_limits:
             counts["held"] = "limit"
     return {".".join(name): HandlerCounts(*name, **found[name]) for name in sorted(found)}

@@ -97,7 +97,7 @@ def check_workflows(before, after, events_of, seen):
         parent, old = after.get(row.parent_id), before.get(row.id)
         assert parent or row.parent_id is None, "a tree is deleted together"
         assert not (parent and parent.ended_at) or row.ended_at, "no step outlives its workflow"
-        assert not (parent and parent.state == "done" and row.host)
+        assert not (parent and parent.ended_at and not parent.host and row.host)
         if parent and old and old.ended_at and not row.ended_at:
             assert old.generation is not None
             seen["revived"] += 1

@@ -223,7 +223,7 @@ class World:
     def check_row(self, row):
         assert (row.ended_at is None) == (row.state in ("waiting", "running"))
         assert row.state != "running" or (row.host and row.run_at <= self.database.now)
-        assert row.state not in ("done", "failed") or not row.host
+        assert row.state not in ("done", "failed") or row.host in (None, "steps")
         assert not row.hold or row.state == "waiting"
         assert row.turn_at is None or (row.group_key and row.state == "waiting" and not row.host)
         assert 0 <= row.attempts_left <= row.max_attempts

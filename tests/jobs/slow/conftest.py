@@ -17,7 +17,7 @@ TESTS = Path(__file__).parents[2]
 
 
 class Host:
-    def __init__(self, process, log, expects_failures):
+    def __init__(self, process, log, expects_failures=False):
         self.expects_failures = expects_failures  # of jobs, which are logged with their tracebacks
         self.process, self._log = process, log
 

@@ -98,6 +98,9 @@ async def test_no_stored_value_changes(database, client):
     before = rows_of(database)
     await client.list()
     after = {table: rows for table, rows in rows_of(database).items() if rows}
+    for row in after["yatta_jobs"]:
+        error = json.loads(row["error"]) if "error" in row else {}
+        assert row.pop("error_type", None) == error.get("type_name")
     assert after == before | {"yatta_job_format": [{"version": 2}]}
 
 

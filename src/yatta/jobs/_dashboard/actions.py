@@ -8,7 +8,8 @@ from typing import Any
 from yatta.jobs import _calls as calls
 from yatta.jobs._control import QueueControl
 from yatta.jobs._job import parse_id
-from yatta.jobs._operations import ACTIONS, change_all, change_these, event_value
+from yatta.jobs._operations import ACTIONS, Preview, change_all, change_these, event_value
+from yatta.jobs._rows import NEVER
 from yatta.jobs._stores.store import Store
 
 _DONE = {"retry": "Retried", "cancel": "Cancelled", "delete": "Deleted"}
@@ -23,9 +24,12 @@ async def act(queue: QueueControl, order: dict[str, Any]) -> str:
         case {"action": str(action), "ids": list(ids)} if action in ACTIONS:
             count = await change_these(ask, action, list(map(parse_id, ids)))
             return f"{_DONE[action]} {count:,} of {len(ids):,}."
-        case {"action": str(action), "filters": dict(), "before": str(before)} if action in ACTIONS:
+        case {"action": str(action), "filters": dict(), "agreed": list(agreed)} if (
+            action in ACTIONS
+        ):
             which = queue.filter(f"{action}_all", order["filters"])
-            return f"{_DONE[action]} {await change_all(ask, action, which, parse_id(before)):,}."
+            seen = Preview(*(min(max(int(each), 0), NEVER) for each in agreed))
+            return f"{_DONE[action]} {await change_all(ask, action, which, seen):,}."
         case {"action": "pause", "handler": str(name)}:
             await ask(queue.pause(name, Store.pause))
             return f"Paused {name}."

@@ -50,7 +50,11 @@ class DashboardApp:
         visitor = await visitor if inspect.isawaitable(visitor) else visitor
         if isinstance(visitor, Response):  # such as a redirect to a login page
             return visitor
-        if not visitor or hasattr(visitor, "status_code"):  # another framework's refusal
+        # Another framework's response, and an anonymous user, are true values that mean no.
+        is_refusal = hasattr(visitor, "status_code") or not getattr(
+            visitor, "is_authenticated", True
+        )
+        if not visitor or is_refusal:
             return PlainTextResponse("You may not see this page.\n", 403)
         if request.method in ("GET", "HEAD") and "json" not in request.query_params:
             return HTMLResponse(self._page.html)

@@ -15,7 +15,7 @@ from yatta.jobs import _calls as calls
 from yatta.jobs._control import QueueControl
 from yatta.jobs._errors import not_found
 from yatta.jobs._filter import Filter
-from yatta.jobs._history import WaitsFor
+from yatta.jobs._history import SLEEP, WaitsFor
 from yatta.jobs._job import Job, awaited_by, parse_id
 from yatta.jobs._operations import ACTIONS, Filters, preview
 from yatta.jobs._rows import FAILED, NEVER, SECOND, WAITING, Row, parsed
@@ -27,6 +27,7 @@ from yatta.jobs._stores.store import Store
 Data = dict[str, Any]
 
 _PAGE_ROWS = 50
+_BRIEF_CHARS = 200
 _ERRORS_OF_EACH = 20  # types, for one handler
 _MAX_SHOWN_CHARS = 100_000
 # Counts are shared by all visitors for this many times as long as they took, and at least a second.
@@ -47,15 +48,15 @@ class Views:
     async def show(self, query: dict[str, str]) -> Data:
         given = cast(Filters, {name: query.get(name) or None for name in Filters.__annotations__})
         match query:
-            case {"view": "job", "id": job_id}:
-                return await self._read(partial(_job, parse_id(job_id.strip())))
+            case {"view": "job"}:
+                return await self._read(partial(_job, parse_id(query.get("id", "").strip())))
             case {"view": "jobs"}:
                 before_id = parse_id(query["after"]) if query.get("after") else NEVER
                 return await self._read(partial(_jobs, self._queue.filter("", given), before_id))
             case {"view": "count", "action": action} if action in ACTIONS:
                 which = self._queue.filter("", given)
-                count, before_id = await preview(self._queue.reader.call, action, which)
-                return {"count": count, "before": str(before_id)}
+                seen = await preview(self._queue.reader.call, action, which)
+                return {"count": seen.jobs, "steps": seen.steps, "agreed": list(map(str, seen))}
             case {"view": "failures"}:
                 return await self._shared("failures", _failures)
             case {"view": "system"}:
@@ -130,7 +131,7 @@ def _job(job_id: int, store: Store) -> Data:
             "attempts_left": row.attempts_left,
             "enqueued_at": row.enqueued_at / SECOND,
             "failed_id": row.failed_id and str(row.failed_id),
-            "event": event[0] if event else "",
+            "event": event[0] if event and SLEEP not in event[0] else "",
             "attempts": [
                 asdict(each)
                 | {"began_at": each.began_at.timestamp()}
@@ -187,7 +188,7 @@ def _brief(row: Row) -> Data:
         "id": job.id,
         "name": f"{job.graph_id}.{job.handler}",
         "state": job.state,
-        "arguments": (row.arguments or "")[:200],
+        "arguments": _in_brief(row.arguments or ""),
         "group": job.group,
         "parent_id": job.parent_id,
         "is_workflow": row.waits_for is not None,
@@ -198,6 +199,17 @@ def _brief(row: Row) -> Data:
         "ended_at": job.ended_at and job.ended_at.timestamp(),
         "error": error and {"type_name": error.type_name, "message": error.message[:300]},
     }
+
+
+def _in_brief(arguments: str) -> str:
+    """As they are written in a call. Of long ones, a list reads only the beginning."""
+    match parsed(arguments[:_BRIEF_CHARS]):
+        case [list(args), dict(kwargs), *_]:
+            text = partial(json.dumps, ensure_ascii=False)
+            return (
+                f"({', '.join([*map(text, args), *(f'{k}={text(v)}' for k, v in kwargs.items())])})"
+            )
+    return f"({arguments[2:_BRIEF_CHARS]}…)"
 
 
 def _pretty(value: object) -> str:

@@ -45,8 +45,10 @@ FROM EACH :keys CROSS JOIN yatta_jobs WHERE id AMONG (
     SELECT id FROM yatta_jobs INDEXED BY yatta_jobs_behind
     WHERE {BEHIND_FRONT} AND group_key = each.value AND {IN_LINE} ORDER BY run_at, id LIMIT :n
     {{}})"""
+# Since it was read, a job may have fallen due sooner, as when a workflow is sent its event.
 _ADMIT = f"""
-UPDATE yatta_jobs SET hold = NULL, turn_at = new.turn_at FROM new WHERE yatta_jobs.id = new.id
+UPDATE yatta_jobs SET hold = NULL, turn_at = least(new.turn_at, greatest(run_at, :now))
+FROM new WHERE yatta_jobs.id = new.id
     AND hold || '' IN ('{rules.BEHIND_GROUP}', '{rules.AT_LIMIT}') AND host IS NULL
     AND run_at <= new.turn_at AND {IS_FREE}"""
 # With `group_key` in front, these make an `Admission`.
@@ -235,7 +237,9 @@ class Holds(Table):
     def _admit(self, admitted: Sequence[Admission]) -> bool:
         """False if some are locked. They get hints."""
         new = [(head.id, head.run_at) for _, head in admitted]
-        is_whole = not new or self._execute(_ADMIT, (("id", "turn_at"), new)) == len(new)
+        is_whole = not new or self._execute(_ADMIT, (("id", "turn_at"), new), now=self.time) == len(
+            new
+        )
         if not is_whole:
             rest = f"FROM yatta_jobs WHERE id IN :ids AND {CLAIMABLE_FRONT}"
             ids = {n for (n,) in self._select(("id",), rest, ids=[n for n, _ in new])}

@@ -22,6 +22,7 @@ BEHIND_FRONT = f"hold = '{BEHIND_GROUP}' AND host IS NULL"
 IN_GROUP = f"group_key IS NOT NULL AND state = 'waiting' AND coalesce(hold, '') <> '{BEHIND_KEY}'"
 UNENDED_STEP = "parent_id IS NOT NULL AND (ended_at IS NULL OR host IS NOT NULL)"
 ENDED_ROOT = "ended_at IS NOT NULL AND parent_id IS NULL"
+FAILED_STEP = "state = 'failed' AND parent_id IS NOT NULL"
 MAY_EXPIRE = "expires_at IS NOT NULL AND state = 'waiting' AND host IS NULL AND error IS NULL"
 HAS_KEY = "unique_key IS NOT NULL AND (state IN ('waiting', 'running') OR host IS NOT NULL)"
 
@@ -161,6 +162,8 @@ def _format_2(is_sqlite: bool) -> Iterator[str]:
         ("INDEX", "by_state", f"({section}, id, run_at)"),
         ("INDEX", "by_error", f"({section}, error_type, id, run_at) WHERE error_type IS NOT NULL"),
         ("INDEX", "by_group", "(group_key) WHERE group_key IS NOT NULL"),
+        ("INDEX", "failed_steps", f"(ended_at) WHERE {FAILED_STEP}"),
+        ("INDEX", "followers", f"(graph_id, handler) WHERE hold = '{BEHIND_KEY}'"),
         ("INDEX", "unended", f"(parent_id, id) WHERE {UNENDED_STEP}"),
         ("UNIQUE INDEX", "steps", "(parent_id, step_key) WHERE parent_id IS NOT NULL"),
     ):

@@ -58,7 +58,7 @@ _LOCAL_SETTINGS = {
     **dict.fromkeys(("enable_seqscan", "enable_bitmapscan", "enable_sort", "jit"), "off"),
     **dict.fromkeys(("enable_hashjoin", "enable_mergejoin", "enable_incremental_sort"), "off"),
 }
-_BEGIN = "BEGIN ISOLATION LEVEL READ COMMITTED; SELECT {}, {}, {}; {}".format(
+_FIRST_STATEMENTS = "SELECT {}, {}, {}; {}".format(
     NOW,
     "current_setting('transaction_read_only')::bool",
     ", ".join(f"set_config('{name}', '{value}', true)" for name, value in _LOCAL_SETTINGS.items()),
@@ -294,7 +294,7 @@ class PostgresStore(Store):
             # The server may have closed it, or a failover may have left it on a standby. That one
             # may have stopped replicating, and then a host would never see a reason to write.
             with suppress(psycopg.Error):
-                version, is_read_only = self._begin_on(self._connection)
+                version, is_read_only = self._begin_on(self._connection, writes)
                 is_old = monotonic() >= self._connected_at + _READ_ONLY_S
                 if not (is_read_only and (writes or is_old)):
                     return self._connection, version
@@ -305,10 +305,11 @@ class PostgresStore(Store):
         except BaseException:
             self.close()
             raise
-        return self._connection, self._begin_on(self._connection)[0]
+        return self._connection, self._begin_on(self._connection, writes)[0]
 
-    def _begin_on(self, connection: WatchedConnection) -> tuple[int, bool]:
-        cursor = connection.execute(_BEGIN.encode())
+    def _begin_on(self, connection: WatchedConnection, writes: bool) -> tuple[int, bool]:
+        level = "READ COMMITTED" if writes else "REPEATABLE READ"
+        cursor = connection.execute(f"BEGIN ISOLATION LEVEL {level}; {_FIRST_STATEMENTS}".encode())
         cursor.nextset()
         [(now, is_read_only, *_)] = cursor.fetchall()
         self._clock_offset = now - monotonic_ns() // 1000

@@ -12,6 +12,7 @@ from typing import Any
 
 from yatta.jobs._filter import Filter, is_named
 from yatta.jobs._rows import NEVER, STATES, WAITING, Name, Row
+from yatta.jobs._rules import BEHIND_KEY
 from yatta.jobs._stores.claims import Claims
 from yatta.jobs._stores.table import chunks
 
@@ -112,6 +113,13 @@ class Searches(Claims):
                 for (job_id,) in self._select(("id",), f"{rest} {_NEWEST} LIMIT 1", **which):
                     yield section[1:], found[0][0], count, job_id
 
+    def count_followers(self) -> dict[Name, int]:
+        """The jobs that wait behind a unique key."""
+        jobs = f"FROM yatta_jobs INDEXED BY yatta_jobs_followers WHERE hold = '{BEHIND_KEY}'"
+        columns = "graph_id", "handler", "count(*)"
+        found = self._select(columns, f"{jobs} GROUP BY graph_id, handler")
+        return {(graph_id, handler): count for graph_id, handler, count in found}
+
     def count_running(self) -> Counter[str]:
         """By host."""
         rest = "FROM yatta_jobs WHERE host IS NOT NULL GROUP BY host"
@@ -121,7 +129,7 @@ class Searches(Claims):
         """The nearest steps of a workflow, and of those below it, by their parent's id."""
         # If there are too many, those that an operator looks for are chosen.
         rank = "CASE state WHEN 'failed' THEN 0 WHEN 'running' THEN 1 WHEN 'done' THEN 3 ELSE 2 END"
-        steps = f"{_BY_PARENT} AND parent_id = :id AND step_key IS NOT NULL"
+        steps = f"{_BY_PARENT} AND parent_id = :id"
         rest = f"{steps} ORDER BY {rank}, id LIMIT :n"
         found, parents, room = {}, deque([job_id]), _MAX_TREE_ROWS
         while parents and room:
@@ -136,6 +144,8 @@ class Searches(Claims):
         given: dict[str, object] = {k: value for k, value in tests.items() if value is not None}
         where = "".join(f" AND {column} = :{column}" for column in given)
         where += " AND parent_id + 0 IS NULL" if which.is_root else ""
+        if which.ended_by is not None:
+            where, given["ended_by"] = f"{where} AND ended_at + 0 <= :ended_by", which.ended_by
         if which.parent is not None or (which.group and self._is_small(which.group)):
             if which.handler is not None:
                 where += " AND :name IN (graph_id, graph_id || '.' || handler)"

@@ -122,8 +122,10 @@ class SqliteStore(Store):
                     check_format(_stored_version(db), self._place)
                     yield
             else:
-                self.time = self.now()
-                yield
+                with db:
+                    db.execute("BEGIN")
+                    self.time = self.now()
+                    yield
         except (sqlite3.Error, OSError) as error:
             if isinstance(error, DatabaseError):
                 raise
@@ -356,7 +358,7 @@ def _translated(sql: str) -> str:
     sql = re.sub(r"FOR ((KEY )?SHARE|(NO KEY )?UPDATE)( SKIP LOCKED)?", "", sql)
     sql = re.sub(r"octet_length\((\w+)\)", r"length(CAST(\1 AS BLOB))", sql)
     sql = re.sub(r"EACH (:\w+)", r"(SELECT value FROM json_each(\1)) AS each", sql)
-    sql = sql.replace("AMONG", "IN").replace("greatest(", "max(")
+    sql = sql.replace("AMONG", "IN").replace("greatest(", "max(").replace("least(", "min(")
     return re.sub(r"IN (:\w+)", r"IN (SELECT value FROM json_each(\1))", sql)
 
 

@@ -10,11 +10,21 @@ from typing import Any
 from yatta.jobs import _rules as rules
 from yatta.jobs._filter import Filter
 from yatta.jobs._history import in_next_generation
-from yatta.jobs._rows import RUNNING, STATES, AttemptReport, NewJob, Row, ScheduleRow, Verdict
+from yatta.jobs._rows import (
+    CANCELLED,
+    ITS_STEPS,
+    RUNNING,
+    STATES,
+    AttemptReport,
+    NewJob,
+    Row,
+    ScheduleRow,
+    Verdict,
+)
 from yatta.jobs._schedules import Schedule
 from yatta.jobs._stores.enqueue import Inserted
 from yatta.jobs._stores.leases import Handlers
-from yatta.jobs._stores.migrations import ENDED_ROOT, HAS_KEY, MAY_EXPIRE
+from yatta.jobs._stores.migrations import ENDED_ROOT, FAILED_STEP, HAS_KEY, MAY_EXPIRE
 from yatta.jobs._stores.searches import Searches
 from yatta.jobs._stores.table import IS_FREE, MAX_ROWS, SKIP_LOCKED, chunks
 
@@ -66,8 +76,12 @@ class Store(Searches):
         return found
 
     def latest_failures(self, limit: int) -> list[Row]:
-        rest = f"state = 'failed' AND {ENDED_ROOT} ORDER BY ended_at DESC LIMIT :limit"
-        return self._rows(rest, limit=limit)
+        rows = [
+            row
+            for where in (f"state = 'failed' AND {ENDED_ROOT}", FAILED_STEP)
+            for row in self._rows(f"{where} ORDER BY ended_at DESC LIMIT :limit", limit=limit)
+        ]
+        return sorted(rows, key=lambda row: row.ended_at or 0, reverse=True)[:limit]
 
     def cancel(self, job_id: int) -> None:
         self.cancel_all([job_id])
@@ -78,9 +92,11 @@ class Store(Searches):
     # For an operator. Each of the first three returns how many jobs it has changed.
 
     def cancel_all(self, ids: list[int]) -> int:
-        cancelled = self._apply(self._wait_for(ids), lambda row: rules.cancel(row, self.time))
+        """It also counts those that were cancelled already, as a workflow's steps are with it."""
+        rows = self._wait_for(ids)
+        cancelled = self._apply(rows, lambda row: rules.cancel(row, self.time))
         self._follow_workflows()
-        return len(cancelled)
+        return len(cancelled) + sum(row.state == CANCELLED and bool(row.parent_id) for row in rows)
 
     def retry_all(self, ids: list[int]) -> int:
         rows = self._wait_for(ids)
@@ -95,9 +111,14 @@ class Store(Searches):
 
     def lock_if_still(self, which: Filter, ids: list[int]) -> list[int]:
         """Those that have not left the filter since they were found."""
-        rows = (row for row in self._wait_for(ids) if row.state in which.states)
-        rows = (row for row in rows if not (which.is_root and row.parent_id))
-        return [row.id for row in rows if which.error in (None, row.error_type)]
+        return [
+            row.id
+            for row in self._wait_for(ids)
+            if (row.state in which.states or (row.state == CANCELLED and row.parent_id))
+            and not (which.is_root and row.parent_id)
+            and which.error in (None, row.error_type)
+            and (which.ended_by is None or (row.ended_at or 0) <= which.ended_by)
+        ]
 
     def pauses(self) -> list[str]:
         return [name for (name,) in self._select(("name",), "FROM yatta_job_pauses ORDER BY name")]
@@ -145,7 +166,8 @@ class Store(Searches):
         rest = f"unique_key = :key AND {HAS_KEY} AND id <> :id FOR SHARE"
         rivals = self._rows(rest, key=row.unique_key, id=row.id) if row.unique_key else []
         new = rules.retry(row, rivals, self.time)
-        return row if new is row else in_next_generation(new, accepts_changes)
+        accepted_id = self._select(("max(id)",), "FROM yatta_jobs")[0][0] if accepts_changes else 0
+        return row if new is row else in_next_generation(new, accepted_id)
 
     # For a host's producer.
 
@@ -203,7 +225,7 @@ class Store(Searches):
             f"UNION ALL SELECT 'expired' WHERE EXISTS (SELECT 1 {_EXPIRED})"
         )
         found = {host for (host,) in self._select(("host",), rest, now=self.time)}
-        return found - {"key hints", "expired"}, "key hints" in found, "expired" in found
+        return found - {"key hints", "expired", ITS_STEPS}, "key hints" in found, "expired" in found
 
     def expire(self) -> list[Row]:
         """Fail up to `MAX_ROWS` of the jobs that have waited too long, and return them."""
@@ -240,15 +262,14 @@ class Store(Searches):
         self._delete(ids, lambda state, ended_at: ended_at < before.get(state, 0))
 
     def _delete(self, ids: Sequence[int], is_wanted: Callable[[str, int], bool]) -> int:
-        """Each goes with all its steps, once they have ended and stopped. Returns how many did."""
+        """Each goes with all its steps. Returns how many did."""
         columns = "id", "state", "ended_at", "waits_for IS NOT NULL"
         rest = f"FROM yatta_jobs WHERE id IN :ids AND {ENDED_ROOT} AND host IS NULL"
         found = self._select(columns, f"{rest} FOR UPDATE SKIP LOCKED", ids=list(ids))
         trees = [
-            [job_id, *steps]
+            [job_id, *(self._descendants(job_id) if is_workflow else ())]
             for job_id, state, ended_at, is_workflow in found
             if is_wanted(state, ended_at)
-            and (steps := self._descendants(job_id) if is_workflow else []) is not None
         ]
         for table, column in ("yatta_jobs", "id"), ("yatta_job_events", "job_id"):
             sql = f"DELETE FROM {table} WHERE {column} IN :ids"

@@ -83,7 +83,10 @@ class Table(ABC):
 
     @abstractmethod
     def transaction(self, *, writes: bool) -> AbstractContextManager[None]:
-        """Connect and migrate if need be. Every failure is a `DatabaseError`."""
+        """Connect and migrate if need be. Every failure is a `DatabaseError`.
+
+        One that only reads sees a single moment, so a job that changes state is not missed.
+        """
 
     @abstractmethod
     def now(self) -> int:

@@ -13,7 +13,17 @@ from typing import Any
 
 from yatta.jobs import _rules as rules
 from yatta.jobs._history import MAX_WAITS, Parking, RunHistory, WaitsFor, in_next_generation
-from yatta.jobs._rows import CANCELLED, FAILED, WAITING, NewJob, Row, error_json, parsed, statements
+from yatta.jobs._rows import (
+    CANCELLED,
+    FAILED,
+    ITS_STEPS,
+    WAITING,
+    NewJob,
+    Row,
+    error_json,
+    parsed,
+    statements,
+)
 from yatta.jobs._stores.holds import Holds
 from yatta.jobs._stores.migrations import UNENDED_STEP
 from yatta.jobs._stores.table import chunks
@@ -23,7 +33,7 @@ _MAX_EVENT_BYTES = 16 << 20
 _SMALL_BYTES = 256  # results are read in one statement only if it could hold that many of them
 
 HISTORY_COLUMNS = "id", "waits_for", "priority", "group_key", "context"
-_STEPS = "FROM yatta_jobs INDEXED BY yatta_jobs_steps WHERE step_key IS NOT NULL AND parent_id"
+_STEPS = "FROM yatta_jobs INDEXED BY yatta_jobs_steps WHERE parent_id IS NOT NULL AND parent_id"
 _UNENDED = f"FROM yatta_jobs INDEXED BY yatta_jobs_unended WHERE {UNENDED_STEP} AND parent_id"
 _RESULT_BYTES = "coalesce(octet_length(result), 0) + coalesce(octet_length(result_types), 0)"
 _IS_SMALL = f"{_RESULT_BYTES} <= {_SMALL_BYTES}"
@@ -66,19 +76,15 @@ class Workflows(Holds):
             return rows
         columns = "parent_id", "count(*)"
         started = dict(self._select(columns, f"{_STEPS} IN :ids GROUP BY parent_id", ids=ids))
-        rest = f"{_UNENDED} IN :ids AND step_key IS NOT NULL GROUP BY parent_id"
+        rest = f"{_UNENDED} IN :ids GROUP BY parent_id"
         unended = dict(self._select(columns, rest, ids=ids))
         progress = {n: json.dumps([all_ - unended.get(n, 0), all_]) for n, all_ in started.items()}
         return [r._replace(progress=progress[r.id]) if r.id in progress else r for r in rows]
 
-    def _descendants(self, job_id: int) -> list[int] | None:
-        """None if any of them has yet to end and stop."""
+    def _descendants(self, job_id: int) -> list[int]:
         found, level = list[int](), [job_id]
         while level:
-            if self._select(("1",), f"{_UNENDED} IN :ids LIMIT 1", ids=level):
-                return None
-            rest = "FROM yatta_jobs WHERE parent_id IS NOT NULL AND parent_id IN :ids"
-            steps = self._select(("id", "waits_for IS NOT NULL"), rest, ids=level)
+            steps = self._select(("id", "waits_for IS NOT NULL"), f"{_STEPS} IN :ids", ids=level)
             found += (step_id for step_id, _ in steps)
             level = [step_id for step_id, is_workflow in steps if is_workflow]
         return found
@@ -146,26 +152,23 @@ class Workflows(Holds):
                 until=until,
                 has_events=last.has_events or bool(event),
                 position=parking.position,
-                accepts_changes=last.accepts_changes and not ids,
             )
             if not (parking.steps and parking.steps[1] < 0):
                 self.changes.workflows.add(row.id)  # what it waits for may have come meanwhile
         return found
 
     def _change_steps(self, row: Row, parking: Parking) -> bool:
-        revived, final, forgotten = map(set, (parking.revived, parking.final, parking.forgotten))
-        if not (ids := revived | final | forgotten):
+        final = set(parking.final)
+        if not (ids := final.union(parking.revived)):
             return True
         if len(steps := self._lock(ids)) < len(ids) and self._exist(ids - {s.id for s in steps}):
             return False
         waits = WaitsFor.of(row.waits_for)
 
         def changed(step: Row) -> Row:
-            if step.id in forgotten:
-                return rules.cancel(step, self.time)._replace(step_key=None)
             if step.id in final:
                 return step._replace(generation=None)
-            step = in_next_generation(rules.retry(step, [], self.time), waits.accepts_changes)
+            step = in_next_generation(rules.retry(step, [], self.time), waits.accepted_id)
             return step._replace(generation=waits.generation)
 
         self._apply(steps, changed)
@@ -174,12 +177,16 @@ class Workflows(Holds):
     # What follows from any change.
 
     def _apply(self, rows: Iterable[Row], rule: Callable[[Row], Row]) -> list[Row]:
-        saved, pending = super()._apply(rows, rule), self.changes.workflows
+        return self._note_ends(
+            super()._apply(rows, lambda r: rules.stopping_with_steps(r, rule(r)))
+        )
+
+    def _note_ends(self, saved: list[Row]) -> list[Row]:
         for row in saved:
-            if row.ended_at is not None and row.waits_for is not None:
-                pending.add(row.id)
-            if row.ended_at is not None and row.host is None and row.parent_id is not None:
-                pending.add(row.parent_id)
+            if row.ended_at is not None and row.waits_for is not None and row.host is not None:
+                self.changes.workflows.add(row.id)
+            elif row.ended_at is not None and row.host is None and row.parent_id is not None:
+                self.changes.workflows.add(row.parent_id)
         return saved
 
     def _follow_workflows(self, ids: Collection[int] = ()) -> None:
@@ -197,11 +204,17 @@ class Workflows(Holds):
                 steps = self._lock(parents)
                 self._apply(steps, partial(rules.cancel, now=now))
                 locked += {parents[each] for each in parents.keys() - {s.id for s in steps}}
+            stopped = filter(self._has_stopped, rows)
+            self._note_ends(super()._apply(stopped, lambda row: row._replace(host=None)))
             self._apply(filter(self._may_wake, rows), partial(rules.wake, now=now))
             if locked:
                 sql = "INSERT INTO yatta_job_hints (workflow_id) SELECT id FROM new"
                 self._execute(sql, (("id",), [(each,) for each in locked]))
                 self.changes.has_locked_hints = True
+
+    def _has_stopped(self, row: Row) -> bool:
+        rest = f"{_UNENDED} = :id LIMIT 1"
+        return row.host == ITS_STEPS and not self._select(("1",), rest, id=row.id)
 
     def _may_wake(self, row: Row) -> bool:
         if row.state != WAITING or row.host is not None:

@@ -50,8 +50,8 @@ function ask(title, remark, verb, ...fields) {
   });
 }
 
-const confirmed = (action, count) =>
-  ask(`${VERBS[action]} ${plural(count, "job")}?`, WARNINGS[action], VERBS[action]);
+const confirmed = (action, count, which = "") =>
+  ask(`${VERBS[action]} ${plural(count, "job")}?`, which + WARNINGS[action], VERBS[action]);
 
 async function actOnThese(action, ids) {
   if (!(await confirmed(action, ids.length))) return;
@@ -62,9 +62,12 @@ async function actOnThese(action, ids) {
 async function actOnAll(action, filters) {
   tell("busy", "Counting.");
   try {
-    const { count, before } = await request({ ...filters, view: "count", action });
-    tell("quiet", count ? "" : `There is no job here to ${action}.`);
-    if (count && (await confirmed(action, count))) await act({ action, filters, before });
+    const { count, steps, agreed } = await request({ ...filters, view: "count", action });
+    const passed = steps ? `${plural(steps, "step")} will be passed over: ${action} the workflows. ` : "";
+    const which = Object.entries(filters).map(([name, value]) => `${name} ${value}`).join(", ");
+    tell("quiet", count ? "" : passed || `There is no job here to ${action}.`);
+    if (!count || !(await confirmed(action, count, `Those with ${which}. ${passed}`))) return;
+    await act({ action, filters, agreed });
   } catch (error) {
     tell("critical", error.message);
   }

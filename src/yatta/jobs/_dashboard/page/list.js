@@ -22,14 +22,14 @@ function waitOf(job, now) {
   return job.waits_for || until ? dim(job.waits_for ? `for ${job.waits_for} ` : "", until) : null;
 }
 
-function checkbox(label, ids) {
+function checkbox(label, ids, caption) {
   const checked = ids.length > 0 && ids.every((id) => selection.has(id));
   const input = Object.assign(el("input"), { type: "checkbox", checked, ariaLabel: label });
   input.onclick = () => {
     for (const id of ids) selection[checked ? "delete" : "add"](id);
     render();
   };
-  return isReadOnly ? null : el("label", "choice", input);
+  return isReadOnly ? null : el("label", "choice", input, caption);
 }
 
 function bulkButtons(filters) {
@@ -56,7 +56,6 @@ function jobsView({ jobs, has_more: hasMore, time }, query) {
       className: "wide",
       cell: (job) => [
         code(job.name),
-        " ",
         dim(el("span", "name", job.arguments)),
         el("div", "", errorOf(job), " ", waitOf(job, time), " ", progressOf(job)),
       ],
@@ -65,7 +64,7 @@ function jobsView({ jobs, has_more: hasMore, time }, query) {
     { heading: "attempts", cell: (job) => count(job.attempt) },
     { heading: "ended", cell: (job) => optional(job.ended_at, (at) => (at ? ago(at, time) : UNKNOWN)) },
   ];
-  const all = checkbox("Select this page", jobs.map((job) => job.id));
+  const all = checkbox("Select this page", jobs.map((job) => job.id), "This page");
   const pages = [
     query.after && listLink("Newest", filters),
     hasMore && listLink("Older", { ...filters, after: jobs.at(-1).id }),

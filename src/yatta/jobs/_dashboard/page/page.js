@@ -34,7 +34,7 @@ function link(content, query) {
 }
 
 function go(query) {
-  history.pushState(null, "", addressOf(query));
+  if (addressOf(query) !== location.search) history.pushState(null, "", addressOf(query));
   if (byId("view").contains(document.activeElement)) document.querySelector("main").focus();
   scrollTo(0, 0);
   enter();
@@ -87,11 +87,11 @@ async function refresh() {
 for (const [id, view] of [["search", "job"], ["filters", "jobs"]]) {
   byId(id).onsubmit = (event) => {
     event.preventDefault();
-    const values = [...new FormData(event.target)].map(([name, value]) => [name, value.trim()]);
-    go({ view, ...Object.fromEntries(values) });
+    go({ view, ...Object.fromEntries(new FormData(event.target)) });
   };
 }
-byId("filters").elements.state.onchange = () => byId("filters").requestSubmit();
+// A field applies as soon as it is left, so that an action goes by the filter that is shown.
+byId("filters").onchange = () => byId("filters").requestSubmit();
 document.onvisibilitychange = () => document.hidden || refresh();
 onpopstate = enter;
 enter();

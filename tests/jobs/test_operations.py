@@ -112,6 +112,15 @@ async def test_a_job_behind_its_key_is_not_blamed_on_the_workers(jobs, ledger):
     assert (await jobs.counts())["work.hold"].held == "unique"
 
 
+async def test_the_queue_that_pauses_obeys_at_once(jobs):
+    for _ in range(10):
+        await jobs.pause(ECHO)
+        held = await jobs.enqueue(ECHO)
+        assert (await jobs.get(held.id)).state == "waiting"
+        await jobs.resume(ECHO)
+        await jobs.wait(held.id)
+
+
 async def test_a_pause_holds_on_every_host_and_after_a_restart(jobs, client, host, ledger):
     running = await jobs.enqueue(handlers.hold, ledger.path)
     await ledger.until("began")

@@ -78,7 +78,8 @@ async def page(setting, tmp_path_factory):
     async with setting[1](tmp_path_factory.mktemp("profile")) as page:
         await page.resize(1280, 800)
         yield page
-    assert page.faults == []
+    # Firefox wants an icon for the plain text of a refusal, and the policy rightly stops it.
+    assert [each for each in page.faults if "/favicon.ico" not in each] == []
 
 
 @asynccontextmanager
@@ -155,6 +156,7 @@ async def test_failures_are_grouped_read_and_retried_in_bulk(jobs, server, page,
 async def test_a_backlog_is_paused_and_a_selection_outlives_updates(jobs, server, page):
     await jobs.wait((await jobs.enqueue(ECHO)).id)
     await page.goto(page.base)
+    await page.shows("tr", "^work.echo")
     await tab_to(page, "Pause work.echo")
     await page.press("Enter")
     await page.shows("tr", "^work.echopaused")

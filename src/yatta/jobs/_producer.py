@@ -115,6 +115,7 @@ class Producer:
     def note_changes(self, changes: Changes) -> None:
         self.planner.note_claimable(changes.claimable)
         self._needs_poll |= changes.needs_poll
+        self.pauses += changes.paused
         self.planner.needs_heads |= changes.has_parked  # other fronts may follow that one
         if changes.may_unblock:
             self.planner.unblock()

@@ -57,7 +57,7 @@ function showTimeline({ timeline, incident_counts: counts, memory_kills: memoryK
   const total = `${plural(incidents, "incident")} since the start${kills}`;
   show(byId("incident-count"), incidents > 0 && total);
   // Those that are still repeating keep their order, or they would change places at each update.
-  const rank = ({ first, last }) => (last > first && time - last < REPEATING_S ? time + first : last);
+  const rank = ({ first, last, count }) => (count > 1 && time - last < REPEATING_S ? time + first : last);
   const events = timeline.toReversed().sort((one, other) => rank(other) - rank(one));
   show(byId("timeline"), ...events.map((event) => eventItem(event, time)));
 }

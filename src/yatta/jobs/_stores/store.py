@@ -126,6 +126,7 @@ class Store(Searches):
     def pause(self, name: str) -> None:
         sql = "INSERT INTO yatta_job_pauses (name, paused_at) VALUES (:name, :now)"
         self._execute(f"{sql} ON CONFLICT DO NOTHING", name=name, now=self.time)
+        self.changes.paused.append(name)
         self.changes.needs_poll = True
 
     def resume(self, name: str) -> None:

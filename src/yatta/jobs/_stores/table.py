@@ -61,9 +61,8 @@ class Changes:
     has_key_hints: bool = False  # for `admit_by_key`
     has_hints: bool = False  # for `follow_hints`
     has_locked_hints: bool = False  # the same, but another transaction was in the way
-    workflows: set[int] = field(
-        default_factory=set
-    )  # that it has yet to wake, or to clear up after
+    workflows: set[int] = field(default_factory=set)  # to wake, or to clear up after
+    paused: list[str] = field(default_factory=list)
     claimed_bytes: int = 0
     handlers: dict[Name, HandlerRow] | None = None  # once it has read them
 

@@ -49,7 +49,7 @@ async def workflows() -> AsyncIterator[RunWorkflow]:
         DBOS.register_queue(QUEUE, polling_interval_sec=0.01)
 
     async def run(name: str, steps: int) -> int:
-        return await loop.run_in_executor(threads, {"chain": chain, "fan": fan}[name], steps)
+        return int(await loop.run_in_executor(threads, {"chain": chain, "fan": fan}[name], steps))
 
     loop = asyncio.get_running_loop()
     with ThreadPoolExecutor(CALLERS) as threads:

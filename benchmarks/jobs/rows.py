@@ -70,6 +70,7 @@ def beside_held(count: int, groups: int, trial: Trial, scale: float) -> float:
     """The delay of a job in another group. The held jobs' handler has used up its rate."""
     if count := ceil(count * scale):
         trial.run("fill", count, handler="limited.rare", groups=ceil(groups * scale))
+        trial.settle()
     return latency(True, trial, scale, group="other")
 
 
@@ -136,6 +137,7 @@ def beside_history(is_open: bool, trial: Trial, scale: float) -> float:
 def idle(trial: Trial, scale: float, sleepers: int = 0) -> float:
     if sleepers:
         trial.run("fill", ceil(sleepers * scale), handler="flows.sleeper")
+        trial.settle()
     trial.run("fill", 1)
     trial.start_host()
     trial.times("began", 1)

@@ -18,6 +18,8 @@ import psycopg
 SERVER_VARIABLE = "YATTA_TEST_POSTGRES"
 ROOT = Path(__file__).parents[2]
 _GIVE_UP_S = 300
+_UNSETTLED = """SELECT 1 FROM yatta_job_hints UNION ALL SELECT 1 FROM yatta_jobs
+WHERE state = 'running' OR (handler = 'sleeper' AND waits_for IS NULL) LIMIT 1"""
 
 
 class Trial:
@@ -40,11 +42,7 @@ class Trial:
         return self
 
     def __exit__(self, *_: object) -> None:
-        for process in self.host_processes():
-            with suppress(psutil.NoSuchProcess):
-                process.kill()
-        for host in self._hosts:
-            host.wait()
+        self._stop_hosts()
         self._stack.close()
 
     def run(self, action: str, count: int, **settings: object) -> None:
@@ -54,12 +52,19 @@ class Trial:
     def start_host(self, **settings: object) -> None:
         self._hosts.append(self._spawn("work", 0, settings))
 
-    def execute(self, statement: str) -> None:
+    def execute(self, statement: str) -> bool:
+        """Says whether it found a row."""
         if self.store == "PostgreSQL":
-            _execute(self._database, statement)
-        else:
-            with closing(sqlite3.connect(self._database, isolation_level=None)) as database:
-                database.execute(statement)
+            return _execute(self._database, statement)
+        with closing(sqlite3.connect(self._database, isolation_level=None)) as database:
+            return bool(database.execute(statement).fetchall())
+
+    def settle(self) -> None:
+        """Run a host until it has taken note of every job, and has begun all that it may."""
+        self.start_host()
+        while self.execute(_UNSETTLED):
+            time.sleep(0.5)
+        self._stop_hosts()
 
     def times(self, event: str, at_least: int = 0) -> dict[float, float]:
         """When the event was logged for each number, once it has been for this many."""
@@ -88,6 +93,13 @@ class Trial:
             )
             return [psutil.Process(pid) for (pid,) in rows]
 
+    def _stop_hosts(self) -> None:
+        for process in self.host_processes():
+            with suppress(psutil.NoSuchProcess):
+                process.kill()
+        while self._hosts:
+            self._hosts.pop().wait()
+
     def _spawn(
         self, action: str, count: int, settings: dict[str, object]
     ) -> subprocess.Popen[bytes]:
@@ -97,6 +109,6 @@ class Trial:
         return subprocess.Popen([*command, str(count)], cwd=ROOT, env=os.environ | variables)
 
 
-def _execute(url: str, statement: str) -> None:
+def _execute(url: str, statement: str) -> bool:
     with psycopg.connect(url, autocommit=True) as connection:
-        connection.execute(statement.encode())
+        return connection.execute(statement.encode()).rowcount > 0

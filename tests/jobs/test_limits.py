@@ -58,6 +58,14 @@ async def test_groups_take_turns_and_those_with_none_are_one(io_host, client, lo
     assert min(Counter(begun(log)[12:40]).values()) >= 9
 
 
+async def test_a_new_group_does_not_wait_until_a_flood_of_groups_is_sorted_out(client, database):
+    await asyncio.gather(*(client.options(group=n).enqueue(ref("free")) for n in range(2_500)))
+    last = await client.options(group="last").enqueue(ref("capped"))
+    client._shared._run(lambda store: store.follow_hints(), writes=True)
+    assert sql(database, f"SELECT hold FROM yatta_jobs WHERE id = {last.id}") == [(None,)]
+    assert sql(database, "SELECT count(*) FROM yatta_job_hints") > [(0,)]
+
+
 async def test_a_delayed_job_holds_up_none_in_its_group(io_host, client, log):
     await io_host()
     group = client.options(group="a")

@@ -35,7 +35,7 @@ from yatta.jobs._stores.enqueue import Inserted, enqueue, run_at_once
 from yatta.jobs._stores.migrations import AT_FRONT, BEHIND_FRONT, CLAIMABLE_FRONT, HAS_KEY
 from yatta.jobs._stores.table import IS_FREE, MAX_ROWS, SKIP_LOCKED, HandlerRow, Table, chunks
 
-_MAX_HINTS = 2_000  # in one transaction
+_OLDEST_HINTS, _NEWEST_HINTS = 1_000, 200  # in one transaction
 _GROUP_LINE = ("graph_id", "handler", "priority", "group_key")
 IN_LINE = "graph_id = :graph_id AND handler = :handler AND priority = :priority"
 
@@ -166,14 +166,17 @@ class Holds(Table):
         return bool(self._select(("1",), "FROM yatta_job_hints WHERE unique_key IS NULL LIMIT 1"))
 
     def follow_hints(self) -> None:
-        rest = f"unique_key IS NULL ORDER BY id LIMIT {_MAX_HINTS} FOR UPDATE SKIP LOCKED"
-        hints = self._select(
-            ("id", "workflow_id", *_GROUP_LINE), f"FROM yatta_job_hints WHERE {rest}"
-        )
+        def first(order: str, count: int) -> list[Any]:
+            rest = f"WHERE unique_key IS NULL ORDER BY {order} LIMIT {count} {SKIP_LOCKED}"
+            return self._select(("id", "workflow_id", *_GROUP_LINE), f"FROM yatta_job_hints {rest}")
+
+        hints = first("id", _OLDEST_HINTS)
+        if has_more := len(hints) == _OLDEST_HINTS:  # a new job must not wait for all of them
+            hints += first("id DESC", _NEWEST_HINTS)
         self._execute("DELETE FROM yatta_job_hints WHERE id IN :ids", ids=[h[0] for h in hints])
         self._advance({tuple(each[2:]) for each in hints if each[-1]})
         self._follow_workflows([each[1] for each in hints if each[1]])
-        self.changes.has_hints = len(hints) == _MAX_HINTS and not self.changes.has_locked_hints
+        self.changes.has_hints = has_more and not self.changes.has_locked_hints
 
     def parked_after(self, group: str) -> tuple[list[GroupLine], str]:
         """The parked ones among some fronts, and the group after which to go on."""

@@ -44,6 +44,7 @@ def simulate(monkeypatch, database):
     return simulate
 
 
+@pytest.mark.timeout(600)  # on PostgreSQL it waits for very many round trips
 def test_the_promises_hold_under_faults(simulate):
     assert simulate(range(6)).keys() >= {
         "deleted", "tick", "host lost", "running to waiting", "running to failed",

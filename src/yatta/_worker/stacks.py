@@ -29,16 +29,24 @@ _PLUMBING = ("yatta._worker.", "yatta._batched", "asyncio.runners", "uvloop", "c
 
 
 def answer_requests(pipe: int, channel: Channel, locate: Callable[[], dict[int, str]]) -> None:
+    threads = green.unpatched(_thread)
+    starting = threads.allocate_lock()
+
     def serve() -> None:
         signal.pthread_sigmask(signal.SIG_SETMASK, signal.valid_signals() - {frames.STACK_SIGNAL})
         with suppress(OSError, ValueError):  # the worker is exiting
-            thread_id = frames.STACK_THREAD.pack(_thread.get_native_id())
-            os.pwrite(channel.control_file.fileno(), thread_id, frames.INTERRUPT_TARGET.size)
+            try:
+                thread_id = frames.STACK_THREAD.pack(_thread.get_native_id())
+                os.pwrite(channel.control_file.fileno(), thread_id, frames.INTERRUPT_TARGET.size)
+            finally:
+                starting.release()
             while os.read(pipe, 4096):
                 channel.send(frames.STACKS, stacks.encode(locate()))
 
+    starting.acquire()
     # It is no `threading.Thread`, so a handler that lists or joins threads does not meet it.
-    green.unpatched(_thread).start_new_thread(serve, ())
+    threads.start_new_thread(serve, ())
+    starting.acquire()  # or the first handler could keep the GIL before the thread had ever run
 
 
 def of_thread(thread_id: int) -> str:

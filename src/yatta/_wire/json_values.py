@@ -31,7 +31,7 @@ _STORED = (
     "None, bool, int, float, str, bytes, list, tuple, set, dict, UUID, datetime, date, time, "
     "timedelta, Decimal, enums, dataclasses and pydantic models"
 )
-_ID_TYPES = frozenset({int, str})
+_MAX_IDS, _MAX_ID_CHARS = 10, 1_000
 _CORRUPTION = TypeError, ValueError, LookupError, AttributeError, ArithmeticError, RecursionError
 
 _encode = json.JSONEncoder(ensure_ascii=False, check_circular=False, separators=(",", ":")).encode
@@ -71,18 +71,32 @@ def from_json(data: str, types: str | None) -> Any:
     raise ValueError("It is corrupt.")
 
 
-def arguments_to_json(args: object, kwargs: object) -> str:
+def arguments_to_json(args: Sequence[Any], kwargs: object) -> str:
+    if text := _ids_to_json(args, kwargs):
+        return text
     data, types = to_json([args, kwargs], "")
     return f"{data[:-1]},{types}]" if types else data
 
 
 def fingerprint(args: Sequence[Any], kwargs: object) -> str:
     """The data of some arguments, as text that does not depend on the order of any keys."""
-    # Each run of a workflow asks this for every step, and most take only ids.
-    if not kwargs and _ID_TYPES.issuperset(map(type, args)):
-        texts = [_quote(each) if type(each) is str else str(each) for each in args]
-        return f"[[{','.join(texts)}],{{}}]"
-    return _encode_sorted(_flatten([args, kwargs], "", MAX_BYTES, False)[0])
+    text = _ids_to_json(args, kwargs)
+    return text or _encode_sorted(_flatten([args, kwargs], "", MAX_BYTES, False)[0])
+
+
+def _ids_to_json(args: Sequence[Any], kwargs: object) -> str | None:
+    """Most jobs take only a few ids, and this is many times quicker than the general way."""
+    if kwargs or len(args) > _MAX_IDS:
+        return None
+    texts = []
+    for each in args:
+        if type(each) is int:
+            texts.append(str(each))
+        elif type(each) is str and len(each) <= _MAX_ID_CHARS and each.isascii():
+            texts.append(_quote(each))
+        else:
+            return None
+    return f"[[{','.join(texts)}],{{}}]"
 
 
 def with_sorted_sets(value: Any) -> Any:

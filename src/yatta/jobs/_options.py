@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import hashlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from datetime import datetime
 from enum import Enum
@@ -86,7 +86,9 @@ class JobOptions:
     def with_inherited(self, priority: int, group: str | None) -> JobOptions:
         return replace(self, template=self.template._replace(priority=priority, group_key=group))
 
-    def new_job(self, ref: Ref, args: object, kwargs: object, context: str | None = None) -> NewJob:
+    def new_job(
+        self, ref: Ref, args: Sequence[Any], kwargs: object, context: str | None = None
+    ) -> NewJob:
         try:
             arguments = arguments_to_json(args, kwargs)
         except ValueError as error:

@@ -136,8 +136,10 @@ class Head(NamedTuple):
 
 
 def head_of(row: Row) -> Head:
-    line = row.graph_id, row.handler, row.priority, row.group_key is not None
-    return Head(*line, row.turn_at or row.run_at, row.id, row.attempts_left, len(row.arguments))
+    return Head._make((
+        row.graph_id, row.handler, row.priority, row.group_key is not None,
+        row.turn_at or row.run_at, row.id, row.attempts_left, len(row.arguments), 0,
+    ))  # fmt: skip
 
 
 class ClaimedJob(NamedTuple):

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from datetime import datetime
 from typing import Generic, Never, TypeVar
 
@@ -47,7 +47,7 @@ class WithJobOptions(ABC, Generic[V]):
         )  # fmt: skip
         return self._view(options)
 
-    def _new_job(self, function: object, args: object, kwargs: object) -> NewJob:
+    def _new_job(self, function: object, args: Sequence[object], kwargs: object) -> NewJob:
         shared = self._shared
         return self._job_options.new_job(shared.ref_of(function), args, kwargs, shared.context())
 

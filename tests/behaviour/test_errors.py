@@ -4,10 +4,12 @@ import errno
 import gc
 import io
 import json
+import math
 import pickle
 import sqlite3
 import subprocess
 import sys
+import time
 import traceback
 import weakref
 
@@ -189,3 +191,45 @@ def test_packing_keeps_nothing_and_unpacking_can_refuse_to_import(function, monk
     monkeypatch.delitem(sys.modules, failing.__name__)
     with pytest.raises(pickling.ImportNeeded):
         exceptions.unpack(body, pickling.loads_without_importing)
+
+
+async def read_all(reading):
+    async with reading as items:
+        return [item async for item in items]
+
+
+def fails_after_one():
+    yield 1
+    raise ValueError
+
+
+@pytest.mark.parametrize(
+    "fail",
+    [
+        lambda runtime: runtime.run(math.sqrt, -1),
+        lambda runtime: runtime.options(timeout_ms=20).run(time.sleep, 60),
+        lambda runtime: runtime.broadcast(math.sqrt, -1),
+        lambda runtime: read_all(runtime.stream(fails_after_one)),
+        lambda runtime: read_all(runtime.map(math.sqrt, [1, -1, 2])),
+        lambda runtime: read_all(runtime.map(math.sqrt, [1, -1, 2], chunksize=2)),
+    ],
+    ids=["raises", "times out", "broadcast", "stream", "map", "chunks"],
+)
+async def test_a_failure_leaves_its_caller_in_no_cycle(fail):
+    """Under overload, collecting thousands of failed requests would take half of the loop."""
+
+    async def request():
+        body = set()
+        with pytest.raises((ValueError, yatta.TaskTimeoutError)) as caught:
+            await fail(runtime)
+        del caught
+        return weakref.ref(body)
+
+    gc.disable()
+    try:
+        async with yatta.create_runtime(cpu_workers=1, io_workers=0) as runtime:
+            body = await request()
+            await runtime.run(abs, 1)  # the loop lets go of what woke the request
+            assert body() is None
+    finally:
+        gc.enable()

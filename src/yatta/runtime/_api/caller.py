@@ -33,7 +33,10 @@ class Caller(WithOptions["Caller"]):
         """Call a handler by name. The host need not import it."""
         call = self._lifecycle.call(_new(Ref, (graph_id, handler)), args, kwargs, self._options)
         del args, kwargs
-        return await call
+        try:
+            return await call
+        finally:
+            del call
 
     @overload
     async def run(self, function: Ref, /, *args: Any, **kwargs: Any) -> Any: ...
@@ -47,7 +50,10 @@ class Caller(WithOptions["Caller"]):
         """Call a function in a worker. Cancelling the wait stops the work."""
         call = self._lifecycle.call(function, args, kwargs, self._options)
         del args, kwargs  # or they would wait in memory beside their pickle
-        return await call
+        try:
+            return await call
+        finally:
+            del call  # or an error's traceback would refer to it, and keep the caller in a cycle
 
     @overload
     def submit(self, function: Ref, /, *args: Any, **kwargs: Any) -> asyncio.Future[Any]: ...
@@ -167,10 +173,10 @@ class Caller(WithOptions["Caller"]):
                 options = self._options.replace(slot=len(calls), is_counted=bool(calls))
                 calls.append(self._lifecycle.call(function, args, kwargs, options))
             await asyncio.wait(calls)
+            return list(map(Call.result, calls))
         finally:
-            for call in calls:
-                discard(call)
-        return [call.result() for call in calls]
+            while calls:  # this also takes them out of reach of an error's traceback
+                discard(calls.pop(0))
 
 
 # Makes a `Ref` three times as fast as its own constructor, which is a Python function.

@@ -73,6 +73,8 @@ class MapReader(Reader[T]):
             return state.take_entry(*loaded)  # type: ignore[no-any-return]
         except StopAsyncIteration as error:
             raise_to_reader(error)
+        finally:
+            del loaded  # or an error's traceback would refer to it, and make a cycle
 
     def _stop_work(self) -> None:
         self._feeder.cancel()

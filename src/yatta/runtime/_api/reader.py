@@ -137,4 +137,7 @@ def raise_to_reader(error: BaseException) -> Never:
     """Raise a handler's exception, in a form that `async for` will not take for the end."""
     if isinstance(error, StopAsyncIteration):
         raise RuntimeError("The handler raised StopAsyncIteration.") from error
-    raise error
+    try:
+        raise error
+    finally:
+        del error  # or its traceback would refer to it, and make a cycle

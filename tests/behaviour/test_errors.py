@@ -9,6 +9,7 @@ import pickle
 import sqlite3
 import subprocess
 import sys
+import threading
 import time
 import traceback
 import weakref
@@ -212,15 +213,17 @@ def fails_after_one():
         lambda runtime: read_all(runtime.stream(fails_after_one)),
         lambda runtime: read_all(runtime.map(math.sqrt, [1, -1, 2])),
         lambda runtime: read_all(runtime.map(math.sqrt, [1, -1, 2], chunksize=2)),
+        lambda runtime: read_all(runtime.map(math.sqrt, fails_after_one())),
+        lambda runtime: read_all(runtime.map(id, [threading.Lock()])),
     ],
-    ids=["raises", "times out", "broadcast", "stream", "map", "chunks"],
+    ids=["raises", "times out", "broadcast", "stream", "map", "chunks", "iterable", "item"],
 )
 async def test_a_failure_leaves_its_caller_in_no_cycle(fail):
     """Under overload, collecting thousands of failed requests would take half of the loop."""
 
     async def request():
         body = set()
-        with pytest.raises((ValueError, yatta.TaskTimeoutError)) as caught:
+        with pytest.raises((ValueError, yatta.TaskTimeoutError, yatta.PayloadError)) as caught:
             await fail(runtime)
         del caught
         return weakref.ref(body)

@@ -59,8 +59,7 @@ class MapReader(Reader[T]):
                 self._wake_feeder()
                 state.open_ended_calls()
             elif self._entered and self._feeder.done() and not state.running:
-                failure = state.take_failure()
-                raise StopAsyncIteration if failure is None else failure
+                raise state.take_failure_or(StopAsyncIteration())
             else:
                 await self._wait()
         if state.ready:
@@ -154,6 +153,7 @@ class MapReader(Reader[T]):
         except ITEM_REFUSALS as error:
             self._state.add(refused := ItemCall(self._on_end), None)
             refused.set_exception(error)
+            del refused  # the error's traceback refers to this frame
         else:
             self._state.add(call, call.task.route)
         return True

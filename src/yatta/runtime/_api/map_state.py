@@ -97,9 +97,9 @@ class MapState:
             raise outcome
         return outcome
 
-    def take_failure(self) -> Exception | None:
+    def take_failure_or(self, end: Exception) -> Exception:
         failure, self.failure = self.failure, None
-        return failure
+        return end if failure is None else failure
 
     def stop(self) -> None:
         futures = *self._unread, *self.running.copy()

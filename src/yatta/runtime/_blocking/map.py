@@ -44,7 +44,7 @@ class BlockingMap:
             elif state.running:
                 state.note_end(self._ended.get())
             elif not self._is_feeding:
-                raise state.take_failure() or StopIteration
+                raise state.take_failure_or(StopIteration())
         if state.ready:
             return state.ready.popleft()
         try:

@@ -26,11 +26,15 @@ import tempfile
 import termios
 from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 from io import FileIO
-from operator import call
+from itertools import compress
+from operator import call, is_, methodcaller
 from pathlib import Path
 from types import FrameType
-from typing import NoReturn, cast
+from typing import NoReturn, TypeVar, cast
+
+T = TypeVar("T")
 
 if getattr(sys.flags, "gil", None) == 0:
     raise ImportError("Yatta needs the GIL. Run Python without PYTHON_GIL=0 or -X gil=0.")
@@ -246,12 +250,29 @@ def adopt_orphans() -> None:
 
 
 def frames_by_thread() -> dict[int, FrameType]:
-    """`sys._current_frames`, in which Python 3.11 can deadlock if it collects garbage."""
+    return _without_collection(sys._current_frames)
+
+
+def raise_in_thread(thread_id: int, frame: FrameType | None, kind: type[BaseException]) -> bool:
+    """Raise an exception in a thread, but only if `frame` is still its innermost."""
+    set_exception = partial(
+        ctypes.pythonapi.PyThreadState_SetAsyncExc,
+        ctypes.c_ulong(thread_id),
+        ctypes.py_object(kind),
+    )
+    # These are lazy and run no bytecode, so the thread cannot move between the look and the raise.
+    innermost = map(methodcaller("get", thread_id), map(call, [sys._current_frames]))
+    attempt = map(call, compress([set_exception], map(is_, innermost, [frame])))
+    return _without_collection(partial(any, attempt))
+
+
+def _without_collection(function: Callable[[], T]) -> T:
+    """Python 3.11 can deadlock if it collects garbage inside `sys._current_frames`."""
     if sys.version_info >= (3, 12) or not gc.isenabled():
-        return sys._current_frames()
+        return function()
     # No bytecode runs between these, so no other thread or signal handler finds collection off.
-    _, frames, _ = map(call, (gc.disable, sys._current_frames, gc.enable))
-    return cast(dict[int, FrameType], frames)
+    _, result, _ = map(call, (gc.disable, function, gc.enable))
+    return cast(T, result)
 
 
 def exit_without_waiting(code: int) -> NoReturn:

@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-import ctypes
 import threading
 import time
 from typing import Any
 
 from yatta._errors import TaskInterrupted
-from yatta._platform import frames_by_thread
+from yatta._platform import frames_by_thread, raise_in_thread
 from yatta._wire.handlers import Function
 from yatta._worker import hooks
 from yatta._worker.calls import called_from_handler, in_handler, invoke
@@ -55,17 +54,17 @@ class ThreadCall:
     def interrupt(self) -> bool:
         """Raise `TaskInterrupted` in the handler, unless that is done or the call has finished.
 
-        Return False if the thread was in Yatta's own code. The caller should then try again.
+        Return False if the thread was in Yatta's own code, or moved. The caller should try again.
         """
         with self._lock:
             self._requested = True
             if not (self._finished or self._interrupted):
-                if not in_handler(frames_by_thread().get(self.thread_id)):
+                frame = frames_by_thread().get(self.thread_id)
+                if not (
+                    in_handler(frame) and raise_in_thread(self.thread_id, frame, TaskInterrupted)
+                ):
                     return False
                 self._interrupted = True
-                ctypes.pythonapi.PyThreadState_SetAsyncExc(
-                    ctypes.c_ulong(self.thread_id), ctypes.py_object(TaskInterrupted)
-                )
         return True
 
     def deliver_interrupt(self) -> None:

@@ -34,6 +34,12 @@ def pytest_configure(config):
     uvloop.new_event_loop().close()  # libuv keeps a pipe from its first loop for ever
 
 
+def pytest_collection_finish():
+    """Otherwise the leak check walks every imported module, which takes longer than most tests."""
+    gc.collect()
+    gc.freeze()
+
+
 def descriptors():
     spare_files.close_all()  # they would go by themselves within seconds
     gc.collect()

@@ -24,6 +24,8 @@ settings.load_profile("seeded")
 
 
 def pytest_configure(config):
+    # Hypothesis looks for what refers to its generator, and cannot see frozen objects.
+    config.addinivalue_line("filterwarnings", "ignore:It looks like `register_random`")
     if ON_RAY:  # Ray's own, which say nothing about Yatta
         for kind in ("ResourceWarning", "FutureWarning", "DeprecationWarning"):
             config.addinivalue_line("filterwarnings", f"ignore::{kind}")

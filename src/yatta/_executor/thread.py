@@ -28,9 +28,8 @@ class RuntimeThread:
     def __init__(self, settings: Settings, initializer: Initializer | None) -> None:
         refuse_during_script_import()
         self._lifecycle = Lifecycle(settings)
-        self._thread = LoopThread(self._lifecycle, "yatta-executor", _FOR_EVER_S)
-        self._initializer = initializer  # any new worker needs what it keeps open
-        self._thread.ended.add_done_callback(self._release_initializer)
+        # Any new worker needs what the initializer keeps open.
+        self._thread = LoopThread(self._lifecycle, "yatta-executor", _FOR_EVER_S, keep=initializer)
         # The runtime must note the script's file before we return, since Python forgets that when
         # the script ends. From then on it also accepts calls.
         self._thread.wait_until_start_is_entered()
@@ -67,8 +66,6 @@ class RuntimeThread:
 
     def join(self) -> None:
         self._thread.join()
-        if self._thread.ended.done():
-            self._release_initializer()
 
     def _end_workers(self, number: Signals, reason: str) -> None:
         """On the loop. The calls that have begun end as in a crash, and the rest are cancelled."""
@@ -77,6 +74,3 @@ class RuntimeThread:
             self._calls.withdraw_waiting()
             if not will_crash:
                 self._lifecycle.close(session)
-
-    def _release_initializer(self, *_: object) -> None:
-        self._initializer = None

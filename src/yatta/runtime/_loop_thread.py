@@ -35,9 +35,14 @@ class Startable(Protocol):
 
 
 class LoopThread:
-    """One run of a runtime. At exit, its calls are given `exit_drain_s` to finish."""
+    """One run of a runtime. At exit, its calls are given `exit_drain_s` to finish.
 
-    def __init__(self, runtime: Startable, name: str, exit_drain_s: float) -> None:
+    It holds `keep` while it runs, and has let go of it by the time that `join` returns.
+    """
+
+    def __init__(
+        self, runtime: Startable, name: str, exit_drain_s: float, keep: object = None
+    ) -> None:
         # Imported late, because a program that only awaits needs neither.
         from multiprocessing.util import Finalize
 
@@ -54,6 +59,7 @@ class LoopThread:
         self.ended = LightFuture[None]()
         self.ended.set_running_or_notify_cancel()  # so that no waiter can cancel it
         self._runtime = runtime
+        self._kept = keep
         self._exit_drain_s = exit_drain_s
         self._exit_by: float | None = None
         self._stop_requested = asyncio.Event()
@@ -151,6 +157,7 @@ class LoopThread:
 
     def _clean_up(self) -> None:
         self.loop.close()
+        self._kept = None
         self._at_exit.cancel()
         del _running[self]
 

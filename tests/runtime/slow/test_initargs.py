@@ -215,6 +215,26 @@ def test_large_values_are_held_once_and_are_copied_on_write():
 
 
 @needs_linux
+def test_large_values_are_freed_by_the_time_that_shutdown_returns(tmp_path):
+    source = """
+        import os, yatta
+        from yatta._wire import spare_files
+
+        # On one core, a thread that is woken tends to run before the one that woke it.
+        os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])
+        counts = set()
+        for size in [1, *[2**20] * 5]:
+            with yatta.Executor(1, None, len, [bytes(size)]) as pool:
+                pool.submit(int).result()
+            spare_files.close_all()
+            counts.add(len(os.listdir("/dev/fd")))
+        print(len(counts))
+    """
+    result = run_script(tmp_path, source)
+    assert (result.stdout, result.stderr) == ("1\n", "")
+
+
+@needs_linux
 @needs_gil
 def test_a_new_fork_server_has_the_same_locks_and_large_values():
     lock = FORK.Lock()

@@ -26,17 +26,17 @@ MIGRATION_LOCK = int.from_bytes(b"yattajob")
 # Kills itself just before the first statement of the migration that begins with its argument.
 DYING_PROCESS = """
 import os, signal, sys
-from yatta.jobs._stores import location, sqlite
+from yatta.jobs._stores import location, migrations
 
-store = location.store_maker(sys.argv[1])()
-
-def steps_from(*args, steps_from=sqlite.steps_from, **kwargs):
+def steps_from(*args, steps_from=migrations.steps_from, **kwargs):
     for statement in steps_from(*args, **kwargs):
         if statement.startswith(sys.argv[2]):
             os.kill(os.getpid(), signal.SIGKILL)
         yield statement
 
-sys.modules[type(store).__module__].steps_from = steps_from
+store = location.store_maker(sys.argv[1])()
+user = "postgres_schema" if sys.argv[1].startswith("postgres") else "sqlite"
+sys.modules[f"yatta.jobs._stores.{user}"].steps_from = steps_from
 with store.transaction(writes=False):
     pass
 """

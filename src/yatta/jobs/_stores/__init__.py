@@ -14,5 +14,6 @@ location.py    checks a path or a URL, and makes the store for it
 sqlite.py      SQLite; lock_files.py has its leases
 scratch.py     SQLite in memory, for an application's tests
 postgres.py    PostgreSQL; postgres_hosts.py has its leases, postgres_url.py reads its address,
-               postgres_connection.py connects, and postgres_enqueue.py inserts
+               postgres_connection.py connects, postgres_schema.py finds and migrates the tables,
+               and postgres_enqueue.py inserts
 """

@@ -15,20 +15,12 @@ from typing import Any
 import psycopg
 from psycopg import errors
 
-from yatta.db import DatabaseError
 from yatta.jobs._rows import SECOND, Head, NewJob, Row
 from yatta.jobs._stores.claims import HEAD_COLUMNS, LINE_INDEXES, UNEXPIRED, LineIndex
 from yatta.jobs._stores.drivers import check_suspension
 from yatta.jobs._stores.enqueue import Inserted, enqueue, run_at_once
 from yatta.jobs._stores.leases import Handlers, handlers_from_json
-from yatta.jobs._stores.migrations import (
-    FORMAT_VERSION,
-    FormatChange,
-    check_format,
-    is_older,
-    refuse_beside,
-    steps_from,
-)
+from yatta.jobs._stores.migrations import FORMAT_VERSION, check_format, is_older
 from yatta.jobs._stores.postgres_connection import (
     CHANNEL,
     NOW,
@@ -41,14 +33,14 @@ from yatta.jobs._stores.postgres_connection import (
 )
 from yatta.jobs._stores.postgres_enqueue import PostgresInserter, on_a_thread
 from yatta.jobs._stores.postgres_hosts import HostRows, is_known_dead
+from yatta.jobs._stores.postgres_schema import Schema
 from yatta.jobs._stores.store import Store
-from yatta.jobs._stores.table import SKIP_LOCKED, Changes, StoreLockedError, as_json
+from yatta.jobs._stores.table import SKIP_LOCKED, Changes, as_json
 
 _POLL_S = 0.5
 _WAIT_POLL_S = 0.05  # the end of a job is not notified, since notifying commits take turns
 _WATCH_S = 5.0  # a caller's transaction that takes longer is left for the hosts' polls to find
 _READ_ONLY_S = 5.0  # how long a connection that cannot write is kept for reads
-_MIGRATION_LOCK = int.from_bytes(b"yattajob")
 
 _LOCAL_SETTINGS = {
     "lock_timeout": "100ms",  # then other work is done before the next try
@@ -64,24 +56,7 @@ _FIRST_STATEMENTS = "SELECT {}, {}, {}; {}".format(
     ", ".join(f"set_config('{name}', '{value}', true)" for name, value in _LOCAL_SETTINGS.items()),
     "SELECT max(version) FROM yatta_job_format",
 )
-# Its waits are short, because everyone else who wants a table waits behind them. If its process
-# freezes, the server ends it, and so frees the tables.
-_BEGIN_MIGRATION = (
-    "BEGIN ISOLATION LEVEL READ COMMITTED; SET LOCAL lock_timeout = '1s'; "
-    "SET LOCAL statement_timeout = 0; SET LOCAL idle_in_transaction_session_timeout = '10s'"
-)
 _IDENTITY = ("current_database()", "to_regclass('yatta_job_format')::oid::bigint")
-# The first queue on the search_path, and whether it is this one. Nobody chose the default path's
-# first schema, "$user", so a queue that was made before that schema existed is not left behind.
-_FIRST_QUEUE = """
-SELECT relnamespace::regnamespace::text,
-    nspname = current_schema OR current_setting('search_path') = '"$user", public'
-FROM unnest(current_schemas(false)) WITH ORDINALITY AS path (name, place)
-JOIN pg_namespace ON nspname = name
-JOIN pg_class ON relnamespace = pg_namespace.oid AND relname = 'yatta_job_format'
-ORDER BY place LIMIT 1"""
-_HAS_FORMAT_2 = """
-FROM pg_class WHERE relnamespace = :schema::regnamespace AND relname = 'yatta_job_hints'"""
 
 
 def _heads(index: LineIndex) -> str:
@@ -318,98 +293,10 @@ class PostgresStore(Store):
         return cursor.fetchall()[0][0], is_read_only
 
     def _prepare(self, connection: WatchedConnection) -> None:
-        """Make or migrate the tables, if that is needed."""
-        encoding = connection.info.parameter_status("server_encoding")
-        if encoding not in ("UTF8", "SQL_ASCII"):  # it could not store every result
-            raise DatabaseError(
-                f"Jobs need a database whose encoding is UTF8, and that of {self._server.place} "
-                f"is {encoding}."
-            )
-        try:
-            # The first look has a transaction of its own. Otherwise a process that waits for its
-            # turn to migrate would keep a lock that the one whose turn it is has to wait for.
-            connection.execute(_BEGIN_MIGRATION)
-            schema, version = self._find_queue()
-            connection.execute("COMMIT")
-            if version is None or is_older(version):
-                self._migrate_or_advise(connection, schema, version)
-            elif self.migration.from_version == FORMAT_VERSION:
-                self.migration = FormatChange(self._place_of(schema))
-        except (errors.LockNotAvailable, errors.DeadlockDetected):
-            raise StoreLockedError(
-                f"Another transaction is migrating the jobs in {self._server.place}, or has a lock "
-                "on their tables."
-            ) from None
+        change = Schema(connection, self._server.place).prepare()
+        if change.from_version != FORMAT_VERSION or self.migration.from_version == FORMAT_VERSION:
+            self.migration = change  # a later connection must not hide what an earlier one did
         self._identity = list(self._select(_IDENTITY, "")[0])
-
-    def _find_queue(self) -> tuple[str | None, int | None]:
-        """Its schema and its format, if it exists."""
-        assert self._connection is not None
-        for schema, is_ours in self._run(_FIRST_QUEUE, {}).fetchall():
-            if is_ours:
-                sql = f"SELECT max(version) FROM {schema}.yatta_job_format"
-                return schema, self._connection.execute(sql.encode()).fetchall()[0][0]
-            if not self._select(("1",), _HAS_FORMAT_2, schema=schema):
-                raise DatabaseError(
-                    f"In {self._server.place}, the schema {schema} has a queue in format 1, and an "
-                    "empty one would hide it. Put that schema first on the search_path to use it, "
-                    "or leave it out."
-                )
-        return None, None
-
-    def _migrate_or_advise(
-        self, connection: WatchedConnection, schema: str | None, version: int | None
-    ) -> None:
-        try:
-            self._migrate(connection)
-        except errors.InsufficientPrivilege as error:
-            place = self._place_of(schema)
-            need = (
-                f"The jobs in {place} must be migrated from format {version} to {FORMAT_VERSION}"
-                if version
-                else f"The tables for jobs must be made in {place}"
-            )
-            raise DatabaseError(
-                f"{need}, which this role may not do: {error.diag.message_primary}. "
-                "Run `yatta jobs migrate`, with --database set to the URL of a role that may."
-            ) from None
-
-    def _migrate(self, connection: WatchedConnection) -> None:
-        def live_hosts() -> list[str]:
-            assert version is not None
-            # Asked before the lock too, so that a refusal holds up no job and no renewal.
-            refuse_beside(self._describe_hosts(), version, place)
-            # This waits for each transaction that has read the format, and keeps new hosts out.
-            self._execute("LOCK yatta_job_format, yatta_job_hosts")
-            return self._describe_hosts()
-
-        connection.execute(_BEGIN_MIGRATION)
-        self._execute(f"SELECT pg_advisory_xact_lock({_MIGRATION_LOCK})")
-        schema, version = self._find_queue()
-        # With only its own schema in sight, no statement can touch a queue later on the path.
-        path = "set_config('search_path', coalesce(:schema, quote_ident(current_schema), ''), true)"
-        place = self._place_of(self._select((path,), "", schema=schema)[0][0])
-        connection.max_silence_s = inf  # a large index takes long to build
-        for statement in steps_from(version, place, live_hosts, is_sqlite=False):
-            connection.execute(statement.encode())
-        connection.execute("COMMIT")
-        connection.max_silence_s = None
-        self.migration = FormatChange(place, version)
-
-    def _describe_hosts(self) -> list[str]:
-        """A host that was killed on another machine looks alive until its lease runs out."""
-        columns = "id", "machine", "pid", f"(expires_at - {NOW}) / {SECOND} + 1"
-        rest = f"FROM yatta_job_hosts WHERE expires_at > {NOW} ORDER BY id"
-        return [
-            f"{host} (pid {pid} on {machine.split(' ')[0] if machine else 'an unknown machine'}, "
-            f"with {left_s} s of its lease left)"
-            for host, machine, pid, left_s in self._select(columns, rest)
-            if not is_known_dead(machine, pid)
-        ]
-
-    def _place_of(self, schema: str | None) -> str:
-        """Two roles may have different search paths, so what concerns a migration names this."""
-        return f"the schema {schema} of {self._server.place}" if schema else self._server.place
 
     def _roll_back(self, connection: WatchedConnection) -> None:
         try:

@@ -1,5 +1,6 @@
 """An exception keeps its meaning on the way to its caller."""
 
+import asyncio
 import errno
 import gc
 import io
@@ -199,32 +200,52 @@ async def read_all(reading):
         return [item async for item in items]
 
 
+def read_all_blocking(reading):
+    with reading as items:
+        return list(items)
+
+
 def fails_after_one():
     yield 1
     raise ValueError
 
 
-@pytest.mark.parametrize(
+each_failure = pytest.mark.parametrize(
     "fail",
     [
-        lambda runtime: runtime.run(math.sqrt, -1),
-        lambda runtime: runtime.options(timeout_ms=20).run(time.sleep, 60),
-        lambda runtime: runtime.broadcast(math.sqrt, -1),
-        lambda runtime: read_all(runtime.stream(fails_after_one)),
-        lambda runtime: read_all(runtime.map(math.sqrt, [1, -1, 2])),
-        lambda runtime: read_all(runtime.map(math.sqrt, [1, -1, 2], chunksize=2)),
-        lambda runtime: read_all(runtime.map(math.sqrt, fails_after_one())),
-        lambda runtime: read_all(runtime.map(id, [threading.Lock()])),
+        lambda caller, read: caller.run(math.sqrt, -1),
+        lambda caller, read: caller.options(timeout_ms=20).run(time.sleep, 60),
+        lambda caller, read: caller.run(id, threading.Lock()),
+        lambda caller, read: caller.broadcast(math.sqrt, -1),
+        lambda caller, read: read(caller.stream(fails_after_one)),
+        lambda caller, read: read(caller.map(math.sqrt, [1, -1, 2])),
+        lambda caller, read: read(caller.map(math.sqrt, [1, -1, 2], chunksize=2)),
+        lambda caller, read: read(caller.map(math.sqrt, fails_after_one())),
+        lambda caller, read: read(caller.map(id, [threading.Lock()])),
     ],
-    ids=["raises", "times out", "broadcast", "stream", "map", "chunks", "iterable", "item"],
+    ids=[
+        "raises",
+        "timeout",
+        "refused",
+        "broadcast",
+        "stream",
+        "map",
+        "chunks",
+        "iterable",
+        "item",
+    ],
 )
+FAILURES = ValueError, yatta.TaskTimeoutError, yatta.PayloadError
+
+
+@each_failure
 async def test_a_failure_leaves_its_caller_in_no_cycle(fail):
     """Under overload, collecting thousands of failed requests would take half of the loop."""
 
     async def request():
         body = set()
-        with pytest.raises((ValueError, yatta.TaskTimeoutError, yatta.PayloadError)) as caught:
-            await fail(runtime)
+        with pytest.raises(FAILURES) as caught:
+            await fail(runtime, read_all)
         del caught
         return weakref.ref(body)
 
@@ -232,6 +253,25 @@ async def test_a_failure_leaves_its_caller_in_no_cycle(fail):
     try:
         async with yatta.create_runtime(cpu_workers=1, io_workers=0) as runtime:
             body = await request()
+            await runtime.run(abs, 1)  # the loop lets go of what woke the request
+            assert body() is None
+    finally:
+        gc.enable()
+
+
+@each_failure
+async def test_a_failure_leaves_a_blocking_caller_in_no_cycle(fail):
+    def request():
+        body = set()
+        with pytest.raises(FAILURES) as caught:
+            fail(runtime.blocking, read_all_blocking)
+        del caught
+        return weakref.ref(body)
+
+    gc.disable()
+    try:
+        async with yatta.create_runtime(cpu_workers=1, io_workers=0) as runtime:
+            body = await asyncio.to_thread(request)
             await runtime.run(abs, 1)  # the loop lets go of what woke the request
             assert body() is None
     finally:

@@ -170,10 +170,10 @@ class BlockingCaller(WithOptions["BlockingCaller"]):
                 options = self._options.replace(slot=slot, is_counted=True)
                 calls.append(self._call(function, args, kwargs, options))
             wait(calls)
+            return list(map(BlockingCall.result, calls))
         finally:
-            for call in calls:
-                call.cancel()
-        return [call.result() for call in calls]
+            while calls:  # this also takes them out of reach of an error's traceback
+                calls.pop(0).cancel()
 
     def _call(
         self,

@@ -51,7 +51,10 @@ class BlockingMap:
             loaded = state.entry_loader()(pickle.loads)
         except Exception as error:
             loaded = state.cannot_load(error)
-        return state.take_entry(*loaded)
+        try:
+            return state.take_entry(*loaded)
+        finally:
+            del loaded  # or an error's traceback would refer to it, and make a cycle
 
     def stop(self) -> None:
         self._is_feeding = False
@@ -94,6 +97,7 @@ class BlockingMap:
             refused.set_exception(error)
             self._ended.put(refused)
             self._state.add(refused, None)
+            del refused  # the error's traceback refers to this frame
         else:
             call.watch(self._ended.put)
             self._state.add(call, call.task.route if call.task else None)

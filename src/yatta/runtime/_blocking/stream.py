@@ -39,8 +39,11 @@ class BlockingStream(Generic[T]):
         packed = self._mailbox.get()
         if isinstance(packed, BlockingCall):
             was_left, self._is_over = self._is_over, True
-            if not was_left:
-                packed.result()
+            try:
+                if not was_left:
+                    packed.result()
+            finally:
+                packed.forget_error()
             raise StopIteration
         try:
             item: T = values.unpack(packed)

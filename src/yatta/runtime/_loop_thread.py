@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import _thread
 import asyncio
 import atexit
 import concurrent.futures.thread  # noqa: F401  # uvloop needs it, and it cannot load at exit
@@ -14,12 +15,13 @@ from typing import Protocol
 
 from yatta._clock import monotonic
 from yatta._platform import fill_standard_streams
-from yatta._threads import CallbackThread, LightFuture, held_lock, start_thread
+from yatta._threads import CallbackThread, LightFuture, green, held_lock, start_thread
 from yatta.runtime._config.settings import Settings
 from yatta.runtime._run.entrypoint import adopt_profiled_script
 
 _SHUTDOWN_S = 5.0
 _running: dict[LoopThread, None] = {}
+_get_ident = green.unpatched(_thread).get_ident
 
 
 class Startable(Protocol):
@@ -60,6 +62,7 @@ class LoopThread:
         self.ended.set_running_or_notify_cancel()  # so that no waiter can cancel it
         self._runtime = runtime
         self._kept = keep
+        self._thread_id = 0
         self._exit_drain_s = exit_drain_s
         self._exit_by: float | None = None
         self._stop_requested = asyncio.Event()
@@ -94,7 +97,7 @@ class LoopThread:
     def join(self, timeout_s: float | None = None) -> None:
         """Wait for the end, and then for the done callbacks."""
         # A log handler or a finalizer can run on the thread itself.
-        if asyncio._get_running_loop() is not self.loop:
+        if self._thread_id != _get_ident():
             began = monotonic()
             wait([self.ended], timeout_s)
             self._runtime.callback_thread.join(timeout_s and timeout_s - (monotonic() - began))
@@ -140,7 +143,7 @@ class LoopThread:
         self.join(self._exit_drain_left_s() + _SHUTDOWN_S)
 
     def _run(self) -> None:
-        failure = None
+        failure, self._thread_id = None, _get_ident()
         try:
             self.loop.run_until_complete(self._serve())
         except BaseException as error:
@@ -148,6 +151,7 @@ class LoopThread:
         self.is_stopping = True
         self._clean_up()
         self.ended.set_result(None)
+        self._thread_id = 0  # a later thread may be given the same
         if self.started.done():
             pass
         elif failure is None:

@@ -234,6 +234,21 @@ def test_large_values_are_freed_by_the_time_that_shutdown_returns(tmp_path):
     assert (result.stdout, result.stderr) == ("1\n", "")
 
 
+def test_the_finalizer_of_an_initarg_may_shut_the_executor_down(tmp_path):
+    source = """
+        import multiprocessing, weakref, yatta
+
+        lock = multiprocessing.get_context("spawn").Lock()
+        pool = yatta.Executor(1, None, id, [lock])
+        finalizer = weakref.finalize(lock, pool.shutdown)
+        del lock
+        pool.submit(int).result()
+        pool.shutdown()
+        print(finalizer.alive)
+    """
+    assert run_script(tmp_path, source).stdout == "False\n"
+
+
 @needs_linux
 @needs_gil
 def test_a_new_fork_server_has_the_same_locks_and_large_values():

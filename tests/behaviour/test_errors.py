@@ -221,7 +221,7 @@ each_failure = pytest.mark.parametrize(
         lambda caller, read: read(caller.map(math.sqrt, [1, -1, 2])),
         lambda caller, read: read(caller.map(math.sqrt, [1, -1, 2], chunksize=2)),
         lambda caller, read: read(caller.map(math.sqrt, fails_after_one())),
-        lambda caller, read: read(caller.map(id, [threading.Lock()])),
+        lambda caller, read: read(caller.map(id, [threading.Lock()] * 100)),
     ],
     ids=[
         "raises",

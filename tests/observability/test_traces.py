@@ -57,6 +57,25 @@ if __name__ == "__main__":
     asyncio.run(main())
 """
 
+BLOCKING = """
+import contextlib, threading, time, yatta
+import telemetry
+
+def fail():
+    yield 1
+    raise ValueError
+
+if __name__ == "__main__":
+    runtime = yatta.create_runtime(cpu_workers=1, io_workers=0, tracing=True)
+    has_read = threading.Event()
+    with runtime.blocking as blocking:
+        # Spans end on the thread of the callbacks, which this keeps until the error has been read.
+        blocking.submit(time.sleep, 0.2).add_done_callback(lambda _: has_read.wait(10))
+        with contextlib.suppress(ValueError), blocking.stream(fail) as items:
+            list(items)
+        has_read.set()
+"""
+
 UNTRACED = """
 import asyncio, sys, yatta
 
@@ -99,6 +118,14 @@ def test_a_handlers_spans_join_its_callers_trace(tmp_path):
     assert (failed["parent_id"], failed["status"]["status_code"]) == (None, "ERROR")
     assert failed["attributes"]["error.type"] == "ValueError"
     assert "card-4111" not in text
+
+
+def test_a_span_has_an_error_that_its_caller_has_read_already(tmp_path):
+    write(tmp_path, TELEMETRY, "telemetry.py")
+    result = run_script(tmp_path, BLOCKING)
+    assert (result.returncode, result.stderr) == (0, "")
+    last = json.loads((tmp_path / "spans.jsonl").read_text().splitlines()[-1])
+    assert last["attributes"]["error.type"] == "ValueError"
 
 
 def test_nothing_is_imported_when_it_is_off(tmp_path):

@@ -191,5 +191,9 @@ class BlockingCaller(WithOptions["BlockingCaller"]):
         route = call.pack()
         if bridge.session is not session:  # pickling takes time, and the runtime has moved on
             return self._call(function, args, kwargs, options, needs_task)
-        call.post(None if needs_task else route)
+        try:
+            call.post(None if needs_task else route)
+        except BaseException:
+            del call  # or a refusal's traceback would refer to it, and make a cycle
+            raise
         return call

@@ -37,7 +37,7 @@ class BlockingMap:
         state = self._state
         while not (state.ready or state.entries):
             while self._ended.items:
-                state.note_end(self._ended.items.popleft())
+                state.note_end(self._ended.get())
             self._feed()
             if state.has_ended_call():
                 state.open_ended_calls()
@@ -59,6 +59,7 @@ class BlockingMap:
     def stop(self) -> None:
         self._is_feeding = False
         self._state.stop()
+        self._ended.close()
 
     def wait_until_stopped(self) -> None:
         pass

@@ -73,14 +73,26 @@ class Mailbox(Generic[E]):
     def __init__(self) -> None:
         self.items: deque[E] = deque()
         self._changed = Condition()
+        self._is_closed = False
 
     def put(self, item: E) -> None:
         with self._changed:
-            self.items.append(item)
-            self._changed.notify_all()
+            if not self._is_closed:
+                self.items.append(item)
+                self._changed.notify_all()
 
     def get(self) -> E:
+        """Raises `StopIteration` once it has been closed."""
         with self._changed:
-            while not self.items:
+            while not (self.items or self._is_closed):
                 self._changed.wait()
+            if self._is_closed:
+                raise StopIteration
             return self.items.popleft()
+
+    def close(self) -> None:
+        """Drop what is unread, and wake a reader on another thread."""
+        with self._changed:
+            self._is_closed = True
+            self.items.clear()
+            self._changed.notify_all()

@@ -82,12 +82,7 @@ class BlockingCall(ThreadFuture):
             self._admitted.result()
         except BaseException:
             self.cancel()
-            self.forget_error()
             raise
-
-    def forget_error(self) -> None:
-        """For one that is being raised. Its traceback refers to this, which would make a cycle."""
-        self._exception = self._admitted = None
 
     def must_wait(self) -> bool:
         return False

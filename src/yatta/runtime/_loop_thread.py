@@ -62,7 +62,7 @@ class LoopThread:
         self.ended.set_running_or_notify_cancel()  # so that no waiter can cancel it
         self._runtime = runtime
         self._kept = keep
-        self._thread_id = 0
+        self._ident = 0
         self._exit_drain_s = exit_drain_s
         self._exit_by: float | None = None
         self._stop_requested = asyncio.Event()
@@ -97,7 +97,7 @@ class LoopThread:
     def join(self, timeout_s: float | None = None) -> None:
         """Wait for the end, and then for the done callbacks."""
         # A log handler or a finalizer can run on the thread itself.
-        if self._thread_id != _get_ident():
+        if self._ident != _get_ident():
             began = monotonic()
             wait([self.ended], timeout_s)
             self._runtime.callback_thread.join(timeout_s and timeout_s - (monotonic() - began))
@@ -143,7 +143,7 @@ class LoopThread:
         self.join(self._exit_drain_left_s() + _SHUTDOWN_S)
 
     def _run(self) -> None:
-        failure, self._thread_id = None, _get_ident()
+        failure, self._ident = None, _get_ident()
         try:
             self.loop.run_until_complete(self._serve())
         except BaseException as error:
@@ -151,7 +151,7 @@ class LoopThread:
         self.is_stopping = True
         self._clean_up()
         self.ended.set_result(None)
-        self._thread_id = 0  # a later thread may be given the same
+        self._ident = 0  # a later thread may be given the same
         if self.started.done():
             pass
         elif failure is None:
